@@ -1,0 +1,135 @@
+//! The event schema. Every text in an event is printable; see [`crate::text`].
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize, Serializer};
+
+pub const VERSION: u32 = 1;
+
+pub const RACES: &str = "races";
+pub const DAEMON: &str = "daemon";
+
+pub const AUDITED: &str = "audited";
+pub const DENIED: &str = "denied";
+pub const KILLED: &str = "killed";
+/// Only in `would`: enforce mode would have let it through too.
+pub const ALLOWED: &str = "allowed";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Event {
+    pub version: u32,
+    pub id: String,
+    #[serde(serialize_with = "microseconds")]
+    pub time: Timestamp,
+    pub host: String,
+    pub count: u64,
+    pub kind: String,
+    pub rule: String,
+    pub action: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub would: Option<String>,
+    pub prevented: bool,
+    pub policy: Option<String>,
+    pub operation: Option<String>,
+    pub path: Option<String>,
+    pub target: Option<String>,
+    pub process: Option<Process>,
+    pub culprit: Option<User>,
+    /// For `plant`: the process that had seen the name missing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub victim: Option<Victim>,
+    /// The `plant` event in which the link was made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub planted: Option<Planted>,
+    /// The id of the event whose repeats this one counts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repeats: Option<String>,
+    /// The fields that were too long to keep whole.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub truncated: Vec<String>,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub ppid: u32,
+    pub uid: u32,
+    pub euid: u32,
+    /// The name of `euid`.
+    pub user: Option<String>,
+    pub loginuid: Option<u32>,
+    pub exe: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub argv: Option<Vec<String>>,
+    pub unit: Option<String>,
+    pub cgroup: String,
+    pub container: Option<Container>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Container {
+    pub id: String,
+    pub runtime: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub user: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Victim {
+    pub pid: u32,
+    #[serde(flatten)]
+    pub user: User,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Planted {
+    pub id: String,
+    pub pid: u32,
+    pub exe: String,
+}
+
+fn microseconds<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("{time:.6}"))
+}
+
+impl User {
+    /// The name, or else the number.
+    pub fn label(&self) -> String {
+        self.user.clone().unwrap_or_else(|| format!("uid {}", self.uid))
+    }
+}
+
+impl Process {
+    pub fn effective_user(&self) -> User {
+        User { uid: self.euid, user: self.user.clone() }
+    }
+
+    /// The program's file name.
+    pub fn program(&self) -> &str {
+        self.exe.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+impl Event {
+    pub fn hide_arguments(&mut self) {
+        if let Some(process) = &mut self.process {
+            process.argv = None;
+        }
+    }
+
+    /// The event as one line for people, without its time.
+    pub fn sentence(&self) -> String {
+        let would = self.would.as_deref().filter(|would| *would != ALLOWED);
+        let would = would.map(|would| format!(", would be {would}")).unwrap_or_default();
+        let times = match self.count {
+            count if self.repeats.is_some() => format!(" ({count} more)"),
+            _ => String::new(),
+        };
+        format!("{} {}{would} [{}]: {}{times}", self.id, self.action, self.rule, self.message)
+    }
+}

@@ -1,0 +1,14 @@
+//! The control interface of `sxnd`, the schema of its events, and a client.
+
+#![forbid(unsafe_code)]
+
+pub mod client;
+pub mod event;
+pub mod filter;
+pub mod methods;
+pub mod text;
+pub mod varlink;
+
+pub const RUN_DIR: &str = "/run/sxn";
+/// The control socket's name in the run folder.
+pub const SOCKET: &str = "control.sock";

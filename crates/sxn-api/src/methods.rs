@@ -1,0 +1,175 @@
+//! The methods of the control socket, and their replies.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::event::Event;
+use crate::filter::Filter;
+
+/// Who may call a method.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Right {
+    /// Anyone, who then sees only the events of their own processes.
+    Own,
+    /// Members of the group `sxn`.
+    Look,
+    /// Root.
+    Change,
+}
+
+pub trait Method: Serialize + DeserializeOwned {
+    const NAME: &str;
+    const RIGHT: Right;
+    type Reply: Serialize + DeserializeOwned;
+}
+
+macro_rules! methods {
+    ($($(#[$meta:meta])* $right:ident $name:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty),* $(,)? } -> $reply:ty;)+) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub struct $name {
+            $($(#[$field_meta])* pub $field: $type,)*
+        }
+
+        impl Method for $name {
+            const NAME: &str = stringify!($name);
+            const RIGHT: Right = Right::$right;
+            type Reply = $reply;
+        }
+    )+};
+}
+
+methods! {
+    Look GetStatus {} -> Status;
+    /// Needs `more`. Replies until the history ends, or with `follow` for good.
+    Own GetEvents {
+        #[serde(default)] filter: Filter,
+        /// Of the events so far, only this many of the newest.
+        last: Option<u64>,
+        #[serde(default)] follow: bool,
+    } -> Events;
+    Own GetEvent { id: String } -> OneEvent;
+    /// Overrides the global mode for `seconds`, or until reboot.
+    Change SetMode { mode: Mode, seconds: Option<u64> } -> Changes;
+    Look ListPolicies {} -> Policies;
+    Look GetPolicy { name: String } -> PolicyText;
+    /// Loads all or none. With `seconds` they are not put in the policy folder.
+    Change LoadPolicies { policies: Vec<PolicyText>, seconds: Option<u64> } -> Changes;
+    Change Reload { #[serde(default)] dry_run: bool } -> Changes;
+    Change RemovePolicy { name: String } -> Changes;
+    Change SetPolicyMode { name: String, mode: Mode, seconds: Option<u64> } -> Changes;
+    /// Detaches everything and stops the daemon.
+    Change Unload {} -> Changes;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    Audit,
+}
+
+impl Mode {
+    pub const fn word(self) -> &'static str {
+        match self {
+            Self::Enforce => "enforce",
+            Self::Audit => "audit",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Events {
+    pub events: Vec<Event>,
+}
+
+/// What a call changed, in sentences.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Changes {
+    pub changes: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PolicyText {
+    pub name: String,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Policies {
+    pub policies: Vec<PolicyInfo>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Source {
+    BuiltIn,
+    File,
+    /// The file has become invalid, so the version before stays in force.
+    LastGood,
+    Timed,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PolicyInfo {
+    pub name: String,
+    pub source: Source,
+    /// The mode in force, an override included.
+    pub mode: Mode,
+    /// The action of each race rule; empty without a `[races]` table.
+    pub races: BTreeMap<String, String>,
+    pub scoped: bool,
+    pub exceptions: u64,
+    /// When a timed policy ends.
+    pub until: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Override {
+    pub description: String,
+    /// None: until reboot.
+    pub until: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Protection {
+    pub name: String,
+    /// Whether a policy asks for it.
+    pub wanted: bool,
+    /// Whether the kernel has just refused a test attack.
+    pub proven: bool,
+    /// How it refuses.
+    pub lever: String,
+    pub hooks: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    /// False in what `sxnctl status` prints when no daemon answers.
+    pub running: bool,
+    pub version: String,
+    pub kernel: String,
+    /// `enforce`, `audit` or `off`.
+    pub mode: String,
+    pub protections: Vec<Protection>,
+    pub policies: Vec<PolicyInfo>,
+    pub overrides: Vec<Override>,
+    /// Since the programs were first loaded: `hits`, `delivered`, `folded` and `lost`.
+    pub events: BTreeMap<String, u64>,
+    /// How often a hook could not tell, by cause.
+    pub blind_spots: BTreeMap<String, u64>,
+    /// What a policy asks for and does not get.
+    pub problems: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OneEvent {
+    pub event: Event,
+}

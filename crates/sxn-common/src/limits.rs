@@ -1,0 +1,55 @@
+//! Every size and time limit of the kernel side. `docs/guarantees.md` states them for users.
+
+/// Bytes of a path or an argument list that an event carries. A longer path keeps its end.
+pub const TEXT_BYTES: usize = 1024;
+/// Bytes in one file name, with the slash before it.
+pub const NAME_BYTES: usize = 256;
+/// Directories and ACL entries examined between an object and the root.
+pub const DEPTH: u32 = 4096;
+
+/// Policies in force at once, built-in and timed ones included.
+pub const POLICIES: usize = 256;
+/// Exceptions in all policies together.
+pub const EXCEPTIONS: usize = 1024;
+/// Distinct users, programs, units, cgroups and paths in all policies together.
+pub const VALUES: usize = 8192;
+/// Distinct unit patterns with a wildcard, in all policies together.
+pub const UNIT_PATTERNS: usize = 64;
+/// Bytes in a policy's name.
+pub const POLICY_NAME_BYTES: usize = 64;
+/// Rows of the policy table, which holds two generations during a replacement.
+pub const TABLE_ROWS: usize = 32768;
+/// Pairs of a user and one of their groups.
+pub const MEMBERSHIPS: usize = 65536;
+
+/// Buckets of the name memory; a power of two.
+pub const NAME_BUCKETS: usize = 8192;
+/// Names in one bucket.
+pub const NAME_WAYS: usize = 16;
+/// A process and its ancestors, whose probes count as its own.
+pub const LINEAGE: usize = 5;
+/// For how long a child's probe counts for its parent.
+pub const PARENT_SECONDS: u32 = 600;
+/// For how long after a probe a new link at that name counts as planted.
+pub const PLANT_SECONDS: u32 = 60;
+/// Links and swaps remembered for one path walk; a power of two.
+pub const SUSPECTS: usize = 8;
+/// Open files that carry a mark: for root, and again for all other users together.
+pub const MARKED_FILES: u64 = 4096;
+/// Open files of one user other than root that carry a mark.
+pub const MARKED_FILES_PER_USER: u64 = 256;
+
+/// Bytes of events that wait for the daemon.
+pub const RING_BYTES: usize = 2 << 20;
+/// Distinct events whose repeats are being counted.
+pub const TALLIES: usize = 8192;
+/// Pairs of culprit and victim that have a budget of their own; further pairs share one.
+pub const BUDGETS: usize = 4096;
+/// Distinct events that one budget allows in a burst.
+pub const BUDGET_BURST: u64 = 4000;
+/// Distinct events a second that one budget allows after its burst.
+pub const BUDGET_RATE: u64 = 20;
+/// Events that one budget may add once the ring is half full, until the daemon reads again.
+pub const BUDGET_WHEN_CROWDED: u64 = 16;
+
+const _: () = assert!(2 * (VALUES + POLICIES + EXCEPTIONS + UNIT_PATTERNS + 32) <= TABLE_ROWS);

@@ -1,0 +1,50 @@
+//! The race rules' vocabulary and their pure parts.
+
+pub mod names;
+pub mod reach;
+
+crate::words! {
+    /// When several fire on one operation with the same action, the first is reported.
+    Rule {
+        Tempfile = 0 "tempfile",
+        Symlink = 1 "symlink",
+        Swap = 2 "swap",
+        Squat = 3 "squat",
+        Plant = 4 "plant",
+    }
+}
+
+impl Rule {
+    #[inline(always)]
+    pub const fn bit(self) -> u32 {
+        1 << self as u32
+    }
+}
+
+crate::words! {
+    Operation {
+        Open = 1 "open",
+        Create = 2 "create",
+        Execute = 3 "exec",
+        Mknod = 4 "mknod",
+        Mkdir = 5 "mkdir",
+        Symlink = 6 "symlink",
+        Link = 7 "link",
+        Unlink = 8 "unlink",
+        Rmdir = 9 "rmdir",
+        Rename = 10 "rename",
+        Chmod = 11 "chmod",
+        Chown = 12 "chown",
+        Truncate = 13 "truncate",
+        Utimes = 14 "utimes",
+        Setxattr = 15 "setxattr",
+        Removexattr = 16 "removexattr",
+        Getxattr = 17 "getxattr",
+        Chattr = 18 "chattr",
+        Mount = 19 "mount",
+        Umount = 20 "umount",
+        Chroot = 21 "chroot",
+        Connect = 22 "connect",
+        Watch = 23 "watch",
+    }
+}

@@ -1,0 +1,298 @@
+//! Files, names and mounts.
+
+use aya_ebpf::helpers::generated::bpf_skc_to_unix_sock;
+use sxn_common::layout::Field;
+
+use super::memory::{has, number, offset, probe, read};
+
+pub const FILE_TYPE: u32 = 0o170000;
+pub const FIFO: u32 = 0o010000;
+pub const DIRECTORY: u32 = 0o040000;
+pub const REGULAR: u32 = 0o100000;
+pub const LINK: u32 = 0o120000;
+
+pub mod flag {
+    pub const ACCESS_MODE: u32 = 3;
+    /// `__FMODE_EXEC`: execve opens the file.
+    pub const EXECUTE: u32 = 0x20;
+    pub const CREATE: u32 = 0x40;
+    pub const TRUNCATE: u32 = 0x200;
+    pub const PATH: u32 = 0x20_0000;
+}
+
+pub const ENOENT: i32 = -2;
+/// The kernel repeats a walk that ends in one of these two.
+pub const ECHILD: i32 = -10;
+pub const ESTALE: i32 = -116;
+
+structure! {
+    Inode {
+        short_mode: InodeMode as u16,
+        /// As the filesystem has it; see [`super::idmap::IdMap`].
+        uid: InodeUid as u32,
+        gid: InodeGid as u32,
+        links: InodeLinks as u32,
+        number: InodeNumber as u64,
+        generation: InodeGeneration as u32,
+        filesystem: InodeFilesystem => Filesystem,
+    }
+}
+
+structure! {
+    Filesystem {
+        device: FilesystemDevice as u32,
+        magic: FilesystemMagic as u64,
+    }
+}
+
+structure! {
+    Dentry {
+        parent: DentryParent => Dentry,
+        inode: DentryInode => Inode,
+        name_address: DentryName as u64,
+        /// The name's length over a hash of it and of the parent's address.
+        hash_length: DentryHashLength as u64,
+        /// Zero until the filesystem has been asked about the name.
+        hashed: DentryHashed as u64,
+    }
+}
+
+structure! {
+    /// A `vfsmount`.
+    Mount {
+        root: MountRoot => Dentry,
+    }
+}
+
+structure! {
+    Path {
+        mount: PathMount => Mount,
+        dentry: PathDentry => Dentry,
+    }
+}
+
+structure! {
+    File {
+        mount: FileMount => Mount,
+        dentry: FileDentry => Dentry,
+        inode: FileInode => Inode,
+        flags: FileFlags as u32,
+        mode: FileMode as u32,
+    }
+}
+
+structure! {
+    Filename {
+        text: FilenameText as u64,
+    }
+}
+
+structure! {
+    /// A `nameidata`: a path walk under way.
+    Walk {
+        mount: WalkMount => Mount,
+        dentry: WalkDentry => Dentry,
+        /// Outlasts `dentry`: after a failed walk it is the directory that lacked the name.
+        inode: WalkInode => Inode,
+        last_address: WalkLastName as u64,
+        last_hash_length: WalkLastHashLength as u64,
+        last_type: WalkLastType as u32,
+        state: WalkState as u32,
+        depth: WalkDepth as u32,
+        links_followed: WalkLinks as u32,
+        filename: WalkName => Filename,
+        outer: WalkOuter => Walk,
+        descriptor: WalkDescriptor as u32,
+        /// Of the last component's directory, as the mount shows it.
+        directory_owner: WalkDirectoryOwner as u32,
+        directory_mode: WalkDirectoryMode as u16,
+    }
+}
+
+structure! {
+    /// An `iattr`.
+    Attributes {
+        valid: AttributesValid as u32,
+    }
+}
+
+structure! {
+    /// An `io_kiocb`.
+    Request {
+        file: RequestFile => File,
+    }
+}
+
+/// One component of a path, in kernel memory.
+#[derive(Clone, Copy)]
+pub struct Name {
+    pub address: u64,
+    pub length: u32,
+}
+
+impl Name {
+    /// Whether nothing follows it in the path or link that it comes from.
+    #[inline(always)]
+    pub fn is_final(self) -> bool {
+        probe::<u8>(self.address + u64::from(self.length)) == 0
+    }
+}
+
+impl<const TYPED: bool> Inode<TYPED> {
+    #[inline(always)]
+    pub fn mode(self) -> u32 {
+        self.short_mode().into()
+    }
+
+    #[inline(always)]
+    pub fn is_procfs(self) -> bool {
+        self.filesystem().magic() == 0x9fa0
+    }
+}
+
+impl Inode {
+    /// `None` also when the kernel has not read the ACL yet, or does not keep it.
+    #[inline(always)]
+    pub fn acl(self) -> Option<Acl> {
+        let acl =
+            if has(Field::InodeAcl) { read::<u64, false>(self.0, Field::InodeAcl) } else { 0 };
+        // The kernel's markers for "not cached" are odd.
+        (acl != 0 && acl & 1 == 0).then_some(Acl(acl))
+    }
+}
+
+structure! {
+    Acl {
+        count: AclCount as u32,
+    }
+}
+
+impl Acl {
+    /// The tag, permissions and id of an entry.
+    #[inline(always)]
+    pub fn entry(self, index: u32) -> (u32, u32, u32) {
+        let entry: u64 = probe(self.0 + offset(Field::AclEntries) + 8 * u64::from(index));
+        (u32::from(entry as u16), u32::from((entry >> 16) as u16), (entry >> 32) as u32)
+    }
+}
+
+impl<const TYPED: bool> Dentry<TYPED> {
+    #[inline(always)]
+    pub fn name(self) -> Name {
+        Name { address: self.name_address(), length: (self.hash_length() >> 32) as u32 }
+    }
+}
+
+impl File<true> {
+    #[inline(always)]
+    pub fn was_created(self) -> bool {
+        self.mode() & 1 << 20 != 0
+    }
+}
+
+impl Walk<true> {
+    /// The component that the walk is at, unless that is `/`, `.` or `..`.
+    #[inline(always)]
+    pub fn last(self) -> Option<Name> {
+        let length = (self.last_hash_length() >> 32) as u32;
+        (self.last_type() == 0).then(|| Name { address: self.last_address(), length })
+    }
+
+    /// Whether the kernel walks for itself, as overlayfs does in its layers.
+    #[inline(always)]
+    pub fn is_internal(self) -> bool {
+        const ROOT_PRESET: u32 = 1;
+        !self.outer().is_null() || self.state() & ROOT_PRESET != 0
+    }
+
+    #[inline(always)]
+    pub fn is_absolute(self) -> bool {
+        probe::<u8>(self.filename().text()) == b'/'
+    }
+}
+
+/// A dentry as seen through a mount, which may be unknown.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(C)]
+pub struct Place {
+    pub dentry: Dentry,
+    pub mount: Mount,
+}
+
+pub enum Above {
+    Parent(Dentry),
+    /// The place is the root of a mount, which covers this.
+    MountPoint(Place),
+    Nothing,
+}
+
+impl Place {
+    #[inline(always)]
+    pub fn new(dentry: Dentry<true>, mount: Mount<true>) -> Self {
+        Self { dentry: dentry.untyped(), mount: mount.untyped() }
+    }
+
+    /// For hooks that get no mount.
+    #[inline(always)]
+    pub fn bare(dentry: Dentry<true>) -> Self {
+        Self { dentry: dentry.untyped(), mount: Mount(0) }
+    }
+
+    #[inline(always)]
+    pub fn above(self) -> Above {
+        if !self.mount.is_null() && self.dentry == self.mount.root() {
+            let private = self.mount.0 - offset(Field::MountPublic);
+            let parent = read::<u64, false>(private, Field::MountParent);
+            if parent == private {
+                return Above::Nothing;
+            }
+            let dentry = Dentry(read::<u64, false>(private, Field::MountPoint));
+            let mount = Mount(parent + offset(Field::MountPublic));
+            return Above::MountPoint(Self { dentry, mount });
+        }
+        let parent = self.dentry.parent();
+        if parent == self.dentry { Above::Nothing } else { Above::Parent(parent) }
+    }
+}
+
+impl Path<true> {
+    #[inline(always)]
+    pub fn place(self) -> Place {
+        Place::new(self.dentry(), self.mount())
+    }
+}
+
+impl<const TYPED: bool> File<TYPED> {
+    #[inline(always)]
+    pub fn place(self) -> Place {
+        Place { dentry: self.dentry().untyped(), mount: self.mount().untyped() }
+    }
+}
+
+structure! {
+    Socket {
+        inner: SocketInner => Sock,
+    }
+}
+
+structure! {
+    Sock {}
+}
+
+impl Sock<true> {
+    /// Where a Unix socket is bound, unless its name is abstract.
+    #[inline(always)]
+    pub fn place(self) -> Option<Place> {
+        if self.is_null() || !has(Field::SocketDentry) {
+            return None;
+        }
+        // SAFETY: the socket is typed; the helper gives null for another family.
+        let unix = unsafe { bpf_skc_to_unix_sock(self.0 as _) } as u64;
+        if unix == 0 {
+            return None;
+        }
+        let dentry = Dentry(number(read::<u64, true>(unix, Field::SocketDentry)));
+        let mount = Mount(number(read::<u64, true>(unix, Field::SocketMount)));
+        (!dentry.is_null()).then_some(Place { dentry, mount })
+    }
+}

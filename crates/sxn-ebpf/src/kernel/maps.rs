@@ -1,0 +1,142 @@
+//! Maps whose values are handed out as references.
+//!
+//! Other CPUs may change a shared value meanwhile. Values are plain integers, for which any mix of
+//! bytes is valid, and whatever must be exact goes through an atomic instruction.
+
+use core::ffi::c_void;
+use core::ptr;
+
+use aya_ebpf::bindings::bpf_map_type::*;
+use aya_ebpf::bindings::{
+    BPF_F_NO_PREALLOC, BPF_LOCAL_STORAGE_GET_F_CREATE, BPF_NOEXIST, BPF_RB_AVAIL_DATA,
+    BPF_RB_CONS_POS,
+};
+use aya_ebpf::helpers::generated as helpers;
+use sxn_common::budget::Ring;
+
+use super::task::Task;
+
+/// Declares a map. A name that ends in `_V<number>` is pinned and carried across restarts and
+/// upgrades for as long as its number and its sizes stay the same: raise the number when the
+/// meaning of its contents changes.
+macro_rules! map {
+    ($(#[$meta:meta])* $vis:vis static $name:ident: $type:ty;) => {
+        $(#[$meta])*
+        #[allow(unsafe_code)]
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = ".maps")]
+        $vis static $name: $type = <$type>::new();
+    };
+}
+
+/// A map's definition as BTF carries it: the numbers are lengths of arrays.
+#[repr(C)]
+pub struct Map<K, V, const TYPE: usize, const ENTRIES: usize, const FLAGS: usize> {
+    r#type: *const [i32; TYPE],
+    key: *const K,
+    value: *const V,
+    max_entries: *const [i32; ENTRIES],
+    map_flags: *const [i32; FLAGS],
+}
+
+// SAFETY: the pointers are null; only their types matter.
+unsafe impl<K, V, const T: usize, const E: usize, const F: usize> Sync for Map<K, V, T, E, F> {}
+
+const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+
+pub type Array<V, const ENTRIES: usize> = Map<u32, V, { BPF_MAP_TYPE_ARRAY as usize }, ENTRIES, 0>;
+pub type Hash<K, V, const ENTRIES: usize> =
+    Map<K, V, { BPF_MAP_TYPE_HASH as usize }, ENTRIES, ON_DEMAND>;
+/// A value for each task that asks for one, freed with the task.
+pub type TaskStorage<V> = Map<i32, V, { BPF_MAP_TYPE_TASK_STORAGE as usize }, 0, ON_DEMAND>;
+
+impl<K, V, const T: usize, const E: usize, const F: usize> Map<K, V, T, E, F> {
+    pub const fn new() -> Self {
+        Self {
+            r#type: ptr::null(),
+            key: ptr::null(),
+            value: ptr::null(),
+            max_entries: ptr::null(),
+            map_flags: ptr::null(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(&self, key: K) -> Option<&'static mut V> {
+        // SAFETY: the key has the map's type, and RCU keeps the value until the program ends.
+        unsafe { helpers::bpf_map_lookup_elem(raw(self), raw(&key)).cast::<V>().as_mut() }
+    }
+
+    /// Fails when the key exists or the map is full.
+    #[inline(always)]
+    pub fn add(&self, key: K, value: &V) -> bool {
+        // SAFETY: key and value have the map's types.
+        unsafe {
+            helpers::bpf_map_update_elem(raw(self), raw(&key), raw(value), BPF_NOEXIST.into()) == 0
+        }
+    }
+
+    #[inline(always)]
+    pub fn remove(&self, key: K) -> bool {
+        // SAFETY: the key has the map's type.
+        unsafe { helpers::bpf_map_delete_elem(raw(self), raw(&key)) == 0 }
+    }
+}
+
+impl<V> TaskStorage<V> {
+    #[inline(always)]
+    pub fn of(&self, task: Task<true>) -> Option<&'static mut V> {
+        self.storage(task, 0)
+    }
+
+    /// A new value starts as zeros.
+    #[inline(always)]
+    pub fn make(&self, task: Task<true>) -> Option<&'static mut V> {
+        self.storage(task, BPF_LOCAL_STORAGE_GET_F_CREATE.into())
+    }
+
+    #[inline(always)]
+    fn storage(&self, task: Task<true>, flags: u64) -> Option<&'static mut V> {
+        // SAFETY: the task is typed, and RCU keeps the value until the program ends.
+        unsafe {
+            helpers::bpf_task_storage_get(raw(self), task.0 as _, ptr::null_mut(), flags)
+                .cast::<V>()
+                .as_mut()
+        }
+    }
+}
+
+#[repr(C)]
+pub struct RingBuffer<const BYTES: usize> {
+    r#type: *const [i32; BPF_MAP_TYPE_RINGBUF as usize],
+    max_entries: *const [i32; BYTES],
+}
+
+// SAFETY: the pointers are null; only their types matter.
+unsafe impl<const BYTES: usize> Sync for RingBuffer<BYTES> {}
+
+impl<const BYTES: usize> RingBuffer<BYTES> {
+    pub const fn new() -> Self {
+        Self { r#type: ptr::null(), max_entries: ptr::null() }
+    }
+
+    /// Sends the first `bytes` of `value`. Fails when the ring is full.
+    #[inline(always)]
+    pub fn send<T>(&self, value: &T, bytes: u32) -> bool {
+        let bytes = super::memory::at_most(bytes, size_of::<T>()) as u64;
+        // SAFETY: the helper reads no more than the value.
+        unsafe { helpers::bpf_ringbuf_output(raw(self), raw(value), bytes, 0) == 0 }
+    }
+
+    #[inline(always)]
+    pub fn state(&self) -> Ring {
+        // SAFETY: only reads the ring's positions.
+        let query = |what: u32| unsafe { helpers::bpf_ringbuf_query(raw(self), what.into()) };
+        Ring { waiting_bytes: query(BPF_RB_AVAIL_DATA), read_position: query(BPF_RB_CONS_POS) }
+    }
+}
+
+#[inline(always)]
+fn raw<T>(place: &T) -> *mut c_void {
+    ptr::from_ref(place).cast_mut().cast()
+}

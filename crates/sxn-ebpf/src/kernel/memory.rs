@@ -1,0 +1,185 @@
+//! Reads kernel memory at offsets that the daemon took from BTF.
+
+use core::arch::asm;
+use core::mem::MaybeUninit;
+
+use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_probe_read_user};
+use sxn_common::layout::{ABSENT, FIELDS, Field};
+
+/// Declares a constant that the daemon sets at load. The verifier sees its value.
+macro_rules! setting {
+    ($(#[$meta:meta])* $vis:vis static $name:ident: $type:ty;) => {
+        $(#[$meta])*
+        #[allow(unsafe_code)]
+        #[unsafe(no_mangle)]
+        $vis static $name: aya_ebpf::Global<$type> = aya_ebpf::Global::new(0);
+    };
+}
+
+#[unsafe(no_mangle)]
+static OFFSETS: [u32; FIELDS] = [0; FIELDS];
+
+#[inline(always)]
+pub fn offset(field: Field) -> u64 {
+    // SAFETY: a reference to a static. Volatile, since the daemon replaces the zeros.
+    u64::from(unsafe { core::ptr::read_volatile(&OFFSETS[field as usize]) })
+}
+
+#[inline(always)]
+pub fn has(field: Field) -> bool {
+    offset(field) != u64::from(ABSENT)
+}
+
+/// Hides a value from the compiler, so that it keeps a check that the verifier needs.
+#[inline(always)]
+pub fn opaque(mut value: u64) -> u64 {
+    // SAFETY: no instruction.
+    unsafe { asm!("/* {} */", inout(reg) value, options(nomem, nostack)) };
+    value
+}
+
+/// `value`, but at most `limit` in a way that the verifier sees.
+#[inline(always)]
+pub fn at_most(value: u32, limit: usize) -> usize {
+    let mut value = u64::from(value);
+    // SAFETY: only changes the output register.
+    unsafe {
+        asm!("if {0} <= {1} goto +1", "{0} = {1}", inout(reg) value, in(reg) limit,
+             options(nomem, nostack));
+    }
+    if value as usize > limit {
+        // SAFETY: the instructions above have just clamped it.
+        unsafe { core::hint::unreachable_unchecked() }
+    }
+    value as usize
+}
+
+/// A pointer as a plain number, which may be compared, stored and passed to a `global!` function.
+#[inline(always)]
+pub fn number(mut pointer: u64) -> u64 {
+    // SAFETY: two negations change nothing but the verifier's idea of the register.
+    unsafe { asm!("{0} = -{0}", "{0} = -{0}", inout(reg) pointer, options(nomem, nostack, pure)) };
+    pointer
+}
+
+#[inline(always)]
+pub fn address_of<T>(place: &T) -> u64 {
+    number(core::ptr::from_ref(place) as u64)
+}
+
+/// An integer, for which any bytes are valid.
+pub trait Plain: Copy {}
+impl Plain for u8 {}
+impl Plain for u16 {}
+impl Plain for u32 {}
+impl Plain for u64 {}
+
+/// The value at any kernel address, or zero if it is not mapped.
+#[inline(always)]
+pub fn probe<T: Plain>(address: u64) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    // SAFETY: the helper fills the whole value, with zeros on a fault.
+    unsafe {
+        bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as u32, address as _);
+        value.assume_init()
+    }
+}
+
+/// Fills `to` from any kernel address, with zeros on a fault.
+#[inline(always)]
+pub fn copy<T: Plain>(to: &mut [T], address: u64) {
+    // SAFETY: the helper writes exactly the slice.
+    unsafe { bpf_probe_read_kernel(to.as_mut_ptr().cast(), size_of_val(to) as u32, address as _) };
+}
+
+/// Fills the first `bytes` of `to` from any kernel address.
+#[inline(always)]
+pub fn copy_bytes<T, const N: usize>(to: &mut [T; N], bytes: u32, address: u64)
+where
+    T: Plain,
+{
+    let bytes = at_most(bytes, size_of_val(to)) as u32;
+    // SAFETY: the helper writes no more than the array.
+    unsafe { bpf_probe_read_kernel(to.as_mut_ptr().cast(), bytes, address as _) };
+}
+
+/// Fills `to` from the current process's memory. Fails when a page is not resident.
+#[inline(always)]
+pub fn copy_from_user(to: &mut [u8], address: u64) -> bool {
+    // SAFETY: the helper writes exactly the slice.
+    unsafe { bpf_probe_read_user(to.as_mut_ptr().cast(), to.len() as u32, address as _) == 0 }
+}
+
+/// Copies a value too large for inline code.
+#[inline(always)]
+pub fn assign<T: Copy>(to: &mut T, from: &T) {
+    let (to, from) = (core::ptr::from_mut(to), core::ptr::from_ref(from));
+    // SAFETY: both are whole values of a `Copy` type.
+    unsafe { bpf_probe_read_kernel(to.cast(), size_of::<T>() as u32, from.cast()) };
+}
+
+/// A field of a structure. `TYPED` says that the verifier knows the pointer's type, which allows a
+/// direct load: a tenth of the cost of a probe.
+#[inline(always)]
+pub fn read<T: Plain, const TYPED: bool>(pointer: u64, field: Field) -> T {
+    if TYPED {
+        // SAFETY: the verifier checks the offset against BTF, and the JIT makes a fault read zero.
+        unsafe { (pointer as *const u8).add(offset(field) as usize).cast::<T>().read_volatile() }
+    } else {
+        probe(pointer + offset(field))
+    }
+}
+
+/// Declares a pointer to a kernel structure, typed or a plain number, and readers of its fields.
+macro_rules! structure {
+    ($(#[$meta:meta])* $name:ident {
+        $($(#[$field_meta:meta])* $reader:ident: $field:ident $(as $integer:ty)? $(=> $target:ident)?,)*
+    }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, PartialEq)]
+        #[repr(transparent)]
+        pub struct $name<const TYPED: bool = false>(pub u64);
+
+        #[allow(dead_code, reason = "not every structure is used in both forms")]
+        impl<const TYPED: bool> $name<TYPED> {
+            #[inline(always)]
+            pub fn is_null(self) -> bool {
+                self.0 == 0
+            }
+
+            #[inline(always)]
+            pub fn untyped(self) -> $name {
+                $name(if TYPED { $crate::kernel::memory::number(self.0) } else { self.0 })
+            }
+
+            $($(#[$field_meta])*
+            #[inline(always)]
+            pub fn $reader(self) -> $($integer)? $($target<TYPED>)? {
+                let field = sxn_common::layout::Field::$field;
+                $($target)? ($crate::kernel::memory::read::<_, TYPED>(self.0, field))
+            })*
+        }
+    };
+}
+
+#[inline(always)]
+pub fn fetch_add(place: &mut u64, mut amount: u64) -> u64 {
+    // SAFETY: an atomic operation on an aligned word.
+    unsafe {
+        asm!("{0} = atomic_fetch_add((u64 *)({1} + 0), {0})", inout(reg) amount,
+             in(reg) core::ptr::from_mut(place), options(nostack));
+    }
+    amount
+}
+
+/// Stores `new` if `place` still holds `old`.
+#[inline(always)]
+pub fn compare_and_swap(place: &mut u64, old: u64, new: u64) -> bool {
+    let found: u64;
+    // SAFETY: an atomic operation on an aligned word.
+    unsafe {
+        asm!("r0 = cmpxchg_64({} + 0, r0, {})", in(reg) core::ptr::from_mut(place), in(reg) new,
+             inout("r0") old => found, options(nostack));
+    }
+    found == old
+}

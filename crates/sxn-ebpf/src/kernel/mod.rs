@@ -1,0 +1,20 @@
+//! The only code that knows the kernel's structures and helpers, and the only `unsafe`.
+//!
+//! The verifier proves every access here before a program runs. The safety comments say why it
+//! accepts an access, or why the access means what Rust assumes.
+
+#[macro_use]
+pub mod program;
+#[macro_use]
+pub mod maps;
+#[macro_use]
+pub mod memory;
+
+pub mod fs;
+pub mod idmap;
+pub mod task;
+pub mod text;
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

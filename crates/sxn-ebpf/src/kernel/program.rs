@@ -1,0 +1,94 @@
+//! Entry points, separately verified functions, and loops.
+
+use core::arch::asm;
+use core::ffi::c_void;
+
+use aya_ebpf::helpers::generated::bpf_loop;
+
+pub const ALLOW: i32 = 0;
+/// `-EACCES`, which the kernel's own link protections return too.
+pub const REFUSE: i32 = -13;
+
+/// Declares a program. Its name is its kind and hook, from which the daemon attaches it.
+macro_rules! program {
+    ($(#[$meta:meta])* $kind:ident $name:ident($arguments:ident) $body:block) => {
+        $(#[$meta])*
+        #[allow(unsafe_code)]
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = concat!(stringify!($kind), "/", stringify!($name)))]
+        extern "C" fn $name(context: *mut core::ffi::c_void) -> i32 {
+            #[inline(always)]
+            fn run($arguments: $crate::kernel::program::Arguments) -> i32 $body
+            // The verifier must see that the result is one of these two.
+            let result = run($crate::kernel::program::Arguments(context));
+            if $crate::kernel::memory::opaque(result as u64) == 0 {
+                $crate::kernel::program::ALLOW
+            } else {
+                program!(@refusal $kind)
+            }
+        }
+    };
+    (@refusal lsm) => { $crate::kernel::program::REFUSE };
+    (@refusal $tracing:ident) => { $crate::kernel::program::ALLOW };
+}
+
+/// Declares a function that the verifier checks once, not once for every path that calls it.
+/// It takes references and numbers, and returns a number.
+macro_rules! global {
+    (
+        $(#[$meta:meta])*
+        $vis:vis fn $name:ident($($place:ident: &mut $target:ty),* ; $($value:ident: $type:ty),*)
+            -> $result:ty $body:block
+    ) => {
+        $(#[$meta])*
+        #[inline(always)]
+        #[allow(unsafe_code)]
+        $vis fn $name($($place: &mut $target,)* $($value: $type),*) -> $result {
+            #[inline(never)]
+            #[unsafe(no_mangle)]
+            extern "C" fn $name($($place: *mut $target,)* $($value: $type),*) -> $result {
+                #[inline(always)]
+                fn run($($place: &mut $target,)* $($value: $type),*) -> $result $body
+                // SAFETY: the pointers come from the references below. The verifier does not know
+                // that, and wants them checked for null.
+                $(let Some($place) = (unsafe { $place.as_mut() }) else { return 0 };)*
+                run($($place,)* $($value),*)
+            }
+            $name($($place,)* $($value),*)
+        }
+    };
+}
+
+/// The arguments of the hooked function. For an fexit, its result follows them.
+#[derive(Clone, Copy)]
+pub struct Arguments(pub *mut c_void);
+
+impl Arguments {
+    #[inline(always)]
+    pub fn get<const INDEX: usize>(self) -> u64 {
+        let value;
+        // SAFETY: the verifier checks the index against the hook's prototype. It wants a constant
+        // offset in the load itself, which only assembly guarantees.
+        unsafe {
+            asm!("{} = *(u64 *)({} + {})", out(reg) value, in(reg) self.0, const 8 * INDEX,
+                 options(nostack, readonly));
+        }
+        value
+    }
+}
+
+/// Calls `step` with 0, 1, … until it returns false, at most `limit` times. Gives whether `step`
+/// ended the loop before its last round.
+///
+/// State that changes belongs in a map, where the verifier does not follow it from step to step.
+#[inline(always)]
+pub fn repeat<F: FnMut(u32) -> bool>(limit: u32, mut step: F) -> bool {
+    extern "C" fn callback<F: FnMut(u32) -> bool>(index: u32, step: *mut F) -> u64 {
+        // SAFETY: this is the closure below, which outlives the loop.
+        let go_on = unsafe { (*step)(index) };
+        super::memory::opaque(u64::from(!go_on)) & 1
+    }
+    let (callback, step) = (callback::<F> as *mut c_void, (&raw mut step).cast());
+    // SAFETY: the callback has the signature that the helper calls, and `step` is on the stack.
+    unsafe { bpf_loop(limit, callback, step, 0) < i64::from(limit) }
+}

@@ -1,0 +1,196 @@
+//! The current process.
+
+use aya_ebpf::helpers::generated as helpers;
+use sxn_common::NO_USER;
+use sxn_common::layout::Field;
+
+use super::fs::{File, Walk};
+use super::memory::{has, offset, probe, read};
+
+structure! {
+    Task {
+        /// Null unless some BPF program keeps storage for the task.
+        storage: TaskStorage as u64,
+        walk: TaskWalk => Walk,
+        leader: TaskLeader => Task,
+        parent: TaskParent => Task,
+        /// What the task acts with; `access()`, overlayfs and io_uring replace it for a while.
+        acting: TaskCred => Credentials,
+        own: TaskRealCred => Credentials,
+        pid: TaskTgid as u32,
+        start_time: TaskStart as u64,
+        memory: TaskMemory => Memory,
+        files: TaskFiles => Files,
+        pids: TaskPid => Pids,
+        cgroups: TaskCgroups => Cgroups,
+        status: TaskStatus as u32,
+    }
+}
+
+structure! {
+    Credentials {
+        uid: CredUid as u32,
+        saved_uid: CredSavedUid as u32,
+        effective_uid: CredEffectiveUid as u32,
+        fs_uid: CredFsUid as u32,
+        namespace: CredNamespace => UserNamespace,
+    }
+}
+
+structure! {
+    UserNamespace {
+        level: NamespaceLevel as u32,
+        owner: NamespaceOwner as u32,
+    }
+}
+
+structure! {
+    Memory {
+        program: MemoryProgram => File,
+        arguments_start: MemoryArgumentsStart as u64,
+        arguments_end: MemoryArgumentsEnd as u64,
+    }
+}
+
+structure! {
+    Files {
+        table: FilesTable => FileTable,
+    }
+}
+
+structure! {
+    FileTable {
+        size: TableSize as u32,
+        slots: TableFiles as u64,
+    }
+}
+
+structure! {
+    Pids {
+        level: PidLevel as u32,
+    }
+}
+
+structure! {
+    Cgroups {
+        unified: CgroupsUnified => Cgroup,
+    }
+}
+
+structure! {
+    Cgroup {
+        node: CgroupNode => Node,
+    }
+}
+
+structure! {
+    /// A `kernfs_node`.
+    Node {
+        parent: NodeParent => Node,
+        name_address: NodeName as u64,
+    }
+}
+
+structure! {
+    /// The registers with which the task entered the kernel.
+    Registers {
+        call: RegistersCall as u64,
+        di: RegistersDi as u64,
+        si: RegistersSi as u64,
+        bx: RegistersBx as u64,
+        cx: RegistersCx as u64,
+    }
+}
+
+impl Task<true> {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: takes no arguments.
+        Self(unsafe { helpers::bpf_get_current_task_btf() } as u64)
+    }
+
+    #[inline(always)]
+    fn registers(self) -> Registers<true> {
+        // SAFETY: the task is typed.
+        Registers(unsafe { helpers::bpf_task_pt_regs(self.0 as _) } as u64)
+    }
+
+    #[inline(always)]
+    fn in_32_bit_call(self) -> bool {
+        const TS_COMPAT: u32 = 2;
+        self.status() & TS_COMPAT != 0
+    }
+
+    /// Stays the same throughout one system call, and tells it from other kinds of call.
+    #[inline(always)]
+    pub fn call_signature(self) -> u64 {
+        let at = self.registers();
+        (at.call() << 48) ^ at.di() ^ (at.si() << 8) ^ (at.bx() << 16) ^ (at.cx() << 24) | 1 << 63
+    }
+
+    #[inline(always)]
+    pub fn first_argument(self) -> u64 {
+        let (at, compat) = (self.registers(), self.in_32_bit_call());
+        let (native, narrow) = (at.di(), at.bx());
+        if compat { narrow } else { native }
+    }
+
+    #[inline(always)]
+    pub fn in_unlink_call(self) -> bool {
+        let call = self.registers().call();
+        if self.in_32_bit_call() { call == 10 || call == 301 } else { call == 87 || call == 263 }
+    }
+
+    #[inline(always)]
+    pub fn file(self, descriptor: u32) -> File {
+        let table = self.files().table();
+        File(if descriptor < table.size() {
+            probe(table.slots() + 8 * u64::from(descriptor))
+        } else {
+            0
+        })
+    }
+
+    #[inline(always)]
+    pub fn login_uid(self) -> u32 {
+        if has(Field::TaskLoginUid) {
+            read::<_, true>(self.0, Field::TaskLoginUid)
+        } else {
+            NO_USER
+        }
+    }
+
+    /// The inode number of the task's PID namespace, or zero for the host's.
+    #[inline(always)]
+    pub fn container(self) -> u32 {
+        let pids = self.pids().untyped();
+        let level = u64::from(pids.level());
+        if level == 0 {
+            return 0;
+        }
+        // Each level is a pid, padding, and the namespace's address.
+        let namespace = probe(pids.0 + offset(Field::PidNumbers) + 16 * level + 8);
+        read::<_, false>(namespace, Field::PidNamespaceInode)
+    }
+}
+
+/// Fails for init, which the kernel protects.
+#[inline(always)]
+pub fn kill_current() -> bool {
+    // SAFETY: takes only a number.
+    unsafe { helpers::bpf_send_signal(9) == 0 }
+}
+
+/// Nanoseconds of `CLOCK_BOOTTIME`.
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: takes no arguments.
+    unsafe { helpers::bpf_ktime_get_boot_ns() }
+}
+
+/// Jiffies, which cost one load.
+#[inline(always)]
+pub fn ticks() -> u32 {
+    // SAFETY: takes no arguments.
+    unsafe { helpers::bpf_jiffies64() as u32 }
+}

@@ -1,0 +1,150 @@
+//! Marks that outlive their walk, on open files and on the working directory.
+
+use sxn_common::budget::account;
+use sxn_common::control::Counter;
+use sxn_common::hash::mix;
+use sxn_common::limits::{MARKED_FILES, MARKED_FILES_PER_USER};
+
+use super::mark::Mark;
+use crate::control::{self, SEED};
+use crate::kernel::fs::File;
+use crate::kernel::maps::{Array, Hash, TaskStorage};
+use crate::kernel::memory::{assign, fetch_add};
+use crate::kernel::task::Task;
+
+map! {
+    /// By the file's address, so a mark travels with the file through dup, fork and sockets.
+    static FILE_MARKS_V1: Hash<u64, Mark, { 2 * MARKED_FILES as usize }>;
+}
+
+map! {
+    /// Counts the entries of `FILE_MARKS_V1`, and changes its version with it.
+    static MARK_COUNTS_V1: Array<u64, SHARES>;
+}
+
+map! {
+    /// Kept with the first thread, since threads share their working directory.
+    static CWD_MARKS_V1: TaskStorage<Mark>;
+}
+
+const SHARES: usize = 1024;
+const ALL: u32 = 0;
+const ROOT: u32 = 1;
+const ALL_BUT_ROOT: u32 = 2;
+
+/// The origin that stands for the working directory. Any other is a file's address.
+pub const WORKING_DIRECTORY: u64 = 1;
+pub const AT_FDCWD: u32 = -100i32 as u32;
+
+#[inline(always)]
+pub fn any_file() -> bool {
+    MARK_COUNTS_V1.get(ALL).is_some_and(|count| *count != 0)
+}
+
+/// False for the common task, whose walks neither carry nor inherit a mark.
+#[inline(always)]
+pub fn may_concern(task: Task<true>) -> bool {
+    task.storage() != 0 || task.leader().storage() != 0 || any_file()
+}
+
+#[inline(always)]
+pub fn mark_at(origin: u64) -> Option<&'static mut Mark> {
+    match origin {
+        0 => None,
+        WORKING_DIRECTORY => {
+            CWD_MARKS_V1.of(Task::current().leader()).filter(|mark| mark.count != 0)
+        }
+        file => FILE_MARKS_V1.get(file),
+    }
+}
+
+global! {
+    /// The origin for a descriptor or `AT_FDCWD`, or zero when it has no mark.
+    pub fn origin_of(; descriptor: u32) -> u64 {
+        let task = Task::current();
+        let origin = if descriptor == AT_FDCWD {
+            if task.leader().storage() == 0 { 0 } else { WORKING_DIRECTORY }
+        } else if any_file() {
+            task.file(descriptor).0
+        } else {
+            0
+        };
+        if mark_at(origin).is_some() { origin } else { 0 }
+    }
+}
+
+global! {
+    /// The origin that the walk under way starts from.
+    pub fn origin_of_walk(;) -> u64 {
+        let walk = Task::current().walk();
+        let origin = origin_of(walk.descriptor());
+        // With RESOLVE_IN_ROOT an absolute path starts from the descriptor too.
+        let from_root = walk.descriptor() == AT_FDCWD && walk.is_absolute();
+        if origin == 0 || from_root { 0 } else { origin }
+    }
+}
+
+global! {
+    /// Changes the counts that include `share`. Gives zero when one is then past its limit.
+    fn count_file(; share: u32, change: u64) -> u32 {
+        let add = |index: u32| {
+            MARK_COUNTS_V1.get(index).map_or(0, |count| fetch_add(count, change).wrapping_add(change))
+        };
+        add(ALL);
+        let own = add(share);
+        u32::from(if share == ROOT {
+            own <= MARKED_FILES
+        } else {
+            add(ALL_BUT_ROOT) <= MARKED_FILES && own <= MARKED_FILES_PER_USER
+        })
+    }
+}
+
+global! {
+    pub fn mark_file(mark: &mut Mark; file: u64) -> u32 {
+        let acting = Task::current().acting();
+        let user = account(acting.fs_uid(), acting.namespace().level() != 0);
+        let share = match user {
+            0 => ROOT,
+            _ => 3 + (mix(SEED.load(), user.into()) % (SHARES as u64 - 3)) as u32,
+        };
+        let added = count_file(share, 1) != 0 && FILE_MARKS_V1.add(file, mark);
+        match FILE_MARKS_V1.get(file) {
+            Some(stored) if added => stored.share = share,
+            stored => {
+                count_file(share, u64::MAX);
+                // During an upgrade the other set of programs may have been first.
+                if stored.is_none() {
+                    control::count(Counter::MarksFull);
+                }
+            }
+        }
+        0
+    }
+}
+
+#[inline(always)]
+pub fn unmark_file(file: File) {
+    if let Some(mark) = FILE_MARKS_V1.get(file.0) {
+        let share = mark.share;
+        if FILE_MARKS_V1.remove(file.0) {
+            count_file(share, u64::MAX);
+        }
+    }
+}
+
+/// Gives the process that `leader` leads a marked working directory.
+#[inline(always)]
+pub fn mark_working_directory(leader: Task<true>, mark: &Mark) {
+    match CWD_MARKS_V1.make(leader) {
+        Some(stored) => assign(stored, mark),
+        None => control::count(Counter::NoStorage),
+    }
+}
+
+#[inline(always)]
+pub fn unmark_working_directory() {
+    if let Some(mark) = mark_at(WORKING_DIRECTORY) {
+        mark.count = 0;
+    }
+}

@@ -1,0 +1,195 @@
+//! Judges operations on an object itself: its attributes, mounts on it, and connections to it.
+
+use sxn_common::layout::Field;
+use sxn_common::permission::{OWN, READ, WRITE};
+use sxn_common::races::Operation;
+
+use crate::kernel::fs::{Attributes, Dentry, File, Mount, Path, Place, Sock, Socket};
+use crate::kernel::memory::{offset, probe};
+use crate::kernel::program::{ALLOW, Arguments};
+use crate::kernel::task::Task;
+use crate::races::judge::{Attempt, guard, guard_both, via};
+
+#[inline(always)]
+fn guard_dentry(dentry: u64, what: impl FnOnce() -> (Operation, u32)) -> i32 {
+    let attempt = || {
+        let (operation, need) = what();
+        Attempt::new(operation, need, Place::bare(Dentry(dentry)), via::WALK_OR_DESCRIPTOR)
+    };
+    guard(attempt, false).result()
+}
+
+#[inline(always)]
+fn guard_place(operation: Operation, need: u32, place: impl FnOnce() -> Place) -> i32 {
+    guard(|| Attempt::new(operation, need, place(), via::LAST_WALK), false).result()
+}
+
+#[inline(always)]
+fn guard_path(operation: Operation, need: u32, path: u64) -> i32 {
+    guard_place(operation, need, || Path::<true>(path).place())
+}
+
+mod change {
+    pub const MODE: u32 = 1 << 0;
+    pub const OWNER: u32 = 1 << 1 | 1 << 2;
+    pub const SIZE: u32 = 1 << 3;
+    pub const CHOSEN_TIMES: u32 = 1 << 16;
+    /// `ATTR_FORCE`, as when a write drops setuid, and `ATTR_FILE`, for a file open for writing.
+    pub const ALREADY_JUDGED: u32 = 1 << 9 | 1 << 13;
+}
+
+program! {
+    lsm lsm_inode_setattr(arguments) {
+        let (dentry, valid) = if offset(Field::SetattrDentry) == 0 {
+            (arguments.get::<0>(), arguments.get::<1>())
+        } else {
+            (arguments.get::<1>(), arguments.get::<2>())
+        };
+        let valid = Attributes::<true>(valid).valid();
+        if valid & change::ALREADY_JUDGED != 0 {
+            return ALLOW;
+        }
+        guard_dentry(dentry, || match valid {
+            _ if valid & change::SIZE != 0 => (Operation::Truncate, WRITE),
+            _ if valid & change::OWNER != 0 => (Operation::Chown, OWN),
+            _ if valid & change::MODE != 0 => (Operation::Chmod, OWN),
+            _ if valid & change::CHOSEN_TIMES != 0 => (Operation::Utimes, OWN),
+            _ => (Operation::Utimes, WRITE),
+        })
+    }
+}
+
+/// Only `user.*` attributes follow a file's read and write permissions.
+#[inline(always)]
+fn is_user_attribute(name: u64) -> bool {
+    probe::<u32>(name) == u32::from_ne_bytes(*b"user")
+}
+
+#[inline(always)]
+fn guard_attribute(operation: Operation, arguments: Arguments) -> i32 {
+    guard_dentry(arguments.get::<1>(), || {
+        (operation, if is_user_attribute(arguments.get::<2>()) { WRITE } else { OWN })
+    })
+}
+
+program! {
+    lsm lsm_inode_setxattr(arguments) {
+        guard_attribute(Operation::Setxattr, arguments)
+    }
+}
+
+program! {
+    lsm lsm_inode_removexattr(arguments) {
+        guard_attribute(Operation::Removexattr, arguments)
+    }
+}
+
+program! {
+    lsm lsm_inode_set_acl(arguments) {
+        guard_dentry(arguments.get::<1>(), || (Operation::Setxattr, OWN))
+    }
+}
+
+program! {
+    lsm lsm_inode_remove_acl(arguments) {
+        guard_dentry(arguments.get::<1>(), || (Operation::Removexattr, OWN))
+    }
+}
+
+program! {
+    /// Other attributes are metadata, which `ls` reads as it does a file's size.
+    lsm lsm_inode_getxattr(arguments) {
+        if !is_user_attribute(arguments.get::<1>()) {
+            return ALLOW;
+        }
+        guard_dentry(arguments.get::<0>(), || (Operation::Getxattr, READ))
+    }
+}
+
+#[inline(always)]
+fn guard_ioctl(arguments: Arguments) -> i32 {
+    const SET_FLAGS: u32 = 0x4008_6602;
+    const SET_FLAGS_32: u32 = 0x4004_6602;
+    const SET_ATTRIBUTES: u32 = 0x401c_5820;
+    if !matches!(arguments.get::<1>() as u32, SET_FLAGS | SET_FLAGS_32 | SET_ATTRIBUTES) {
+        return ALLOW;
+    }
+    guard_dentry(File::<true>(arguments.get::<0>()).dentry().0, || (Operation::Chattr, OWN))
+}
+
+program! {
+    lsm lsm_file_ioctl(arguments) {
+        guard_ioctl(arguments)
+    }
+}
+
+program! {
+    lsm lsm_file_ioctl_compat(arguments) {
+        guard_ioctl(arguments)
+    }
+}
+
+program! {
+    lsm lsm_sb_mount(arguments) {
+        guard_path(Operation::Mount, OWN, arguments.get::<1>())
+    }
+}
+
+/// A mount is moved from the first path to the second.
+#[inline(always)]
+fn guard_move(from: u64, to: u64) -> i32 {
+    let attempt =
+        |path: u64, via| Attempt::new(Operation::Mount, OWN, Path::<true>(path).place(), via);
+    guard_both(|| attempt(from, via::FIRST_WALK), || attempt(to, via::LAST_WALK))
+}
+
+program! {
+    lsm lsm_move_mount(arguments) {
+        guard_move(arguments.get::<0>(), arguments.get::<1>())
+    }
+}
+
+program! {
+    lsm lsm_sb_pivotroot(arguments) {
+        guard_move(arguments.get::<1>(), arguments.get::<0>())
+    }
+}
+
+program! {
+    lsm lsm_sb_umount(arguments) {
+        let mount = Mount::<true>(arguments.get::<0>());
+        guard_place(Operation::Umount, OWN, || Place::new(mount.root(), mount))
+    }
+}
+
+program! {
+    lsm lsm_path_chroot(arguments) {
+        guard_path(Operation::Chroot, OWN, arguments.get::<0>())
+    }
+}
+
+program! {
+    lsm lsm_path_notify(arguments) {
+        guard_path(Operation::Watch, READ, arguments.get::<0>())
+    }
+}
+
+#[inline(always)]
+fn guard_socket(peer: Sock<true>) -> i32 {
+    if Task::current().storage() == 0 {
+        return ALLOW;
+    }
+    peer.place().map_or(ALLOW, |place| guard_place(Operation::Connect, WRITE, || place))
+}
+
+program! {
+    lsm lsm_unix_stream_connect(arguments) {
+        guard_socket(Sock(arguments.get::<1>()))
+    }
+}
+
+program! {
+    lsm lsm_unix_may_send(arguments) {
+        guard_socket(Socket::<true>(arguments.get::<1>()).inner())
+    }
+}

@@ -1,0 +1,68 @@
+//! Follows the lives of the files and working directories that hold marks.
+
+use super::open::settle_creation;
+use crate::kernel::fs::{File, Path, Request};
+use crate::kernel::program::ALLOW;
+use crate::kernel::task::Task;
+use crate::races::held::{self, WORKING_DIRECTORY};
+use crate::races::judge::{Attempt, examine, mark_to_keep, via, walker_for};
+use crate::races::walks::Walker;
+
+program! {
+    lsm lsm_file_free_security(arguments) {
+        if held::any_file() {
+            held::unmark_file(File::<true>(arguments.get::<0>()).untyped());
+        }
+        // A failed open frees its file. Unlike an fexit, this hook is never skipped.
+        if Task::current().storage() != 0 {
+            settle_creation();
+        }
+        ALLOW
+    }
+}
+
+program! {
+    fentry fentry_set_fs_pwd(arguments) {
+        if !held::may_concern(Task::current()) {
+            return ALLOW;
+        }
+        let attempt = Attempt::keeping(Path::<true>(arguments.get::<1>()).place(), via::WALK_OR_DESCRIPTOR);
+        if let Some(walker) = walker_for(&attempt) {
+            walker.attempt = attempt;
+            examine::<false>(walker);
+            if walker.attempt.keep == WORKING_DIRECTORY {
+                return ALLOW;
+            }
+            if let Some(mark) = mark_to_keep(walker) {
+                held::mark_working_directory(Task::current().leader(), mark);
+                return ALLOW;
+            }
+        }
+        held::unmark_working_directory();
+        ALLOW
+    }
+}
+
+program! {
+    lsm lsm_task_alloc(arguments) {
+        const CLONE_THREAD: u64 = 0x10000;
+        let inherits = arguments.get::<1>() & CLONE_THREAD == 0 && Task::current().leader().storage() != 0;
+        if inherits && let Some(mark) = held::mark_at(WORKING_DIRECTORY) {
+            held::mark_working_directory(Task(arguments.get::<0>()), mark);
+        }
+        ALLOW
+    }
+}
+
+program! {
+    /// io_uring has no descriptor in a register, so its file is recorded as a walk's result is.
+    fentry fentry_io_fsetxattr(arguments) {
+        let file = Request::<true>(arguments.get::<0>()).file().untyped();
+        let origin = if held::mark_at(file.0).is_some() { file.0 } else { 0 };
+        if let Some(walker) = if origin != 0 { Walker::needed() } else { Walker::existing() } {
+            walker.walking().inherit(origin);
+            walker.finish(Some(file.place()));
+        }
+        ALLOW
+    }
+}

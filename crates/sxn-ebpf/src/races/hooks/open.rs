@@ -1,0 +1,208 @@
+//! Judges opens, and creations by open.
+
+use sxn_common::NO_USER;
+use sxn_common::permission::{EXECUTE, READ, WRITE};
+use sxn_common::races::names::{Visit, step};
+use sxn_common::races::{Operation, Rule};
+use sxn_common::verdict::Action;
+
+use super::in_shared_directory;
+use super::walk::{key_of_result, missed, see};
+use crate::kernel::fs::{Dentry, ENOENT, FIFO, FILE_TYPE, File, Place, REGULAR, Walk, flag};
+use crate::kernel::idmap::IdMap;
+use crate::kernel::memory::number;
+use crate::kernel::program::ALLOW;
+use crate::kernel::task::Task;
+use crate::races::case::{self, Outcome};
+use crate::races::judge::{Attempt, examine, mark_to_keep, via};
+use crate::races::mark::is_foreign;
+use crate::races::walks::Walker;
+use crate::races::{held, names};
+
+program! {
+    lsm lsm_file_open(arguments) {
+        let (file, task) = (File::<true>(arguments.get::<0>()), Task::current());
+        let walk = task.walk();
+        if walk.is_null() {
+            return ALLOW;
+        }
+        let for_anyone = walk.directory_owner() != 0 || walk.directory_mode() & 0o022 != 0;
+        if !for_anyone && !held::may_concern(task) || !is_opened_by(file, walk) {
+            return ALLOW;
+        }
+        let (dentry, inode) = (file.dentry(), file.inode());
+        if file.was_created() {
+            if for_anyone && let Some(key) = key_of_result(walk, dentry, file.mount()) {
+                names::place(key, 0);
+            }
+            return settle_creation();
+        }
+        let mut opened = Opened { file: file.untyped(), key: 0, sight: 0, planter: NO_USER, squatter: NO_USER, ceiling: 0 };
+        if in_shared_directory(walk, task) && let Some(key) = key_of_result(walk, dentry, file.mount()) {
+            (opened.key, opened.sight) = (key, names::sight_of(inode));
+            recall_opened(&mut opened);
+        }
+        let suspicious = opened.planter & opened.squatter != NO_USER || held::may_concern(task);
+        let outcome = if suspicious { judge_open(&mut opened) } else { Outcome::PASSED };
+        if opened.key != 0 && !outcome.would_refuse() {
+            see(opened.key, opened.sight, inode.uid(), number(file.mount().0));
+        }
+        outcome.result()
+    }
+}
+
+/// False for the files that the kernel opens for itself meanwhile, such as overlayfs's layers.
+#[inline(always)]
+fn is_opened_by(file: File<true>, walk: Walk<true>) -> bool {
+    let (dentry, at) = (file.dentry(), walk.dentry());
+    // Filesystems that look up and open in one step leave the walk at the directory.
+    (dentry == at || dentry.parent() == at) && file.inode() == dentry.inode() && !walk.is_internal()
+}
+
+/// An existing file that is being opened.
+#[repr(C)]
+struct Opened {
+    file: File,
+    /// Zero unless the directory is shared.
+    key: u64,
+    sight: u32,
+    /// The culprits under `tempfile` and `squat`, if any.
+    planter: u32,
+    squatter: u32,
+    /// The strictest action that the `tempfile` finding can bear.
+    ceiling: u32,
+}
+
+global! {
+    fn recall_opened(opened: &mut Opened;) -> u32 {
+        let mut visit = Visit::new(opened.key, step::USE, opened.sight, NO_USER);
+        names::consult(&mut visit);
+        if visit.swapper != NO_USER && is_foreign(visit.swapper) != 0 && let Some(walker) = Walker::needed() {
+            walker.walking().mark.add(visit.swapper, Rule::Swap.bit());
+        }
+        let flags = opened.file.flags();
+        if flags & (flag::CREATE | flag::TRUNCATE) == 0 {
+            return 0;
+        }
+        let (inode, walk) = (opened.file.inode(), Task::current().walk());
+        let (owner, kind) = (IdMap::of(opened.file.mount()).uid(inode.uid()), inode.mode() & FILE_TYPE);
+        let foreign = is_foreign(owner) != 0;
+        let world_writable = walk.directory_mode() & 0o002 != 0;
+        if foreign && world_writable && flags & flag::CREATE != 0 && (kind == REGULAR || kind == FIFO) {
+            opened.squatter = owner;
+        }
+        let planter = if visit.placer != NO_USER { visit.placer } else { owner };
+        if visit.missed != 0 && is_foreign(planter) != 0 {
+            // A service that makes its own log in its own directory looks just like this.
+            let own_file = planter == owner && owner == walk.directory_owner() && kind == REGULAR;
+            opened.planter = planter;
+            opened.ceiling = if own_file { Action::Audit } else { Action::Kill } as u32;
+        }
+        0
+    }
+}
+
+#[inline(always)]
+fn judge_open(opened: &mut Opened) -> Outcome {
+    let Some(walker) = open_walker((opened.planter & opened.squatter != NO_USER).into()) else {
+        return Outcome::PASSED;
+    };
+    describe_open(walker, opened);
+    let accused = examine::<true>(walker) != 0;
+    let outcome = if accused { Outcome(case::close(0)) } else { Outcome::PASSED };
+    let kept_open =
+        walker.attempt.operation != Operation::Execute as u32 && !outcome.would_refuse();
+    if kept_open && let Some(mark) = mark_to_keep(walker) {
+        held::mark_file(mark, opened.file.0);
+    }
+    outcome
+}
+
+/// The task's state, if this open gives it anything to judge.
+#[inline(always)]
+fn open_walker(needed: u64) -> Option<&'static mut Walker> {
+    let origin = held::origin_of_walk();
+    let walker = if origin | needed != 0 { Walker::needed() } else { Walker::existing() }?;
+    walker.undecided = 0;
+    let trail = walker.walking();
+    trail.inherit(origin);
+    (trail.origin | needed != 0 || trail.mark.count != 0).then_some(walker)
+}
+
+global! {
+    fn describe_open(walker: &mut Walker, opened: &mut Opened;) -> u32 {
+        let flags = opened.file.flags();
+        let (operation, mut need) = match flags & flag::ACCESS_MODE {
+            _ if flags & flag::EXECUTE != 0 => (Operation::Execute, EXECUTE),
+            0 => (Operation::Open, READ),
+            1 => (Operation::Open, WRITE),
+            _ => (Operation::Open, READ | WRITE),
+        };
+        if flags & flag::TRUNCATE != 0 {
+            need |= WRITE;
+        }
+        walker.attempt = Attempt::new(operation, need, opened.file.place(), via::OPEN);
+        walker.attempt.overwrites = flags & (flag::CREATE | flag::TRUNCATE);
+        if opened.planter & opened.squatter != NO_USER && let Some(case) = case::open(&mut walker.attempt) {
+            if opened.planter != NO_USER {
+                case::accuse(case, Rule::Tempfile as u32, opened.planter, opened.ceiling);
+            }
+            if opened.squatter != NO_USER {
+                case::accuse(case, Rule::Squat as u32, opened.squatter, Action::Kill as u32);
+            }
+        }
+        0
+    }
+}
+
+/// Prepares to judge the creation of `entry` by the open under way.
+#[inline(always)]
+pub fn creation_walker(directory: Place, entry: Dentry) -> Option<&'static mut Walker> {
+    let walker = open_walker(0)?;
+    let attempt = Attempt::new(Operation::Create, WRITE | EXECUTE, directory, via::OPEN);
+    walker.attempt = Attempt { entry, overwrites: 1, ..attempt };
+    Some(walker)
+}
+
+/// Reports the verdict on a creation, now that no existing file has turned up in its place.
+#[inline(always)]
+pub fn settle_creation() -> i32 {
+    match Walker::existing() {
+        Some(walker) if walker.undecided != 0 => {
+            walker.undecided = 0;
+            Outcome(case::close(0)).result()
+        }
+        _ => ALLOW,
+    }
+}
+
+program! {
+    /// The end of every open: sees probes by failed opens, and `O_PATH`, which no LSM hook does.
+    fexit fexit_path_openat(arguments) {
+        let (walk, task) = (Walk::<true>(arguments.get::<0>()), Task::current());
+        let result = number(arguments.get::<3>());
+        let failed = result as i64 == ENOENT.into();
+        if !failed && task.storage() == 0 || walk.is_internal() {
+            return ALLOW;
+        }
+        if failed {
+            let shared = in_shared_directory(walk, task);
+            if shared || task.storage() != 0 {
+                missed(shared.into());
+            }
+        }
+        if let Some(walker) = Walker::existing() {
+            walker.abandon();
+            let file = File::<false>(result);
+            let opened = result < -4095i64 as u64;
+            if opened && File::<true>(arguments.get::<3>()).flags() & flag::PATH != 0 {
+                walker.attempt = Attempt::keeping(file.place(), via::LAST_WALK);
+                examine::<false>(walker);
+                if let Some(mark) = mark_to_keep(walker) {
+                    held::mark_file(mark, file.0);
+                }
+            }
+        }
+        ALLOW
+    }
+}

@@ -1,0 +1,273 @@
+//! Watches path walks: the links that they follow, and what they find at their end.
+
+use sxn_common::NO_USER;
+use sxn_common::permission::is_shared;
+use sxn_common::races::Rule;
+use sxn_common::races::names::{IS_LINK, MISSING, Visit, step};
+
+use super::in_shared_directory;
+use crate::kernel::fs::{Dentry, ECHILD, ENOENT, ESTALE, Inode, Mount, Name, Path, Place, Walk};
+use crate::kernel::idmap::IdMap;
+use crate::kernel::memory::{copy_bytes, number};
+use crate::kernel::program::ALLOW;
+use crate::kernel::task::Task;
+use crate::races::mark::{has_link_of, is_foreign};
+use crate::races::walks::Walker;
+use crate::races::{held, names};
+
+program! {
+    lsm lsm_inode_follow_link(arguments) {
+        let (link, inode) = (Dentry::<true>(arguments.get::<0>()), Inode::<true>(arguments.get::<1>()));
+        let task = Task::current();
+        let walk = task.walk();
+        if walk.is_null() || walk.is_internal() {
+            return ALLOW;
+        }
+        if task.storage() != 0 && let Some(walker) = Walker::existing() {
+            // What looked like a name to create has turned out to be a link.
+            walker.undecided = 0;
+        }
+        if inode.is_procfs() {
+            if held::may_concern(task) {
+                follow_proc_link(link.name_address(), link.name().length);
+            }
+            return ALLOW;
+        }
+        let mount = walk.mount().untyped();
+        let ids = IdMap::of(mount);
+        let directory = link.parent().inode();
+        let owner = ids.uid(inode.uid());
+        let shared = is_shared(ids.uid(directory.uid()), directory.mode(), task.own().saved_uid());
+        if shared || owner != 0 {
+            let mut link = Link {
+                place: Place { dentry: link.untyped(), mount },
+                key: 0,
+                sight: 0,
+                owner,
+                group: ids.gid(inode.gid()),
+                world_writable: directory.mode() & 0o002,
+            };
+            if shared && let Some(name) = walk.last() {
+                (link.key, link.sight) = (names::key(directory, name), names::sight_of(inode));
+            }
+            follow(&mut link);
+        }
+        ALLOW
+    }
+}
+
+#[repr(C)]
+struct Link {
+    place: Place,
+    /// Zero unless the directory is shared.
+    key: u64,
+    sight: u32,
+    owner: u32,
+    group: u32,
+    world_writable: u32,
+}
+
+global! {
+    fn follow(link: &mut Link;) -> u32 {
+        let foreign = is_foreign(link.owner) != 0;
+        let mut rules = if foreign { Rule::Symlink.bit() } else { 0 };
+        if link.key != 0 {
+            rules |= recall(link, foreign.into());
+        }
+        if rules != 0 {
+            add_suspect(link, rules);
+        }
+        0
+    }
+}
+
+global! {
+    /// The rules that the name memory brings on a link. It may also name who put the link there.
+    fn recall(link: &mut Link; foreign: u32) -> u32 {
+        let walk = Task::current().walk();
+        let is_final = walk.depth() == 1 && walk.last().is_some_and(Name::is_final);
+        let mut visit = Visit::new(link.key, step::USE, link.sight, link.owner);
+        names::consult(&mut visit);
+        if foreign == 0 {
+            link.owner = if visit.placer != NO_USER { visit.placer } else { visit.swapper };
+            if link.owner == NO_USER || is_foreign(link.owner) == 0 {
+                return 0;
+            }
+        }
+        let mut rules = 0;
+        if is_final && visit.missed != 0 {
+            rules |= Rule::Tempfile.bit();
+        }
+        // One link in place of another is how releases are switched.
+        if visit.swapper != NO_USER && (visit.checked & IS_LINK == 0 || visit.setuid != 0) {
+            rules |= Rule::Swap.bit();
+        }
+        if is_final && foreign != 0 && rules == 0 {
+            (visit.step, visit.known) = (step::MISS, 0);
+            names::consult(&mut visit);
+            names::remember(&mut visit);
+            if link.world_writable != 0 && let Some(walker) = Walker::needed() {
+                walker.walking().final_link = link.key;
+            }
+        }
+        rules
+    }
+}
+
+global! {
+    fn add_suspect(link: &mut Link; rules: u32) -> u32 {
+        let Some(walker) = Walker::needed() else { return 0 };
+        let mark = &mut walker.walking().mark;
+        if rules == Rule::Symlink.bit() && has_link_of(mark, link.owner) != 0 {
+            return 0;
+        }
+        let span = mark.links.path(link.place);
+        if let Some(suspect) = mark.add(link.owner, rules) {
+            (suspect.gid, suspect.link) = (link.group, span);
+            suspect.directory = link.place.dentry.parent();
+            suspect.link_hash = link.place.dentry.hash_length() as u32;
+        }
+        0
+    }
+}
+
+global! {
+    /// `/proc/self/fd/N` and `/proc/self/cwd` pass on the mark of what they stand for. Under
+    /// another process's number the wrong mark is taken, but holds only beneath its own base.
+    fn follow_proc_link(; name: u64, length: u32) -> u32 {
+        let mut text = [0u8; 8];
+        copy_bytes(&mut text, length, name);
+        let descriptor = if text == *b"cwd\0\0\0\0\0" {
+            held::AT_FDCWD
+        } else if text[0].is_ascii_digit() {
+            let digits = text.iter().take_while(|byte| **byte != 0);
+            digits.fold(0u32, |number, digit| number.wrapping_mul(10).wrapping_add(u32::from(digit & 0xf)))
+        } else {
+            return 0;
+        };
+        let origin = held::origin_of(descriptor);
+        if origin != 0 && let Some(walker) = Walker::needed() {
+            walker.walking().origin = origin;
+        }
+        0
+    }
+}
+
+program! {
+    /// The end of every walk to an object, except an ordinary open's.
+    fexit fexit_path_lookupat(arguments) {
+        let (walk, task) = (Walk::<true>(arguments.get::<0>()), Task::current());
+        let shared = in_shared_directory(walk, task);
+        if !shared && !held::may_concern(task) || walk.is_internal() {
+            return ALLOW;
+        }
+        let (end, result) = (Path::<true>(arguments.get::<2>()), arguments.get::<3>() as i32);
+        if result == ENOENT {
+            missed(shared.into());
+        } else if result == 0 && shared {
+            let (dentry, mount) = (end.dentry(), end.mount());
+            if let Some(key) = key_of_result(walk, dentry, mount) {
+                let inode = dentry.inode();
+                see(key, names::sight_of(inode), inode.uid(), number(mount.0));
+            }
+        }
+        finish(task, end, result)
+    }
+}
+
+program! {
+    /// The end of every walk to a directory in which a name is to be made or removed.
+    fexit fexit_path_parentat(arguments) {
+        let (walk, task) = (Walk::<true>(arguments.get::<0>()), Task::current());
+        if walk.is_internal() {
+            return ALLOW;
+        }
+        let (end, result) = (Path::<true>(arguments.get::<2>()), arguments.get::<3>() as i32);
+        // Whether or not unlink finds the name, its caller takes the name to be free afterwards.
+        if result == 0 && task.in_unlink_call() && in_shared_directory(walk, task) {
+            note_missing();
+        }
+        finish(task, end, result)
+    }
+}
+
+#[inline(always)]
+fn finish(task: Task<true>, end: Path<true>, result: i32) -> i32 {
+    if held::may_concern(task) {
+        let end = end.place();
+        finish_walk(end.dentry.0, end.mount.0, result);
+    }
+    ALLOW
+}
+
+global! {
+    fn finish_walk(; dentry: u64, mount: u64, result: i32) -> u32 {
+        let origin = if result == 0 { held::origin_of_walk() } else { 0 };
+        let walker = if origin != 0 { Walker::needed() } else { Walker::existing() };
+        let Some(walker) = walker else { return 0 };
+        if result == ECHILD || result == ESTALE {
+            walker.abandon();
+            return 0;
+        }
+        walker.walking().inherit(origin);
+        walker.finish((result == 0).then_some(Place { dentry: Dentry(dentry), mount: Mount(mount) }));
+        0
+    }
+}
+
+/// The key of the name at which a walk found `dentry`. A mount's root has no such name, and
+/// neither has what a link of procfs jumps to.
+#[inline(always)]
+pub fn key_of_result(walk: Walk<true>, dentry: Dentry<true>, mount: Mount<true>) -> Option<u64> {
+    let name = walk.last()?;
+    let directory = dentry.parent().inode();
+    let named = dentry != mount.root() && dentry.name().length == name.length;
+    (named && !directory.is_procfs()).then(|| names::key(directory, name))
+}
+
+global! {
+    /// The walk under way found an object in a shared directory.
+    pub fn see(; key: u64, sight: u32, stored_owner: u32, mount: u64) -> u32 {
+        let owner = IdMap::of(Mount(mount)).uid(stored_owner);
+        let mut visit = Visit::new(key, step::SEE, sight, owner);
+        names::consult(&mut visit);
+        if owner != 0 && owner != Task::current().own().saved_uid() {
+            names::remember(&mut visit);
+        }
+        if visit.swapper != NO_USER && is_foreign(visit.swapper) != 0 && let Some(walker) = Walker::needed() {
+            let trail = walker.walking();
+            (trail.swapped_name, trail.swapped_sight, trail.swapper) = (key, visit.checked, visit.swapper);
+            trail.mark.add(visit.swapper, Rule::Swap.bit());
+        }
+        0
+    }
+}
+
+global! {
+    /// The walk under way ended in `ENOENT`.
+    pub fn missed(; in_shared_directory: u32) -> u32 {
+        if in_shared_directory != 0 {
+            note_missing();
+        }
+        if let Some(walker) = Walker::existing() {
+            let dangling = walker.walking().final_link;
+            if dangling != 0 {
+                names::note(dangling, MISSING, NO_USER);
+            }
+        }
+        0
+    }
+}
+
+global! {
+    fn note_missing(;) -> u32 {
+        let walk = Task::current().walk();
+        let directory = walk.inode();
+        // The walk's note of the directory is valid only once it has reached the last component.
+        let reached = directory.short_mode() == walk.directory_mode() && !directory.is_procfs();
+        match walk.last() {
+            Some(name) if reached && name.is_final() => names::note(names::key(directory, name), MISSING, NO_USER),
+            _ => 0,
+        }
+    }
+}

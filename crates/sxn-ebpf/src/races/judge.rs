@@ -1,0 +1,243 @@
+//! Finds which rules an operation breaks.
+
+use sxn_common::limits::SUSPECTS;
+use sxn_common::races::reach::Reach;
+use sxn_common::races::{Operation, Rule};
+use sxn_common::verdict::Action;
+
+use super::case::{self, Outcome};
+use super::mark::Mark;
+use super::walks::{NO_TRAIL, Walker, begin_walk, find_trail};
+use super::{held, names, survey};
+use crate::kernel::fs::{Dentry, File, Place};
+use crate::kernel::program::ALLOW;
+use crate::kernel::task::Task;
+
+/// How a system call came to its object.
+pub mod via {
+    /// By the walk of an open, which is still under way.
+    pub const OPEN: u32 = 0;
+    pub const LAST_WALK: u32 = 1;
+    /// By the first of two walks.
+    pub const FIRST_WALK: u32 = 2;
+    /// By the last walk, or else by the descriptor in the call's first argument.
+    pub const WALK_OR_DESCRIPTOR: u32 = 3;
+}
+
+/// An operation on an object.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Attempt {
+    pub object: Place,
+    /// When the object is a directory in which a name is made or removed: that name.
+    pub entry: Dentry,
+    /// The number of an [`Operation`]; zero to learn which marks to keep, and accuse nobody.
+    pub operation: u32,
+    /// The permissions that the operation takes.
+    pub need: u32,
+    pub via: u32,
+    /// Set for an open with `O_CREAT` or `O_TRUNC`.
+    pub overwrites: u32,
+    /// Set once a rule has fired, and so the case is open.
+    pub accused: u32,
+    /// The index of the walk that led here.
+    pub trail: u32,
+    /// Whose mark a descriptor for the object must keep: nobody's, [`OWN_MARK`], or an origin's.
+    pub keep: u64,
+}
+
+pub const OWN_MARK: u64 = u64::MAX;
+
+impl Attempt {
+    #[inline(always)]
+    pub fn new(operation: Operation, need: u32, object: Place, via: u32) -> Self {
+        Self { operation: operation as u32, need, ..Self::keeping(object, via) }
+    }
+
+    /// The object only becomes a descriptor or the working directory.
+    #[inline(always)]
+    pub fn keeping(object: Place, via: u32) -> Self {
+        let (entry, trail) = (Dentry(0), NO_TRAIL);
+        Self {
+            object,
+            entry,
+            operation: 0,
+            need: 0,
+            via,
+            overwrites: 0,
+            accused: 0,
+            trail,
+            keep: 0,
+        }
+    }
+}
+
+/// Judges an operation that neither opens nor creates through an open.
+#[inline(always)]
+pub fn guard(attempt: impl FnOnce() -> Attempt, quiet: bool) -> Outcome {
+    if Task::current().storage() == 0 && !held::any_file() {
+        return Outcome::PASSED;
+    }
+    let mut attempt = attempt();
+    let Some(walker) = walker_for(&attempt) else { return Outcome::PASSED };
+    walker.attempt = attempt;
+    attempt.accused = examine::<true>(walker);
+    if attempt.accused == 0 {
+        return Outcome::PASSED;
+    }
+    let outcome = Outcome(case::close(quiet.into()));
+    if outcome.would_refuse() {
+        restore_swapped_name(walker);
+    }
+    outcome
+}
+
+/// Judges both ends of one call. Audit mode reports no more than enforce mode would.
+#[inline(always)]
+pub fn guard_both(first: impl FnOnce() -> Attempt, second: impl FnOnce() -> Attempt) -> i32 {
+    let outcome = guard(first, false);
+    if outcome.result() != ALLOW {
+        return outcome.result();
+    }
+    guard(second, outcome.would_refuse()).result()
+}
+
+/// A task without state gets some only when its call names a marked descriptor.
+#[inline(always)]
+pub fn walker_for(attempt: &Attempt) -> Option<&'static mut Walker> {
+    Walker::existing().or_else(|| {
+        let marked = attempt.via == via::WALK_OR_DESCRIPTOR
+            && descriptor_origin(attempt.object.dentry.0) != 0;
+        if marked { Walker::needed() } else { None }
+    })
+}
+
+global! {
+    /// The marked file in the call's first argument, if it is open on `dentry`.
+    fn descriptor_origin(; dentry: u64) -> u64 {
+        let descriptor = Task::current().first_argument() as u32;
+        let origin = if (descriptor as i32) < 0 { 0 } else { held::origin_of(descriptor) };
+        if origin != 0 && File::<false>(origin).dentry().0 == dentry { origin } else { 0 }
+    }
+}
+
+global! {
+    /// The walk took the swapped object as a new check. It was a use, so trying again must fail too.
+    fn restore_swapped_name(walker: &mut Walker;) -> u32 {
+        let index = walker.attempt.trail;
+        let trail = walker.trail(index);
+        if index != NO_TRAIL && trail.swapped_name != 0 {
+            names::note(trail.swapped_name, trail.swapped_sight, trail.swapper);
+        }
+        0
+    }
+}
+
+global! {
+    /// Finds the walk behind `walker.attempt`, and gives the origin whose mark it inherits.
+    fn trace(walker: &mut Walker;) -> u64 {
+        let (dentry, via) = (walker.attempt.object.dentry.0, walker.attempt.via);
+        let index = match via {
+            via::OPEN => begin_walk(walker),
+            _ => find_trail(walker, dentry, (via == via::FIRST_WALK).into()),
+        };
+        walker.attempt.trail = index;
+        let (origin, mount) = if index != NO_TRAIL {
+            let trail = walker.trail(index);
+            (trail.origin, trail.end.mount)
+        } else if via == via::WALK_OR_DESCRIPTOR {
+            let origin = descriptor_origin(dentry);
+            (origin, File::<false>(origin).mount())
+        } else {
+            return 0;
+        };
+        if walker.attempt.object.mount.is_null() {
+            walker.attempt.object.mount = mount;
+        }
+        origin
+    }
+}
+
+/// Weighs the marks on `walker.attempt`. Gives whether a rule fired.
+///
+/// Without `ACCUSE`, a program carries none of the code behind verdicts and events.
+#[inline(always)]
+pub fn examine<const ACCUSE: bool>(walker: &mut Walker) -> u32 {
+    let weigh = if ACCUSE { weigh_and_accuse } else { weigh_only };
+    let origin = trace(walker);
+    if let Some(inherited) = held::mark_at(origin)
+        && weigh(walker, inherited) != 0
+    {
+        walker.attempt.keep = origin;
+    }
+    if walker.attempt.trail != NO_TRAIL
+        && let Some(own) = Walker::existing()
+        && weigh(walker, &mut own.trail(walker.attempt.trail).mark) != 0
+    {
+        walker.attempt.keep = OWN_MARK;
+    }
+    walker.attempt.accused
+}
+
+/// The mark that [`examine`] says to keep.
+#[inline(always)]
+pub fn mark_to_keep(walker: &mut Walker) -> Option<&mut Mark> {
+    if walker.attempt.keep != OWN_MARK {
+        return held::mark_at(walker.attempt.keep);
+    }
+    let base = walker.attempt.object.dentry;
+    let mark = &mut walker.trail(walker.attempt.trail).mark;
+    mark.base = base;
+    Some(mark)
+}
+
+global! {
+    fn weigh_and_accuse(walker: &mut Walker, mark: &mut Mark;) -> u32 {
+        weigh::<true>(walker, mark)
+    }
+}
+
+global! {
+    fn weigh_only(walker: &mut Walker, mark: &mut Mark;) -> u32 {
+        weigh::<false>(walker, mark)
+    }
+}
+
+/// Gives nonzero when a later operation on the same object could break a rule.
+#[inline(always)]
+fn weigh<const ACCUSE: bool>(walker: &mut Walker, mark: &mut Mark) -> u32 {
+    let mut live = 0;
+    for index in 0..SUSPECTS as u32 {
+        if index >= mark.count {
+            break;
+        }
+        walker.survey.suspect = *mark.suspect(index);
+        let reach = Reach(survey::reach(&mut walker.survey, &mut walker.attempt, mark.base.0));
+        live |= reach.live(walker.survey.suspect.rules);
+        if ACCUSE {
+            accuse_suspect(walker, mark, reach.0);
+        }
+    }
+    live
+}
+
+global! {
+    fn accuse_suspect(walker: &mut Walker, mark: &mut Mark; reach: u32) -> u32 {
+        let (suspect, attempt) = (&walker.survey.suspect, &mut walker.attempt);
+        let mut rules = Reach(reach).fired(suspect.rules);
+        if attempt.overwrites != 0 && mark.base.is_null() {
+            rules |= suspect.rules & Rule::Tempfile.bit();
+        }
+        if rules == 0 {
+            return 0;
+        }
+        let Some(case) = case::open(attempt) else { return 0 };
+        case.name_link(mark.links.bytes(suspect.link), suspect.link_hash);
+        for rule in [Rule::Tempfile, Rule::Symlink, Rule::Swap] {
+            if rules & rule.bit() != 0 {
+                case::accuse(case, rule as u32, suspect.uid, Action::Kill as u32);
+            }
+        }
+        0
+    }
+}

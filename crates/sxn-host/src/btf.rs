@@ -1,0 +1,199 @@
+//! Finds field offsets and function parameters in the kernel's BTF.
+//!
+//! Only an index is built, because the daemon wants a hundred facts out of 140,000 types.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use sxn_common::hooks::{Attachment, Hook};
+use sxn_common::layout::{ABSENT, FIELDS, Field};
+
+pub const PATH: &str = "/sys/kernel/btf/vmlinux";
+
+const STRUCT: u32 = 4;
+const UNION: u32 = 5;
+const FUNCTION: u32 = 12;
+/// typedef, volatile, const, restrict and type tag.
+const ALIASES: [u32; 5] = [8, 9, 10, 11, 18];
+
+pub struct Btf<'a> {
+    strings: &'a [u8],
+    /// By type id, less one.
+    types: Vec<Type<'a>>,
+    named: HashMap<(u32, &'a [u8]), u32>,
+}
+
+#[derive(Clone, Copy)]
+struct Type<'a> {
+    kind: u32,
+    /// The type that an alias or a function refers to.
+    inner: u32,
+    /// Members or parameters.
+    items: &'a [u8],
+}
+
+fn word(bytes: &[u8], index: usize) -> Option<u32> {
+    Some(u32::from_ne_bytes(*bytes.get(4 * index..)?.first_chunk()?))
+}
+
+impl<'a> Btf<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Result<Self> {
+        ensure!(bytes.starts_with(&0xeb9f_u16.to_ne_bytes()), "this is not BTF");
+        Self::index(bytes)
+            .context("the BTF is cut short, or has a kind of type that is newer than sxn")
+    }
+
+    fn index(bytes: &'a [u8]) -> Option<Self> {
+        let body = bytes.get(word(bytes, 1)? as usize..)?;
+        let section =
+            |at| body.get(word(bytes, at)? as usize..)?.get(..word(bytes, at + 1)? as usize);
+        let mut rest = section(2)?;
+        let mut btf = Self { strings: section(4)?, types: Vec::new(), named: HashMap::new() };
+        while !rest.is_empty() {
+            let (name, info, inner) = (word(rest, 0)?, word(rest, 1)?, word(rest, 2)?);
+            let (kind, count) = (info >> 24 & 0x1f, info as usize & 0xffff);
+            let length = match kind {
+                1 | 14 | 17 => 4,
+                3 => 12,
+                STRUCT | UNION | 15 | 19 => 12 * count,
+                6 | 13 => 8 * count,
+                2 | 7..=12 | 16 | 18 => 0,
+                _ => return None,
+            };
+            let items;
+            (items, rest) = rest[12..].split_at_checked(length)?;
+            btf.types.push(Type { kind, inner, items });
+            if kind == STRUCT || kind == FUNCTION {
+                let key = (kind, btf.string(name)?);
+                btf.named.entry(key).or_insert(btf.types.len() as u32);
+            }
+        }
+        Some(btf)
+    }
+
+    fn string(&self, offset: u32) -> Option<&'a [u8]> {
+        self.strings.get(offset as usize..)?.split(|byte| *byte == 0).next()
+    }
+
+    fn get(&self, id: u32) -> Option<Type<'a>> {
+        self.types.get(id.checked_sub(1)? as usize).copied()
+    }
+
+    /// A member's offset in bytes and its type, looking into unnamed unions and structs too.
+    fn member(&self, id: u32, name: &str, depth: u32) -> Option<(u32, u32)> {
+        let (outer, depth) = (self.get(id)?, depth.checked_sub(1)?);
+        if ALIASES.contains(&outer.kind) {
+            return self.member(outer.inner, name, depth);
+        }
+        let members = matches!(outer.kind, STRUCT | UNION).then_some(outer.items)?;
+        members.chunks(12).find_map(|member| {
+            let (id, offset) = (word(member, 1)?, (word(member, 2)? & 0xff_ffff) / 8);
+            match self.string(word(member, 0)?)? {
+                b"" => self.member(id, name, depth).map(|(inner, id)| (offset + inner, id)),
+                found => (found == name.as_bytes()).then_some((offset, id)),
+            }
+        })
+    }
+
+    /// The names of a function's parameters, if the kernel has that function.
+    pub fn parameters(&self, function: &str) -> Option<Vec<&'a [u8]>> {
+        let function = self.get(*self.named.get(&(FUNCTION, function.as_bytes()))?)?;
+        self.get(function.inner)?.items.chunks(8).map(|item| self.string(word(item, 0)?)).collect()
+    }
+
+    /// Resolves one of [`Field::sources`].
+    fn locate(&self, source: &str) -> Option<u32> {
+        if source.is_empty() {
+            return Some(ABSENT);
+        }
+        if let Some((function, wanted)) = source.strip_suffix(')').and_then(|s| s.split_once('(')) {
+            let position =
+                self.parameters(function)?.iter().position(|name| *name == wanted.as_bytes());
+            return position.map(|position| position as u32);
+        }
+        let mut names = source.split('.');
+        let root = *self.named.get(&(STRUCT, names.next()?.as_bytes()))?;
+        let found = names.try_fold((0, root), |(offset, id), name| {
+            self.member(id, name, 16).map(|(inner, id)| (offset + inner, id))
+        });
+        found.map(|(offset, _)| offset)
+    }
+
+    /// The offsets of all [`Field`]s on this kernel.
+    pub fn offsets(&self) -> Result<[u32; FIELDS]> {
+        let mut offsets = [0; FIELDS];
+        for (offset, field) in offsets.iter_mut().zip(Field::ALL) {
+            let found = field.sources().iter().find_map(|source| self.locate(source));
+            *offset =
+                found.with_context(|| format!("this kernel has no {}", field.sources()[0]))?;
+        }
+        Ok(offsets)
+    }
+
+    /// Whether the kernel has `hook`. Fails when the programs cannot work as it is.
+    pub fn has(&self, hook: &Hook) -> Result<bool> {
+        let prefix = if hook.attachment == Attachment::Lsm { "bpf_lsm_" } else { "" };
+        let function = format!("{prefix}{}", hook.target);
+        match (self.parameters(&function), hook.arguments) {
+            (None, _) if hook.optional => Ok(false),
+            (None, _) => bail!("this kernel has no {function}"),
+            (Some(found), Some(expected)) if found.len() != expected => {
+                bail!("this kernel's {function} takes {} arguments, not {expected}", found.len())
+            }
+            _ => Ok(true),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// `struct outer { int a; union { struct inner b; }; }`, `struct inner { int a; int c; }`
+    /// and `int f(int a, int c)`.
+    fn sample() -> Vec<u8> {
+        let strings = b"\0outer\0inner\0a\0b\0c\0f\0";
+        let (outer, inner, a, b, c, f) = (1, 7, 13, 15, 17, 19);
+        #[rustfmt::skip]
+        let types = [
+            0, 1 << 24, 4, 32,
+            outer, STRUCT << 24 | 2, 16, a, 1, 0, 0, 3, 64,
+            0, UNION << 24 | 1, 8, b, 4, 0,
+            0, 10 << 24, 5,
+            inner, STRUCT << 24 | 2, 8, a, 1, 0, c, 1, 32,
+            0, 13 << 24 | 2, 1, a, 1, c, 1,
+            f, FUNCTION << 24, 6,
+        ];
+        let length = size_of_val(&types) as u32;
+        let header = [0x1_eb9f, 24, 0, length, length, strings.len() as u32];
+        let words = header.iter().chain(&types).flat_map(|word| word.to_ne_bytes());
+        words.chain(*strings).collect()
+    }
+
+    #[test]
+    fn finds_members_through_unions_and_qualifiers() {
+        let bytes = sample();
+        let btf = Btf::parse(&bytes).unwrap();
+        assert_eq!(btf.locate("outer.b.c"), Some(12));
+        assert_eq!(btf.locate("f(c)"), Some(1));
+        assert_eq!(btf.locate("outer.c"), None);
+        assert!(btf.offsets().unwrap_err().to_string().contains("task_struct"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn damaged_btf_is_an_error_or_parses(at in 0usize..180, byte: u8, cut in 0usize..40) {
+            let mut bytes = sample();
+            bytes[at] = byte;
+            let parsed = Btf::parse(&bytes[..bytes.len() - cut]);
+            prop_assert!(cut == 0 || at < 24 || parsed.is_err());
+            if let Ok(btf) = parsed {
+                prop_assert!(btf.locate("outer.b.c").is_none_or(|offset| offset < 1 << 24));
+            }
+        }
+    }
+}

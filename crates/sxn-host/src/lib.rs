@@ -1,0 +1,10 @@
+//! The running kernel as `sxnd` and `sxnctl` both see it. Nothing here needs the daemon, which is
+//! why `sxnctl doctor`, `mode` and `unload` work without one.
+
+#![forbid(unsafe_code)]
+
+pub mod btf;
+pub mod checks;
+pub mod clock;
+pub mod control;
+pub mod pins;

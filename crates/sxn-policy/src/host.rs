@@ -1,0 +1,91 @@
+//! What a policy's names mean on a machine.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, PathBuf};
+
+use jiff::Timestamp;
+use sxn_api::text::escape;
+
+use crate::model::{Account, Path, Policy};
+
+pub trait Host {
+    fn uid(&self, name: &str) -> Option<u32>;
+
+    /// The uids of a group's members.
+    fn members(&self, group: &Account) -> Vec<u32>;
+
+    /// The path by which the kernel knows `path`.
+    fn resolve(&self, path: &Path) -> Path {
+        let mut resolved = PathBuf::from("/");
+        follow_roots_links(&mut resolved, OsStr::from_bytes(path).as_ref(), &mut 40);
+        let resolved = resolved.into_os_string().into_vec();
+        if resolved == b"/" { Vec::new() } else { resolved }
+    }
+
+    fn user(&self, user: &Account) -> Option<u32> {
+        match user {
+            Account::Name(name) => self.uid(name),
+            Account::Id(uid) => Some(*uid),
+        }
+    }
+}
+
+/// Follows only the links that root made and nobody else can move, such as `/bin`. Any other would
+/// let its owner point an exception wherever they like.
+fn follow_roots_links(resolved: &mut PathBuf, path: &std::path::Path, links_left: &mut u32) {
+    for component in path.components() {
+        if component == Component::ParentDir {
+            resolved.pop();
+            continue;
+        }
+        resolved.extend((component != Component::CurDir).then_some(component));
+        let only_roots = |path: &std::path::Path| {
+            fs::symlink_metadata(path).is_ok_and(|found| {
+                found.uid() == 0 && (found.is_symlink() || found.mode() & 0o022 == 0)
+            })
+        };
+        if *links_left > 0
+            && let Ok(target) = fs::read_link(&resolved)
+            && resolved.ancestors().all(only_roots)
+        {
+            *links_left -= 1;
+            resolved.pop();
+            follow_roots_links(resolved, &target, links_left);
+        }
+    }
+}
+
+/// What is valid in a policy, but probably not what was meant.
+pub fn warnings(policy: &Policy, host: &impl Host, now: Timestamp) -> BTreeSet<String> {
+    let mut warnings = BTreeSet::new();
+    for user in policy.users() {
+        if let Account::Name(name) = user
+            && host.uid(name).is_none()
+        {
+            warnings.insert(format!(
+                "there is no user \"{}\" yet, so that entry matches nobody",
+                escape(name.as_bytes())
+            ));
+        }
+    }
+    for selector in policy.selectors().filter(|selector| selector.containers.is_none()) {
+        for program in selector.programs.iter().filter(|path| !path.is_empty()) {
+            if fs::symlink_metadata(OsStr::from_bytes(program)).is_err() {
+                warnings.insert(format!("there is no program {} yet", escape(program)));
+            }
+        }
+    }
+    for (number, exception) in (1..).zip(&policy.exceptions) {
+        if exception.expires.is_some_and(|expires| expires <= now) {
+            warnings.insert(format!("exception {number} has expired"));
+        }
+    }
+    if policy.races.is_none() && policy.exceptions.is_empty() {
+        warnings.insert("it has neither [races] nor [[except]], so it does nothing".to_owned());
+    }
+    warnings
+}

@@ -1,0 +1,24 @@
+//! From a policy's text to the rows that the kernel reads.
+
+#![forbid(unsafe_code)]
+
+pub mod compile;
+pub mod config;
+pub mod diagnostic;
+pub mod host;
+pub mod model;
+mod parse;
+mod reader;
+pub mod source;
+pub mod suggest;
+
+pub use parse::parse;
+
+/// The policies that are in force unless a file has the same name.
+pub const BUILT_IN: [(&str, &str); 2] = [
+    ("containers", include_str!("../../../policies/containers.toml")),
+    ("default", include_str!("../../../policies/default.toml")),
+];
+
+/// A JSON Schema of policies, for editors.
+pub const SCHEMA: &str = include_str!("schema.json");

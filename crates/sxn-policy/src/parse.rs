@@ -1,0 +1,247 @@
+//! Checks a policy's text.
+
+use jiff::civil::{Date, DateTime};
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, ToSpan};
+use sxn_api::methods::Mode;
+use sxn_api::text::unescape;
+use sxn_common::PROOF_USER;
+use sxn_common::limits::{NAME_BYTES, TEXT_BYTES};
+use sxn_common::races::Rule;
+use sxn_common::verdict::Action;
+
+use crate::model::{Account, Containers, Exception, Path, Policy, Races, Selector};
+use crate::reader::{self, Result, Shape, Table, Value};
+
+const TOP: Shape = Shape {
+    place: "at the top of the file",
+    keys: &["version", "mode", "scope", "races", "except"],
+};
+const SCOPE: Shape = Shape {
+    place: "in [scope]",
+    keys: &["units", "programs", "users", "cgroups", "containers", "exclude"],
+};
+const EXCLUDE: Shape =
+    Shape { place: "in `exclude`", keys: &["units", "programs", "users", "cgroups", "containers"] };
+const RACES: Shape = Shape {
+    place: "in [races]",
+    keys: &["tempfile", "symlink", "swap", "squat", "plant", "trusted_groups", "trusted_users"],
+};
+#[rustfmt::skip]
+const EXCEPT: Shape = Shape {
+    place: "in [[except]]",
+    keys: &[
+        "units", "programs", "users", "cgroups", "containers", "exclude",
+        "kind", "rules", "culprits", "under", "targets", "reason", "expires",
+    ],
+};
+const SHAPES: &[Shape] = &[TOP, SCOPE, RACES, EXCEPT, EXCLUDE];
+
+pub const MODES: &[(&str, Mode)] = &[("enforce", Mode::Enforce), ("audit", Mode::Audit)];
+const CONTAINERS: &[(&str, Containers)] =
+    &[("host", Containers::Host), ("only", Containers::Only), ("any", Containers::Any)];
+
+pub fn parse(text: &str) -> Result<Policy> {
+    let document = reader::document(text)?;
+    let top = Table::new(&document, TOP, SHAPES)?;
+    top.version()?;
+    Ok(Policy {
+        mode: top.read("mode", |value| value.word(MODES))?.unwrap_or_default(),
+        scope: top.read("scope", |value| selector(&value.table(SCOPE)?))?,
+        races: top.read("races", races)?,
+        exceptions: top.read("except", exceptions)?.unwrap_or_default(),
+    })
+}
+
+/// An empty list is refused, since it could mean "everything" as well as "nothing".
+fn alternatives<'a, T>(
+    table: &Table<'a>,
+    key: &'static str,
+    read: impl Fn(Value<'a>) -> Result<T>,
+) -> Result<Vec<T>> {
+    let Some(value) = table.get(key) else { return Ok(Vec::new()) };
+    let list = value.list(read)?;
+    if list.is_empty() {
+        let error = value.error(format!("an empty `{key}` could mean all or none"));
+        return Err(error.help("list something, or remove the key to mean all"));
+    }
+    Ok(list)
+}
+
+fn selector(table: &Table) -> Result<Selector> {
+    Ok(Selector {
+        units: alternatives(table, "units", unit)?,
+        programs: alternatives(table, "programs", path)?,
+        users: alternatives(table, "users", account)?,
+        cgroups: alternatives(table, "cgroups", |value| {
+            normal_path(value, value.text()?.as_bytes())
+        })?,
+        containers: table.read("containers", |value| value.word(CONTAINERS))?,
+        exclude: table.read("exclude", |value| match selector(&value.table(EXCLUDE)?)? {
+            empty if empty == Selector::default() => {
+                Err(value.error("an empty `exclude` would exclude everything"))
+            }
+            exclude => Ok(Box::new(exclude)),
+        })?,
+    })
+}
+
+fn races(value: Value) -> Result<Races> {
+    let (table, mut races) = (value.table(RACES)?, Races::default());
+    let actions: Vec<_> = Action::ALL.iter().map(|action| (action.word(), *action)).collect();
+    for (rule, action) in Rule::ALL.iter().zip(&mut races.actions) {
+        *action = table.read(rule.word(), |value| value.word(&actions))?.unwrap_or(*action);
+    }
+    let accounts = |key| table.read(key, |value| value.list(account));
+    races.trusted_users = accounts("trusted_users")?.unwrap_or_default();
+    races.trusted_groups = accounts("trusted_groups")?.unwrap_or(races.trusted_groups);
+    Ok(races)
+}
+
+fn exceptions(value: Value) -> Result<Vec<Exception>> {
+    if value.raw().is_table() {
+        return Err(value.error("an exception starts with [[except]], in double brackets"));
+    }
+    value.list(exception)
+}
+
+fn exception(value: Value) -> Result<Exception> {
+    let table = value.table(EXCEPT)?;
+    table.read("kind", |value| value.word(&[("races", ())]))?;
+    table.read("reason", |value| {
+        value.raw().as_str().ok_or_else(|| value.expected("text in quotes"))
+    })?;
+    let rules: Vec<_> = Rule::ALL.iter().map(|rule| (rule.word(), *rule)).collect();
+    let exception = Exception {
+        selector: selector(&table)?,
+        rules: alternatives(&table, "rules", |value| value.word(&rules))?,
+        culprits: alternatives(&table, "culprits", account)?,
+        under: alternatives(&table, "under", path)?,
+        targets: alternatives(&table, "targets", path)?,
+        expires: None,
+    };
+    if exception == Exception::default() {
+        let help =
+            "narrow it with programs, units, users, cgroups, rules, culprits, under or targets";
+        return Err(value.error("this exception would allow everything").help(help));
+    }
+    Ok(Exception { expires: table.read("expires", expiry)?, ..exception })
+}
+
+/// A date lasts through its last second, and a time without a zone is in UTC.
+fn expiry(value: Value) -> Result<Timestamp> {
+    let text = match value.raw().as_datetime() {
+        Some(datetime) => datetime.to_string(),
+        None => value.text().map_err(|_| value.expected("a date such as 2027-01-31"))?.to_owned(),
+    };
+    let in_utc = |time: DateTime| Ok(time.to_zoned(TimeZone::UTC)?.timestamp());
+    let parsed = if text.contains(':') {
+        text.parse().or_else(|_| in_utc(text.parse()?))
+    } else {
+        text.parse::<Date>().and_then(|date| {
+            let start = in_utc(date.min(Date::constant(9999, 1, 1)).into())?;
+            start.checked_add(24.hours())
+        })
+    };
+    parsed.map_err(|_: jiff::Error| {
+        value.error("this is not a date").help("write it as year-month-day: 2027-01-31")
+    })
+}
+
+fn account(value: Value) -> Result<Account> {
+    let number = if value.raw().is_integer() {
+        value.integer()?
+    } else {
+        let name = value.text()?;
+        if name.len() >= NAME_BYTES
+            || name.contains([':', ',', '*', '/'])
+            || name.contains(char::is_control)
+        {
+            return Err(value
+                .error("this is not a user's or a group's name")
+                .help("give one name or number in each entry"));
+        }
+        let Ok(number) = name.parse() else { return Ok(Account::Name(name.to_owned())) };
+        number
+    };
+    let id = u32::try_from(number).ok().filter(|id| *id < PROOF_USER);
+    id.map(Account::Id).ok_or_else(|| value.error(format!("{number} is not a user or group id")))
+}
+
+fn unit(value: Value) -> Result<String> {
+    const TYPES: [&str; 5] = [".service", ".scope", ".socket", ".mount", ".swap"];
+    let name = value.text()?;
+    let allowed = |c: char| c.is_ascii_alphanumeric() || ":-_.@\\*?".contains(c);
+    if name.len() >= NAME_BYTES || !name.chars().all(allowed) {
+        return Err(value
+            .error("this is not a unit's name")
+            .help("the only wildcards are * and ?"));
+    }
+    if name.ends_with(".slice") {
+        return Err(value
+            .error("a slice is not a process's unit")
+            .help("select it by its path in `cgroups`"));
+    }
+    if !name.ends_with(['*', '?']) && !TYPES.iter().any(|suffix| name.ends_with(suffix)) {
+        let stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
+        let help =
+            format!("did you mean \"{stem}.service\"? Processes run in {}", TYPES.join(", "));
+        return Err(value.error("this unit's name does not end in a type").help(help));
+    }
+    Ok(name.to_owned())
+}
+
+fn path(value: Value) -> Result<Path> {
+    let text = value.text()?;
+    if text.contains('*') {
+        let help = "name a directory to mean all beneath it, or write \\x2a for a star in a name";
+        return Err(value.error("paths take no wildcards").help(help));
+    }
+    normal_path(value, &unescape(text))
+}
+
+fn normal_path(value: Value, bytes: &[u8]) -> Result<Path> {
+    if !bytes.starts_with(b"/") {
+        return Err(value.error("this path is not absolute").help("start it with a slash"));
+    }
+    let mut path = Vec::new();
+    for name in bytes.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b".")) {
+        if name == b".." || name.contains(&0) {
+            return Err(value.error("a path may hold neither `..` nor a zero byte"));
+        }
+        path.push(b'/');
+        path.extend(name);
+    }
+    if path.len() > TEXT_BYTES {
+        return Err(
+            value.error(format!("this path has {} bytes; the limit is {TEXT_BYTES}", path.len()))
+        );
+    }
+    Ok(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn the_schema_has_the_parsers_keys() {
+        let schema: serde_json::Value = serde_json::from_str(crate::SCHEMA).unwrap();
+        let pointers = [
+            "",
+            "/properties/scope",
+            "/properties/races",
+            "/properties/except/items",
+            "/$defs/exclude",
+        ];
+        for (shape, pointer) in SHAPES.iter().zip(pointers) {
+            let table = schema.pointer(pointer).unwrap();
+            let keys: BTreeSet<_> =
+                table["properties"].as_object().unwrap().keys().map(String::as_str).collect();
+            assert_eq!(keys, shape.keys.iter().copied().collect(), "{}", shape.place);
+            assert_eq!(table["additionalProperties"], false);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Writes the narrowest exception that allows some events.
+
+use std::collections::BTreeSet;
+
+use sxn_api::event::{self, Event};
+use sxn_api::text::ELLIPSIS;
+
+/// More paths than this are replaced by the directory that they share.
+const LISTED_PATHS: usize = 4;
+
+/// What must be equal for events to share an exception.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Group {
+    pub rule: String,
+    pub program: String,
+    pub user: String,
+    pub culprit: String,
+    /// Only a service's name lasts; a session's scope is new each time.
+    pub service: Option<String>,
+    pub in_container: bool,
+}
+
+/// An account as a policy names it: by its number where the name could be misread.
+fn account(uid: u32, name: Option<&str>) -> String {
+    let plain = |name: &&str| {
+        name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-@$".contains(c))
+    };
+    name.filter(plain).map_or_else(|| uid.to_string(), str::to_owned)
+}
+
+impl Group {
+    /// `None` for an event that no exception is about.
+    pub fn of(event: &Event) -> Option<Self> {
+        let (process, culprit) = (event.process.as_ref()?, event.culprit.as_ref()?);
+        let plain = |c: char| c.is_ascii_alphanumeric() || ":-_.@\\".contains(c);
+        (event.kind == event::RACES).then(|| Self {
+            rule: event.rule.clone(),
+            program: process.exe.clone(),
+            user: account(process.euid, process.user.as_deref()),
+            culprit: account(culprit.uid, culprit.user.as_deref()),
+            service: process
+                .unit
+                .clone()
+                .filter(|unit| unit.ends_with(".service") && unit.chars().all(plain)),
+            in_container: process.container.is_some(),
+        })
+    }
+
+    /// An `[[except]]` table for the group's events at `paths` that led to `targets`.
+    pub fn exception(
+        &self,
+        paths: &BTreeSet<String>,
+        targets: &BTreeSet<String>,
+        reason: &str,
+    ) -> String {
+        let mut lines = vec!["[[except]]".to_owned(), "kind = \"races\"".to_owned()];
+        let mut list = |key: &str, values: Vec<String>| {
+            let quoted: Vec<_> = values.iter().map(|value| quote(value)).collect();
+            lines.extend((!quoted.is_empty()).then(|| format!("{key} = [{}]", quoted.join(", "))));
+        };
+        list("rules", vec![self.rule.clone()]);
+        list("programs", cover(&BTreeSet::from([self.program.clone()])));
+        list("users", vec![self.user.clone()]);
+        list("units", self.service.iter().cloned().collect());
+        list("culprits", vec![self.culprit.clone()]);
+        list("under", cover(paths));
+        // A plant's target is the text of the link, which need not be a path at all.
+        if targets != paths && self.rule != "plant" {
+            list("targets", cover(targets));
+        }
+        lines.extend(self.in_container.then(|| "containers = \"only\"".to_owned()));
+        lines.push(format!("reason = {}\n", quote(reason)));
+        lines.join("\n")
+    }
+}
+
+/// Paths, as a policy spells them, at or beneath which all of `paths` lie. None if one is cut.
+fn cover(paths: &BTreeSet<String>) -> Vec<String> {
+    if paths.iter().any(|path| path.starts_with(ELLIPSIS) || !path.starts_with('/')) {
+        return Vec::new();
+    }
+    let mut cover: Vec<&str> = paths.iter().map(String::as_str).collect();
+    if cover.len() > LISTED_PATHS {
+        let holds_all = |above: &&std::path::Path| {
+            paths.iter().all(|path| std::path::Path::new(path).starts_with(above))
+        };
+        let shared = std::path::Path::new(cover[0]).ancestors().find(holds_all);
+        cover = vec![shared.and_then(|shared| shared.to_str()).unwrap_or("/")];
+    }
+    cover.into_iter().map(spell).collect()
+}
+
+/// Escapes what the parser would refuse or trim.
+fn spell(path: &str) -> String {
+    let (kept, spaces) = path.split_at(path.trim_end().len());
+    let spaces = spaces.bytes().map(|byte| format!("\\x{byte:02x}"));
+    kept.replace('*', "\\x2a") + &spaces.collect::<String>()
+}
+
+/// An event's texts have no control characters, so these two are all that TOML needs escaped.
+fn quote(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+}

@@ -1,0 +1,33 @@
+//! Downloads and slow builds, kept outside the checkout.
+
+use std::env;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::Shell;
+
+/// The folder of the entry `name`, which `fill` makes unless an earlier run finished it.
+pub fn entry(sh: &Shell, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let base = env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .context("set HOME or XDG_CACHE_HOME")?;
+    let folder = base.join("sxn").join(name);
+    let ready = folder.join("ready");
+    if !ready.exists() {
+        eprintln!("setup: preparing {}", folder.display());
+        sh.remove_path(&folder)?;
+        sh.create_dir(&folder)?;
+        fill(&folder)?;
+        sh.write_file(ready, "")?;
+    }
+    Ok(folder)
+}
+
+/// A name that changes with the entry's `recipe`.
+pub fn keyed(name: &str, recipe: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    recipe.hash(&mut hasher);
+    format!("{name}-{:016x}", hasher.finish())
+}

@@ -1,0 +1,113 @@
+//! Installs what building and testing need, and says what it installs.
+
+use std::env;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::cache;
+use crate::kernel::Kernel;
+
+const LINKER: &str = "bpf-linker@0.10.3";
+const VIRTME: &str = "virtme-ng==1.42";
+
+#[rustfmt::skip]
+const PACKAGES: &[&str] = &[
+    // To build.
+    "gcc", "libc6-dev", "make",
+    // To fetch kernels and boot them.
+    "mmdebstrap", "debian-archive-keyring", "qemu-system-x86", "python3-venv", "busybox-static",
+    "kmod", "udev", "iproute2", "cpio", "zstd", "xz-utils", "file", "e2fsprogs",
+    // Programs that the guest suites run.
+    "acl", "attr", "passwd", "util-linux", "mount", "logrotate", "rsync", "git", "bubblewrap",
+];
+
+pub fn all(sh: &Shell) -> Result<()> {
+    packages(sh, PACKAGES)?;
+    toolchain(sh)?;
+    virtme(sh)?;
+    Kernel::Debian61.image(sh)?;
+    Kernel::Debian612.image(sh)?;
+    Ok(())
+}
+
+/// Installs those of the Debian packages that are missing.
+pub fn packages(sh: &Shell, wanted: &[&str]) -> Result<()> {
+    if !on_path("apt-get") {
+        eprintln!("setup: no apt here; make sure that you have: {}", wanted.join(" "));
+        return Ok(());
+    }
+    let format = "${Package} ${db:Status-Status}\n";
+    let known = cmd!(sh, "dpkg-query --show --showformat={format}").read()?;
+    let installed: Vec<_> = known.lines().filter_map(|l| l.strip_suffix(" installed")).collect();
+    let missing: Vec<_> = wanted.iter().copied().filter(|p| !installed.contains(p)).collect();
+    if !missing.is_empty() {
+        eprintln!("setup: installing {}", missing.join(" "));
+        as_root(sh)?.args(["apt-get", "update", "-qq"]).run()?;
+        let install = ["apt-get", "install", "-y", "-qq", "--no-install-recommends"];
+        as_root(sh)?.args(install).args(missing).ignore_stdout().run()?;
+    }
+    Ok(())
+}
+
+/// A command prefix that gives root's rights, through sudo when needed.
+pub fn as_root(sh: &Shell) -> Result<Cmd<'_>> {
+    let sudo = (Path::new("/proc/self").metadata()?.uid() != 0).then_some("sudo");
+    Ok(cmd!(sh, "env {sudo...} env DEBIAN_FRONTEND=noninteractive"))
+}
+
+/// What `cargo build` needs beyond a stable Rust: the library source and the BPF linker.
+pub fn toolchain(sh: &Shell) -> Result<()> {
+    rust_source(sh)?;
+    for tool in ["clippy", "fmt"] {
+        if cmd!(sh, "cargo {tool} --version").quiet().output().is_err() {
+            cmd!(sh, "rustup component add clippy rustfmt").run()?;
+        }
+    }
+    if !on_path("bpf-linker") {
+        eprintln!("setup: installing {LINKER}");
+        cmd!(sh, "cargo install --quiet --locked {LINKER}").run()?;
+    }
+    Ok(())
+}
+
+fn rust_source(sh: &Shell) -> Result<()> {
+    let sysroot = PathBuf::from(cmd!(sh, "rustc --print sysroot").read()?);
+    let source = sysroot.join("lib/rustlib/src/rust");
+    if source.exists() {
+        return Ok(());
+    }
+    eprintln!("setup: installing rust-src");
+    if on_path("micromamba") {
+        let version = cmd!(sh, "rustc --version").read()?;
+        let version = version.split(' ').nth(1).context("rustc gave no version")?;
+        let folder = cache::entry(sh, &format!("rust-src-{version}"), |folder| {
+            let create = cmd!(sh, "micromamba create -y -q -p {folder}/env -c conda-forge");
+            Ok(create.arg(format!("rust-src={version}")).arg("--no-deps").run()?)
+        })?;
+        sh.create_dir(sysroot.join("lib/rustlib/src"))?;
+        cmd!(sh, "rm -f {source}").quiet().run()?;
+        symlink(folder.join("env/lib/rustlib/src/rust"), source)?;
+    } else if on_path("rustup") {
+        cmd!(sh, "rustup component add rust-src").run()?;
+    } else {
+        bail!("install the source of Rust's library (rust-src) at {}", source.display());
+    }
+    Ok(())
+}
+
+/// The folder of virtme-ng's programs.
+pub fn virtme(sh: &Shell) -> Result<PathBuf> {
+    let folder = cache::entry(sh, &VIRTME.replace("==", "-"), |folder| {
+        cmd!(sh, "/usr/bin/python3 -m venv {folder}").run()?;
+        Ok(cmd!(sh, "{folder}/bin/pip install --quiet {VIRTME}").run()?)
+    })?;
+    Ok(folder.join("bin"))
+}
+
+fn on_path(program: &str) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).any(|folder| folder.join(program).is_file())
+}
