@@ -65,6 +65,10 @@ pub struct Process {
     pub unit: Option<String>,
     pub cgroup: String,
     pub container: Option<Container>,
+    /// The inode number of the PID namespace, unless that is the host's. Policies call any
+    /// process that has one a container's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pid_namespace: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

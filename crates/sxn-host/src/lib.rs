@@ -7,4 +7,5 @@ pub mod btf;
 pub mod checks;
 pub mod clock;
 pub mod control;
+pub mod options;
 pub mod pins;

@@ -11,8 +11,11 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, lchown, symlink};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use aya::programs::links::{FdLink, PinnedLink};
+use aya::programs::loaded_links;
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use sxn_common::PROOF_USER;
@@ -23,6 +26,9 @@ use crate::control::Control;
 const BPFFS: &str = "/sys/fs/bpf";
 /// In the run folder while programs are meant to be attached.
 pub const EXPECTED_FILE: &str = "attached";
+
+/// In [`Word::Mode`]: the programs read it as off, and a daemon as the order to stop.
+pub const UNLOADED: u64 = 1 << 32 | Mode::Off as u64;
 
 pub fn root() -> PathBuf {
     Path::new(BPFFS).join("sxn")
@@ -87,6 +93,22 @@ impl LinkSet {
         root().join(format!("links-{:016x}-{:016x}-{:x}", self.object, self.id, self.links))
     }
 
+    /// Unpins the links, and waits for the kernel, which detaches them a moment later. A hung
+    /// daemon holds its links, so the wait has an end.
+    pub fn remove(&self) -> Result<()> {
+        let pins = names_in(&self.path())?.into_iter().map(|name| self.path().join(name));
+        let id = |pin| Some(FdLink::from(PinnedLink::from_pin(pin).ok()?).info().ok()?.id());
+        let ids: Vec<_> = pins.filter_map(id).collect();
+        gone(fs::remove_dir_all(self.path()))?;
+        for _ in 0..250 {
+            if !loaded_links().flatten().any(|link| ids.contains(&link.id())) {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
+    }
+
     pub fn is_whole(&self) -> Result<bool> {
         Ok(names_in(&self.path())?.len() as u64 == self.links)
     }
@@ -114,10 +136,11 @@ pub fn gone(removal: io::Result<()>) -> io::Result<()> {
 pub fn unload(run_dir: &Path) -> Result<bool> {
     if let Some(mut control) = Control::open()? {
         control.set(Word::Override, 0)?;
-        control.set(Word::Mode, Mode::Off as u64)?;
+        control.set(Word::Mode, UNLOADED)?;
     }
     let loaded = root().exists();
     gone(fs::remove_file(run_dir.join(EXPECTED_FILE)))?;
+    LinkSet::all()?.iter().try_for_each(LinkSet::remove)?;
     gone(fs::remove_dir_all(root()))
         .with_context(|| format!("cannot remove {}", root().display()))?;
     Ok(loaded)

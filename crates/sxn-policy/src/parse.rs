@@ -134,7 +134,7 @@ fn expiry(value: Value) -> Result<Timestamp> {
         Some(datetime) => datetime.to_string(),
         None => value.text().map_err(|_| value.expected("a date such as 2027-01-31"))?.to_owned(),
     };
-    let in_utc = |time: DateTime| Ok(time.to_zoned(TimeZone::UTC)?.timestamp());
+    let in_utc = |time: DateTime| TimeZone::UTC.to_timestamp(time);
     let parsed = if text.contains(':') {
         text.parse().or_else(|_| in_utc(text.parse()?))
     } else {

@@ -43,7 +43,7 @@ impl Group {
                 .unit
                 .clone()
                 .filter(|unit| unit.ends_with(".service") && unit.chars().all(plain)),
-            in_container: process.container.is_some(),
+            in_container: process.pid_namespace.is_some(),
         })
     }
 

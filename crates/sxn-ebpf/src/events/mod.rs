@@ -13,14 +13,15 @@ use crate::kernel::maps::{Hash, RingBuffer, TaskStorage};
 use crate::kernel::memory::{assign, at_most, copy, copy_from_user, fetch_add};
 use crate::kernel::task::Task;
 use crate::kernel::text::Bytes;
+use crate::policy::LAYOUT_CHANGE;
 use crate::{control, policy};
 
 map! {
-    static EVENTS_V1: RingBuffer<RING_BYTES>;
+    static EVENTS_V1: RingBuffer<{ RING_BYTES << LAYOUT_CHANGE }>;
 }
 
 map! {
-    static TALLIES_V1: Hash<TallyKey, Tally, TALLIES>;
+    static TALLIES_V1: Hash<TallyKey, Tally, { TALLIES + LAYOUT_CHANGE }>;
 }
 
 map! {

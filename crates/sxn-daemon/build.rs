@@ -1,0 +1,35 @@
+//! Builds the BPF object that the daemon embeds.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::{env, fs};
+
+const TARGET: &str = "bpfel-unknown-none";
+const FLAGS: [&str; 3] = ["--cfg=bpf_target_arch=\"x86_64\"", "-Cdebuginfo=2", "-Clink-arg=--btf"];
+
+fn main() {
+    println!("cargo:rerun-if-changed=../sxn-ebpf");
+    println!("cargo:rerun-if-changed=../sxn-common/src");
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    // Beside the profiles' folders, so that clippy, tests and releases share one build of `core`.
+    let work = out.ancestors().nth(4).expect("OUT_DIR is in the target folder").join("ebpf");
+    let other_layout = env::var_os("CARGO_FEATURE_OTHER_LAYOUT").is_some();
+    let work = work.join(if other_layout { "other-layout" } else { "released" });
+    let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
+        .args(["build", "--package=sxn-ebpf", "--release", "-Zbuild-std=core", "--target", TARGET])
+        .args(other_layout.then_some("--features=other-layout"))
+        .arg("--target-dir")
+        .arg(&work)
+        // Rust ships no `core` for BPF, and building one is unstable.
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"))
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()
+        .expect("cargo runs");
+    assert!(
+        status.success(),
+        "the BPF object did not build. It needs rust-src and bpf-linker: run `cargo xtask setup`"
+    );
+    fs::copy(work.join(TARGET).join("release/sxn-ebpf"), out.join("sxn.bpf.o"))
+        .expect("the BPF object was built");
+}

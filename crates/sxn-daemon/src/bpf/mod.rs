@@ -1,0 +1,210 @@
+//! sxn's presence in the kernel: attaching, taking over from an earlier daemon, and repair.
+
+mod links;
+mod object;
+pub mod tables;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use aya::maps::MapData;
+use sxn_common::control::{Counter, Word};
+use sxn_host::control::{Control, random};
+use sxn_host::pins::{self, LinkSet, gone};
+
+use self::links::Links;
+use self::object::Object;
+use self::tables::Tables;
+
+/// What the race programs remember. It is true only while they have watched without a break.
+const RACE_STATE: [&str; 4] = ["NAMES_V1", "FILE_MARKS_V1", "MARK_COUNTS_V1", "CWD_MARKS_V1"];
+/// For how long old programs stay beside new ones, to finish the operations that they saw begin.
+const OVERLAP: Duration = Duration::from_secs(1);
+
+pub struct Kernel {
+    pub control: Control,
+    pub tables: Tables,
+    object: Object,
+    /// Held so that a removed pin can be put back.
+    maps: BTreeMap<PathBuf, MapData>,
+    links: Option<Links>,
+    /// Exists while programs are meant to be attached.
+    marker: PathBuf,
+    lock: File,
+}
+
+fn lock() -> Result<File> {
+    let folder = File::open(pins::root())?;
+    match folder.try_lock() {
+        Err(TryLockError::WouldBlock) => bail!("another sxnd is running"),
+        locked => Ok(locked.map(|()| folder)?),
+    }
+}
+
+fn remove_set(set: &LinkSet) -> Result<()> {
+    set.remove().context("cannot detach the old programs")
+}
+
+impl Kernel {
+    /// Attaches nothing new. Also gives whether pins were removed while no daemon ran.
+    pub fn open(run_dir: &Path) -> Result<(Self, bool)> {
+        pins::prepare()?;
+        let lock = lock()?;
+        let control = match Control::open()? {
+            Some(control) => control,
+            None => {
+                // Without their seed, the other maps mean nothing.
+                fs::remove_dir_all(pins::maps())?;
+                pins::prepare()?;
+                Control::create()?
+            }
+        };
+        let object = Object::new(control.get(Word::Seed)?)?;
+        let has_maps = object.pins.values().all(|pin| pin.exists());
+        let reporter = control.get(Word::Reporter)?;
+        let last = LinkSet::all()?.into_iter().find(|set| set.id == reporter);
+        let last = last.filter(|set| set.is_whole().unwrap_or(false));
+        let same = last.filter(|set| set.object == object.identity);
+        let marker = run_dir.join(pins::EXPECTED_FILE);
+        let tampered = marker.exists() && (last.is_none() || same.is_some() && !has_maps);
+
+        let links = same.filter(|_| has_maps).map(Links::adopt).transpose()?;
+        if !has_maps {
+            // A set whose maps are new must never be taken over, even by the next daemon.
+            same.map(|set| fs::rename(set.path(), LinkSet { object: 0, ..set }.path())).transpose()?;
+            object.load(0)?;
+        }
+        let tables = Tables::open(&object)?;
+        let maps = BTreeMap::new();
+        let mut kernel = Self { control, tables, object, maps, links, marker, lock };
+        kernel.hold_maps()?;
+        Ok((kernel, tampered))
+    }
+
+    fn hold_maps(&mut self) -> Result<()> {
+        for pin in self.object.pins.values().filter(|pin| pin.exists()) {
+            self.maps.insert(pin.clone(), MapData::from_pin(pin)?);
+        }
+        Ok(())
+    }
+
+    fn forget_races(&mut self) -> Result<()> {
+        for pin in RACE_STATE.iter().filter_map(|name| self.object.pins.get(*name)) {
+            self.maps.remove(pin);
+            gone(fs::remove_file(pin))?;
+        }
+        Ok(())
+    }
+
+    /// Ends with exactly one proven set attached. Older programs go only after the proof, so an
+    /// upgrade has no unprotected moment, and a failed one changes nothing.
+    pub fn attach(&mut self) -> Result<()> {
+        if self.prove().is_err() {
+            self.attach_anew()?;
+        }
+        let own = self.links.as_ref().map(|links| links.set);
+        LinkSet::all()?.iter().filter(|set| Some(**set) != own).try_for_each(remove_set)?;
+        Ok(fs::write(&self.marker, "")?)
+    }
+
+    fn attach_anew(&mut self) -> Result<()> {
+        let has_predecessor = !LinkSet::all()?.is_empty();
+        if !has_predecessor {
+            self.forget_races()?;
+        }
+        let id = random()?;
+        let links = self.object.load(id).and_then(|ebpf| Links::attach(&self.object, ebpf, id));
+        crate::sys::release_memory();
+        let mut links = links?;
+        self.hold_maps()?;
+        let prover = self.control.get(Word::Prover)?;
+        self.control.set(Word::Prover, id)?;
+        let proof = pins::prove().context(
+            "the programs are attached but do not run; check that bpf is in the kernel's lsm= list",
+        );
+        if let Err(error) = proof.and_then(|()| links.pin()) {
+            self.control.set(Word::Prover, prover)?;
+            remove_set(&links.set)?;
+            return Err(error);
+        }
+        self.control.set(Word::Reporter, id)?;
+        if has_predecessor {
+            std::thread::sleep(OVERLAP);
+        }
+        self.links = Some(links);
+        Ok(())
+    }
+
+    pub fn detach(&mut self) -> Result<()> {
+        gone(fs::remove_file(&self.marker))?;
+        self.links = None;
+        LinkSet::all()?.iter().try_for_each(remove_set)?;
+        self.forget_races()
+    }
+
+    /// Succeeds when this daemon's programs refuse a test attack.
+    pub fn prove(&mut self) -> Result<()> {
+        let links = self.links.as_ref().context("the programs are not attached")?;
+        ensure!(links.is_whole(), "a program has been detached");
+        self.control.set(Word::Prover, links.set.id)?;
+        self.control.set(Word::Reporter, links.set.id)?;
+        pins::prove()
+    }
+
+    /// Puts back the pins that have been removed, and gives how many.
+    pub fn repin(&mut self) -> Result<usize> {
+        let had_folder = pins::root().exists();
+        pins::prepare()?;
+        if !had_folder {
+            self.lock = lock()?;
+        }
+        let mut count = 0;
+        if !Control::pin_path().exists() {
+            self.control.pin()?;
+            count += 1;
+        }
+        for (pin, map) in self.maps.iter().filter(|(pin, _)| !pin.exists()) {
+            map.pin(pin)?;
+            count += 1;
+        }
+        Ok(count + self.links.as_mut().map_or(Ok(0), Links::pin)?)
+    }
+
+    /// Whether `sxnctl unload` has run while this daemon did not answer.
+    pub fn was_unloaded(&self) -> bool {
+        self.control.get(Word::Mode).is_ok_and(|mode| mode == pins::UNLOADED)
+    }
+
+    /// The pin of one of this object's maps.
+    pub fn pin(&self, map: &str) -> Result<&Path> {
+        Ok(self.object.pins.get(map).context("the BPF object lacks a map")?)
+    }
+
+    /// The maps that only earlier programs used.
+    pub fn stale_pins(&self) -> Result<Vec<PathBuf>> {
+        let all = pins::names_in(&pins::maps())?.into_iter().map(|name| pins::maps().join(name));
+        Ok(all.filter(|pin| !self.object.pins.values().any(|own| own == pin)).collect())
+    }
+
+    pub fn hooks(&self) -> u64 {
+        self.links.as_ref().map_or(0, |links| links.set.links)
+    }
+
+    /// The program whose debug messages are to be forwarded, if they are on.
+    pub fn logging_program(&self) -> Option<u32> {
+        self.links.as_ref().filter(|_| self.object.logs)?.logging_program()
+    }
+
+    /// How often a hook could not tell, by cause.
+    pub fn blind_spots(&self) -> Result<BTreeMap<String, u64>> {
+        let skipped = self.links.as_ref().map_or(0, Links::skipped);
+        let mut counts = BTreeMap::from([("skipped".to_owned(), skipped)]);
+        for counter in Counter::ALL.iter().filter(|counter| counter.is_blind_spot()) {
+            counts.insert(counter.word().to_owned(), self.control.counter(*counter)?);
+        }
+        Ok(counts)
+    }
+}

@@ -1,0 +1,159 @@
+//! Makes events of what the kernel and the daemon did.
+
+mod cgroup;
+pub(crate) mod intake;
+mod message;
+mod record;
+mod redact;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use sxn_api::event::{self, Event, Planted, User};
+use sxn_api::text::printable;
+use sxn_common::races::Rule;
+use sxn_common::record::{Tally, TallyKey};
+use sxn_common::{NO_USER, budget};
+use sxn_policy::config::Config;
+use tokio::sync::watch;
+use tracing::warn;
+
+use self::record::Record;
+pub use self::record::timestamp;
+pub use crate::accounts::Accounts;
+use crate::store::{History, Origin, Share};
+
+/// How many of the latest `plant` events later ones can cite.
+const PLANTS: usize = 256;
+
+/// What the daemon reports about itself: the rule and the action of such an event.
+#[derive(Clone, Copy)]
+pub struct Topic(&'static str, &'static str);
+
+impl Topic {
+    pub const MODE: Self = Self("mode", "changed");
+    pub const POLICY: Self = Self("policy", "changed");
+    pub const INVALID: Self = Self("policy", "rejected");
+    pub const REPAIRED: Self = Self("tamper", "repaired");
+    pub const BLIND: Self = Self("blind", "allowed");
+    const LOSS: Self = Self("loss", "lost");
+}
+
+pub struct Recorder {
+    pub history: History,
+    /// The counts of this daemon's events, by kind, rule and action.
+    pub counts: BTreeMap<[String; 3], u64>,
+    /// Holds the number of the newest event.
+    pub newest: watch::Sender<i64>,
+    stream: u32,
+    /// The path and the culprit of each link.
+    plants: VecDeque<(Option<String>, u32, Planted)>,
+}
+
+fn own_event(topic: Topic, message: &str) -> Event {
+    Event {
+        version: event::VERSION,
+        time: Timestamp::now(),
+        count: 1,
+        kind: event::DAEMON.into(),
+        rule: topic.0.into(),
+        action: topic.1.into(),
+        message: printable(message),
+        ..Event::default()
+    }
+}
+
+fn loss(count: u64, culprit: Option<User>, cause: &str) -> Event {
+    let of = culprit.as_ref().map(|culprit| format!(" caused by {}", culprit.label()));
+    let message = format!("{count} hits{} have no event of their own: {cause}", of.unwrap_or_default());
+    Event { count, culprit, ..own_event(Topic::LOSS, &message) }
+}
+
+impl Recorder {
+    pub fn new(history: History, stream: u32) -> Self {
+        let newest = watch::Sender::new(history.newest());
+        Self { history, counts: BTreeMap::new(), newest, stream, plants: VecDeque::new() }
+    }
+
+    /// The sum of the counts of the events that had `share`, since sxn was loaded.
+    pub fn total(&self, share: Share) -> Result<u64> {
+        self.history.total(self.stream, share)
+    }
+
+    fn origin(&self, item: impl ToString, share: Share) -> Origin {
+        Origin { stream: self.stream, item: item.to_string(), share }
+    }
+
+    fn add(&mut self, event: &mut Event, origin: Option<&Origin>, account: u32) -> Result<()> {
+        event.host = printable(nix::unistd::gethostname()?.as_encoded_bytes());
+        if self.history.add(event, origin, account)? {
+            let key = [&event.kind, &event.rule, &event.action].map(String::clone);
+            *self.counts.entry(key).or_default() += event.count;
+            self.newest.send_replace(self.history.newest());
+        }
+        Ok(())
+    }
+
+    fn add_hits(&mut self, event: &mut Event, origin: &Origin, accounts: &Accounts) -> Result<()> {
+        let culprit = event.culprit.as_ref().map_or(NO_USER, |culprit| culprit.uid);
+        self.add(event, Some(origin), budget::account(culprit, !accounts.is_known(culprit)))
+    }
+
+    /// Stores an event of the daemon's own.
+    pub fn announce(&mut self, topic: Topic, message: &str) {
+        if let Err(error) = self.add(&mut own_event(topic, message), None, 0) {
+            warn!("cannot store the event \"{}\": {error:#}", printable(message));
+        }
+    }
+
+    /// Stores a record from the kernel.
+    pub fn record(&mut self, bytes: &[u8], config: &Config, accounts: &mut Accounts) -> Result<()> {
+        let decoded = Record::parse(bytes).and_then(|record| {
+            Ok((record.header.sequence, record.event(config, |uid| accounts.name(uid))?))
+        });
+        let (sequence, mut event) = match decoded {
+            Ok(decoded) => decoded,
+            Err(error) => {
+                let origin = self.origin(sxn_common::hash::text(0, bytes), Share::Lost);
+                let mut event = loss(1, None, &format!("the record cannot be read, as {error}"));
+                return self.add_hits(&mut event, &origin, accounts);
+            }
+        };
+        let culprit = event.culprit.as_ref().map_or(NO_USER, |culprit| culprit.uid);
+        let is_plant = event.rule == Rule::Plant.word();
+        if !is_plant && event.path != event.target {
+            let plant = self.plants.iter().rfind(|(path, by, _)| *path == event.path && *by == culprit);
+            event.planted = plant.map(|(_, _, planted)| planted.clone());
+        }
+        event.message = message::describe(&event);
+        self.add_hits(&mut event, &self.origin(sequence, Share::Delivered), accounts)?;
+        if is_plant && !event.prevented && let Some(process) = event.process {
+            self.plants.drain(..self.plants.len().saturating_sub(PLANTS - 1));
+            let planted = Planted { id: event.id, pid: process.pid, exe: process.exe };
+            self.plants.push_back((event.path, culprit, planted));
+        }
+        Ok(())
+    }
+
+    /// Stores the repeats of a record, or a count of losses. `map` names where the tally was.
+    pub fn tally(&mut self, map: &str, key: TallyKey, tally: Tally, accounts: &mut Accounts) -> Result<()> {
+        let first = match key.lost {
+            0 => self.history.by_origin(&self.origin(tally.sequence, Share::Delivered))?,
+            _ => None,
+        };
+        let (event, share) = match first {
+            Some(first) => (Event { count: tally.count, repeats: Some(first.id.clone()), ..first }, Share::Folded),
+            None if key.lost == 0 => {
+                (loss(tally.count, None, "they repeat an event that has left the history"), Share::Lost)
+            }
+            None => {
+                let uid = Some(key.subject as u32).filter(|uid| *uid != NO_USER);
+                let culprit = uid.map(|uid| User { uid, user: accounts.name(uid) });
+                (loss(tally.count, culprit, "they came faster than their budget allows"), Share::Lost)
+            }
+        };
+        let origin = self.origin(format!("{map}/{}/{}/{:x}", key.epoch, key.lost, key.subject), share);
+        self.add_hits(&mut Event { time: timestamp(tally.time), ..event }, &origin, accounts)
+    }
+}

@@ -1,0 +1,40 @@
+//! The calls into libc that no crate wraps.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use nix::libc;
+use nix::unistd::{Group, User};
+
+/// Every user and group that the name service lists. Only the main thread may call this.
+pub fn all_accounts() -> (Vec<User>, Vec<Group>) {
+    // SAFETY: each entry is copied before the next call reuses it, and no other thread enumerates.
+    unsafe {
+        libc::setpwent();
+        let users = std::iter::from_fn(|| libc::getpwent().as_ref().map(User::from)).collect();
+        libc::endpwent();
+        libc::setgrent();
+        let groups = std::iter::from_fn(|| libc::getgrent().as_ref().map(Group::from)).collect();
+        libc::endgrent();
+        (users, groups)
+    }
+}
+
+/// The supplementary groups that a socket's peer had when it connected.
+pub fn peer_groups(socket: BorrowedFd) -> Vec<u32> {
+    const MOST_GROUPS: usize = 65536;
+    let mut groups = vec![0u32; MOST_GROUPS];
+    let mut bytes = size_of_val(groups.as_slice()) as libc::socklen_t;
+    let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERGROUPS);
+    // SAFETY: the kernel writes at most `bytes` bytes, which is the size of the buffer.
+    let result = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, option, groups.as_mut_ptr().cast(), &mut bytes)
+    };
+    groups.truncate(if result == 0 { bytes as usize / size_of::<u32>() } else { 0 });
+    groups
+}
+
+/// Gives freed memory back to the kernel; reading the kernel's BTF takes tens of megabytes.
+pub fn release_memory() {
+    // SAFETY: takes only a number.
+    unsafe { libc::malloc_trim(0) };
+}
