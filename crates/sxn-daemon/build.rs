@@ -5,7 +5,13 @@ use std::process::Command;
 use std::{env, fs};
 
 const TARGET: &str = "bpfel-unknown-none";
-const FLAGS: [&str; 3] = ["--cfg=bpf_target_arch=\"x86_64\"", "-Cdebuginfo=2", "-Clink-arg=--btf"];
+const FLAGS: [&str; 4] = [
+    "--cfg=bpf_target_arch=\"x86_64\"",
+    "-Cdebuginfo=2",
+    "-Clink-arg=--btf",
+    // Without this, every small copy becomes a call to a loop over bytes.
+    "-Clink-arg=--disable-expand-memcpy-in-order",
+];
 
 fn main() {
     println!("cargo:rerun-if-changed=../sxn-ebpf");

@@ -126,14 +126,18 @@ impl Event {
         }
     }
 
+    /// What happened, and in audit mode what would have.
+    pub fn outcome(&self) -> String {
+        match self.would.as_deref() {
+            None | Some(ALLOWED) => self.action.clone(),
+            Some(would) => format!("{}, would be {would}", self.action),
+        }
+    }
+
     /// The event as one line for people, without its time.
     pub fn sentence(&self) -> String {
-        let would = self.would.as_deref().filter(|would| *would != ALLOWED);
-        let would = would.map(|would| format!(", would be {would}")).unwrap_or_default();
-        let times = match self.count {
-            count if self.repeats.is_some() => format!(" ({count} more)"),
-            _ => String::new(),
-        };
-        format!("{} {}{would} [{}]: {}{times}", self.id, self.action, self.rule, self.message)
+        let repeats = self.repeats.as_ref().map(|first| format!(" ({} more since {first})", self.count));
+        let Self { id, rule, message, .. } = self;
+        format!("{id} [{rule}] {}: {message}{}", self.outcome(), repeats.unwrap_or_default())
     }
 }

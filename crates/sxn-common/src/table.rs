@@ -27,7 +27,6 @@ pub const fn exception_bit(exception: u32) -> u32 {
 }
 
 impl Row {
-    pub const BITS: usize = 64 * ROW_WORDS;
     pub const EMPTY: Self = Self([0; ROW_WORDS]);
 
     pub fn set(&mut self, bit: u32) {
@@ -36,10 +35,11 @@ impl Row {
         }
     }
 
-    /// Whether the selector at `bit` is set, and its `exclude` is not.
+    /// Whether the selector at `bit` is set, and its `exclude` is not. `clamp` keeps an index
+    /// within a limit, in a way that the verifier can follow.
     #[inline(always)]
-    pub fn selects(&self, bit: usize) -> bool {
-        self.0.get(bit / 64).is_some_and(|word| word >> (bit % 64) & 3 == 1)
+    pub fn selects(&self, bit: u32, clamp: impl Fn(u32, usize) -> usize) -> bool {
+        self.0.get(clamp(bit / 64, ROW_WORDS - 1)).is_some_and(|word| word >> (bit % 64) & 3 == 1)
     }
 
     /// Sets every selector.
@@ -60,9 +60,10 @@ impl Row {
 
     /// The value that [`Self::holding`] put there.
     #[inline(always)]
-    pub fn held<T: Pod>(&self) -> &T {
+    pub fn held<T: Pod>(&self) -> Option<&T> {
         const { assert!(size_of::<T>() % 8 == 0) };
-        bytemuck::from_bytes(bytemuck::cast_slice(&self.0[..size_of::<T>() / 8]))
+        let words = self.0.get(..size_of::<T>() / 8)?;
+        bytemuck::try_cast_slice(words).ok()?.first()
     }
 
     /// A row that holds `value` in place of selectors.

@@ -50,6 +50,8 @@ pub fn start() -> Log {
     });
     let wanted = env::var("RUST_LOG").ok().and_then(|filter| filter.parse().ok());
     let filter = wanted.unwrap_or_else(|| Targets::new().with_default(Level::INFO));
+    // aya's loader says thousands of lines about relocations.
+    let filter = filter.with_target("aya_obj", Level::WARN).with_target("aya", Level::WARN);
     let queue = Queue(sender);
     let writer = queue.clone();
     let lines = tracing_subscriber::fmt::layer().with_writer(move || writer.clone());

@@ -9,7 +9,6 @@ use anyhow::Result;
 use aya_log::EbpfLogger;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use sd_notify::NotifyState;
-use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_local, yield_now};
@@ -18,6 +17,7 @@ use tracing::{info, warn};
 
 use crate::daemon::{Daemon, Shared};
 use crate::events::Topic;
+use crate::sys::readable;
 use crate::{Options, control, sinks};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -88,10 +88,6 @@ fn reload(daemon: &mut Daemon) {
         warn!("{error}");
         daemon.recorder.announce(Topic::INVALID, error.lines().next().unwrap_or_default());
     }
-}
-
-fn readable(descriptor: OwnedFd) -> Result<AsyncFd<OwnedFd>> {
-    Ok(AsyncFd::with_interest(descriptor, Interest::READABLE)?)
 }
 
 async fn read_ring(ring: AsyncFd<OwnedFd>, daemon: Shared) {

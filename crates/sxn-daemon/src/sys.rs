@@ -1,9 +1,11 @@
-//! The calls into libc that no crate wraps.
+//! The few calls that no crate offers safely.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::libc;
 use nix::unistd::{Group, User};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 /// Every user and group that the name service lists. Only the main thread may call this.
 pub fn all_accounts() -> (Vec<User>, Vec<Group>) {
@@ -37,4 +39,10 @@ pub fn peer_groups(socket: BorrowedFd) -> Vec<u32> {
 pub fn release_memory() {
     // SAFETY: takes only a number.
     unsafe { libc::malloc_trim(0) };
+}
+
+/// Lets a task wait until `descriptor` is readable.
+pub fn readable(descriptor: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: the descriptor is owned, so it stays open and the same for as long as the result.
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
 }

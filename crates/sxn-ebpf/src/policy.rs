@@ -84,7 +84,7 @@ impl Query {
 
     #[inline(always)]
     fn policy(&self, index: u32) -> Option<&'static Policy> {
-        self.row(Kind::Policy as u32, index.into()).map(Row::held)
+        self.row(Kind::Policy as u32, index.into()).and_then(Row::held)
     }
 
     /// Drops the selectors that ask about `fact` and accept none of the values that `offer` gives.
@@ -110,20 +110,18 @@ impl Query {
     }
 }
 
-global! {
-    /// Sets `query.verdict` for the process that `hit` describes.
-    pub fn decide(query: &mut Query, hit: &mut Hit;) -> u32 {
-        query.verdict = Verdict::default();
-        let Some(table) = POLICY_V1.get(Key::HEADER) else { return 0 };
-        query.table = *table.held();
-        query.now = hit.header.time;
-        query.in_container = u64::from(hit.header.container != 0);
-        query.ballot = Ballot::default();
-        select(query, hit);
-        vote(query);
-        query.verdict = query.ballot.verdict(control::mode(query.now), query.ceiling);
-        0
-    }
+/// Sets `query.verdict` for the process that `hit` describes.
+#[inline(always)]
+pub fn decide(query: &mut Query, hit: &mut Hit) {
+    query.verdict = Verdict::default();
+    let Some(table) = POLICY_V1.get(Key::HEADER).and_then(|row| row.held()) else { return };
+    query.table = *table;
+    query.now = hit.header.time;
+    query.in_container = u64::from(hit.header.container != 0);
+    query.ballot = Ballot::default();
+    select(query, hit);
+    vote(query);
+    query.verdict = query.ballot.verdict(control::mode(query.now), query.ceiling);
 }
 
 global! {
@@ -136,7 +134,11 @@ global! {
         let (program, cgroup) = (&hit.texts[Part::Program as usize], &hit.texts[Part::Cgroup as usize]);
         query.narrow(Kind::Program, |query| offer_path(query, Kind::Program, *program));
         query.narrow(Kind::Cgroup, |query| offer_path(query, Kind::Cgroup, *cgroup));
-        query.narrow(Kind::Unit, |query| accept_unit(query, cgroup.address, cgroup.length));
+        query.narrow(Kind::Unit, |query| {
+            // The loop is here since the verifier allows only eight nested calls.
+            let patterns = accept_unit(query, cgroup.address, cgroup.length).min(UNIT_PATTERNS as u32);
+            repeat(patterns, move |index| accept_unit_pattern(query, index) == 0).into()
+        });
         query.narrow(Kind::Target, |query| offer_path(query, Kind::Target, query.target));
         query.narrow(Kind::Under, |query| {
             offer_path(query, Kind::Under, query.path) | offer_path(query, Kind::Under, query.target)
@@ -208,7 +210,7 @@ global! {
 
 global! {
     /// Accepts the unit of a cgroup: as systemd has it, the first component that is not a slice.
-    /// What lies deeper may have been named by an ordinary user.
+    /// What lies deeper may have been named by an ordinary user. Gives how many patterns to try.
     fn accept_unit(query: &mut Query; address: u64, length: u32) -> u32 {
         const SLICE: u64 = u64::from_be_bytes(*b"\0\0.slice");
         query.scan.load(address, length);
@@ -227,19 +229,18 @@ global! {
             }
             true
         });
-        if query.scan.unit_end > query.scan.unit_start {
-            accept(query, Kind::Unit as u32, query.scan.hash);
-            let patterns = query.table.unit_patterns.min(UNIT_PATTERNS as u32);
-            repeat(patterns, move |index| accept_unit_pattern(query, index) == 0);
+        if query.scan.unit_end <= query.scan.unit_start {
+            return 0;
         }
-        0
+        accept(query, Kind::Unit as u32, query.scan.hash);
+        query.table.unit_patterns
     }
 }
 
 global! {
     fn accept_unit_pattern(query: &mut Query; index: u32) -> u32 {
         let Some(row) = query.row(Kind::UnitPattern as u32, index.into()) else { return 0 };
-        let UnitPattern(pattern) = row.held();
+        let Some(UnitPattern(pattern)) = row.held() else { return 0 };
         let scan = &mut query.scan;
         (scan.matcher, scan.tail) = (Matcher::default(), 0);
         repeat(pattern::STEPS, move |_| {
@@ -260,7 +261,7 @@ global! {
 impl Query {
     #[inline(always)]
     fn selects(&self, bit: u32) -> bool {
-        self.alive.selects(at_most(bit, Row::BITS - 1))
+        self.alive.selects(bit, at_most)
     }
 }
 
@@ -281,7 +282,7 @@ global! {
     fn vote_policy(query: &mut Query; index: u32) -> u32 {
         let Some(policy) = query.policy(index) else { return 0 };
         let trusting = query.row(Kind::Trusted as u32, query.culprit.into());
-        let trusts = trusting.is_some_and(|row| row.selects(at_most(scope_bit(index), Row::BITS - 1)))
+        let trusts = trusting.is_some_and(|row| row.selects(scope_bit(index), at_most))
             && (query.in_container == 0 || policy.trusts_in_containers != 0);
         if policy.in_force(query.now) && !trusts {
             query.ballot.policy(index, policy.race_action(query.rule), policy.enforcing(query.now));
@@ -293,7 +294,7 @@ global! {
 global! {
     fn vote_exception(query: &mut Query; index: u32) -> u32 {
         let Some(row) = query.row(Kind::Exception as u32, index.into()) else { return 0 };
-        let exception: &Exception = row.held();
+        let Some(exception) = row.held::<Exception>() else { return 0 };
         let Some(policy) = query.policy(exception.policy as u32) else { return 0 };
         let in_scope = policy.scoped == 0 || query.selects(scope_bit(exception.policy as u32));
         if in_scope && policy.in_force(query.now) && query.now < exception.until {

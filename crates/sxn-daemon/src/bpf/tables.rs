@@ -54,7 +54,7 @@ impl Tables {
             return Ok(());
         }
         let header = self.policy.get(&cast(Key::HEADER), 0).map(cast::<_, Row>);
-        let old = header.map_or(0, |row| row.held::<Header>().generation);
+        let old = header.ok().and_then(|row| Some(row.held::<Header>()?.generation)).unwrap_or(0);
         let generation = old.checked_add(1).unwrap_or(1);
         self.keep_only(old)?;
         for ((kind, value), row) in &table.rows {

@@ -50,8 +50,9 @@ structure! {
         parent: DentryParent => Dentry,
         inode: DentryInode => Inode,
         name_address: DentryName as u64,
-        /// The name's length over a hash of it and of the parent's address.
-        hash_length: DentryHashLength as u64,
+        name_length: DentryNameLength as u32,
+        /// A hash of the name and of the parent's address.
+        name_hash: DentryNameHash as u32,
         /// Zero until the filesystem has been asked about the name.
         hashed: DentryHashed as u64,
     }
@@ -95,7 +96,7 @@ structure! {
         /// Outlasts `dentry`: after a failed walk it is the directory that lacked the name.
         inode: WalkInode => Inode,
         last_address: WalkLastName as u64,
-        last_hash_length: WalkLastHashLength as u64,
+        last_length: WalkLastLength as u32,
         last_type: WalkLastType as u32,
         state: WalkState as u32,
         depth: WalkDepth as u32,
@@ -179,7 +180,7 @@ impl Acl {
 impl<const TYPED: bool> Dentry<TYPED> {
     #[inline(always)]
     pub fn name(self) -> Name {
-        Name { address: self.name_address(), length: (self.hash_length() >> 32) as u32 }
+        Name { address: self.name_address(), length: self.name_length() }
     }
 }
 
@@ -194,8 +195,7 @@ impl Walk<true> {
     /// The component that the walk is at, unless that is `/`, `.` or `..`.
     #[inline(always)]
     pub fn last(self) -> Option<Name> {
-        let length = (self.last_hash_length() >> 32) as u32;
-        (self.last_type() == 0).then(|| Name { address: self.last_address(), length })
+        (self.last_type() == 0).then(|| Name { address: self.last_address(), length: self.last_length() })
     }
 
     /// Whether the kernel walks for itself, as overlayfs does in its layers.

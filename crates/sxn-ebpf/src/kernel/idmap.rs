@@ -4,7 +4,7 @@ use sxn_common::NO_USER;
 use sxn_common::layout::Field;
 
 use super::fs::Mount;
-use super::memory::{copy, has, offset, probe, read};
+use super::memory::{has, offset, probe, read};
 
 const INLINE_EXTENTS: u32 = 5;
 const EXTENT_BYTES: u64 = 12;
@@ -74,9 +74,7 @@ global! {
             candidates = 1;
         }
         for index in 0..candidates.min(INLINE_EXTENTS) {
-            let mut extent = [0u32; 3];
-            copy(&mut extent, at + EXTENT_BYTES * u64::from(index));
-            let [first, lower_first, length] = extent;
+            let [first, lower_first, length]: [u32; 3] = probe(at + EXTENT_BYTES * u64::from(index));
             if id.wrapping_sub(first) < length {
                 return lower_first.wrapping_add(id.wrapping_sub(first));
             }

@@ -33,8 +33,9 @@ pub fn has(field: Field) -> bool {
 /// Hides a value from the compiler, so that it keeps a check that the verifier needs.
 #[inline(always)]
 pub fn opaque(mut value: u64) -> u64 {
-    // SAFETY: no instruction.
-    unsafe { asm!("/* {} */", inout(reg) value, options(nomem, nostack)) };
+    // SAFETY: changes nothing. An empty block would give two source lines to one instruction,
+    // which the kernel rejects.
+    unsafe { asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
     value
 }
 
@@ -67,12 +68,13 @@ pub fn address_of<T>(place: &T) -> u64 {
     number(core::ptr::from_ref(place) as u64)
 }
 
-/// An integer, for which any bytes are valid.
+/// Integers, for which any bytes are valid.
 pub trait Plain: Copy {}
 impl Plain for u8 {}
 impl Plain for u16 {}
 impl Plain for u32 {}
 impl Plain for u64 {}
+impl Plain for [u32; 3] {}
 
 /// The value at any kernel address, or zero if it is not mapped.
 #[inline(always)]

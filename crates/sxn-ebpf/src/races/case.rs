@@ -81,7 +81,7 @@ global! {
         case.query.target = case.object.bytes(span);
         (case.query.path, case.link_hash) = (case.query.target, 0);
         let process = describe_process(&mut case.hit, &mut case.process);
-        case.scene = mix(mix(mix(process, attempt.operation.into()), dentry.parent().0), dentry.hash_length());
+        case.scene = mix(mix(mix(process, attempt.operation.into()), dentry.parent().0), dentry.name_hash().into());
         0
     }
 }

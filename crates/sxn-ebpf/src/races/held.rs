@@ -101,25 +101,30 @@ global! {
 }
 
 global! {
-    pub fn mark_file(mark: &mut Mark; file: u64) -> u32 {
+    /// Whose quota the current process's marks use.
+    fn own_share(;) -> u32 {
         let acting = Task::current().acting();
-        let user = account(acting.fs_uid(), acting.namespace().level() != 0);
-        let share = match user {
+        match account(acting.fs_uid(), acting.namespace().level() != 0) {
             0 => ROOT,
-            _ => 3 + (mix(SEED.load(), user.into()) % (SHARES as u64 - 3)) as u32,
-        };
-        let added = count_file(share, 1) != 0 && FILE_MARKS_V1.add(file, mark);
-        match FILE_MARKS_V1.get(file) {
-            Some(stored) if added => stored.share = share,
-            stored => {
-                count_file(share, u64::MAX);
-                // During an upgrade the other set of programs may have been first.
-                if stored.is_none() {
-                    control::count(Counter::MarksFull);
-                }
+            user => 3 + (mix(SEED.load(), user.into()) % (SHARES as u64 - 3)) as u32,
+        }
+    }
+}
+
+/// Inline, since 6.1 copies a value into a map only when it sees that it comes from one.
+#[inline(always)]
+pub fn mark_file(mark: &Mark, file: u64) {
+    let share = own_share();
+    let added = count_file(share, 1) != 0 && FILE_MARKS_V1.add(file, mark);
+    match FILE_MARKS_V1.get(file) {
+        Some(stored) if added => stored.share = share,
+        stored => {
+            count_file(share, u64::MAX);
+            // During an upgrade the other set of programs may have been first.
+            if stored.is_none() {
+                control::count(Counter::MarksFull);
             }
         }
-        0
     }
 }
 

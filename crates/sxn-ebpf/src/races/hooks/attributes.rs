@@ -179,7 +179,8 @@ fn guard_socket(peer: Sock<true>) -> i32 {
     if Task::current().storage() == 0 {
         return ALLOW;
     }
-    peer.place().map_or(ALLOW, |place| guard_place(Operation::Connect, WRITE, || place))
+    let Some(place) = peer.place() else { return ALLOW };
+    guard_place(Operation::Connect, WRITE, || place)
 }
 
 program! {

@@ -125,7 +125,7 @@ global! {
         if let Some(suspect) = mark.add(link.owner, rules) {
             (suspect.gid, suspect.link) = (link.group, span);
             suspect.directory = link.place.dentry.parent();
-            suspect.link_hash = link.place.dentry.hash_length() as u32;
+            suspect.link_hash = link.place.dentry.name_hash();
         }
         0
     }

@@ -1,0 +1,95 @@
+use anyhow::Result;
+use serde_json::json;
+use sxn_api::event::{Event, User};
+use sxn_api::methods::GetEvent;
+use sxn_common::races::Rule;
+
+use super::{allow, tail};
+use crate::context::{Context, Exit};
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// As `sxnctl tail` shows it
+    event_id: String,
+}
+
+/// What the rule is about, and how honest work can avoid it.
+fn advice(rule: Rule) -> [&'static str; 2] {
+    match rule {
+        Rule::Tempfile => [
+            "The program saw a name missing in a directory that others can write, and then wrote to it. \
+             In between, another user put something there, and so chose where the data goes.",
+            "Create the file with O_EXCL, mkstemp or mktemp without -u, or in a private directory.",
+        ],
+        Rule::Symlink => [
+            "The path led through another user's symbolic link, to something that this user could not \
+             use in that way. The link would have lent them the program's rights.",
+            "If the link is meant, give it to root (chown -h root) or run the job as the link's owner.",
+        ],
+        Rule::Swap => [
+            "The program checked a name while it was another user's object. By the time of use it was a \
+             different object, which that user could not use in that way.",
+            "Open the file once and check the descriptor, or drop privileges for the whole operation.",
+        ],
+        Rule::Squat => [
+            "The program meant to create a file in a world-writable directory, but another user's file \
+             had the name already, and that user can read and change it.",
+            "Use a private directory, an unpredictable name, or O_EXCL.",
+        ],
+        Rule::Plant => [
+            "A link was made at a name that another user's process had just seen missing. This is the \
+             attacker's half of a temporary-file race.",
+            "Find out what this process is, and what the watching process does with that name.",
+        ],
+    }
+}
+
+fn facts(event: &Event) -> Vec<(&'static str, Option<String>)> {
+    let user = |user: &User| format!("{} (uid {})", user.user.as_deref().unwrap_or("no name"), user.uid);
+    let process = event.process.as_ref();
+    vec![
+        ("host", Some(event.host.clone())),
+        ("count", Some(event.count.to_string())),
+        ("repeats", event.repeats.clone()),
+        ("policy", event.policy.clone()),
+        ("operation", event.operation.clone()),
+        ("path", event.path.clone()),
+        ("target", event.target.clone()),
+        ("program", process.map(|process| format!("{} (pid {}, parent {})", process.exe, process.pid, process.ppid))),
+        ("arguments", process.and_then(|process| Some(process.argv.as_ref()?.join(" ")))),
+        ("user", process.map(|process| user(&process.effective_user()))),
+        ("real uid", process.filter(|process| process.uid != process.euid).map(|process| process.uid.to_string())),
+        ("login uid", process.and_then(|process| Some(process.loginuid?.to_string()))),
+        ("unit", process.and_then(|process| process.unit.clone())),
+        ("container", process.and_then(|process| process.container.as_ref()).map(|one| format!("{} ({})", one.id, one.runtime))),
+        ("culprit", event.culprit.as_ref().map(user)),
+        ("victim", event.victim.as_ref().map(|victim| format!("pid {}, {}", victim.pid, user(&victim.user)))),
+        ("planted", event.planted.as_ref().map(|planted| format!("in event {}", planted.id))),
+        ("truncated", Some(event.truncated.join(", ")).filter(|fields| !fields.is_empty())),
+    ]
+}
+
+pub fn run(Arguments { event_id }: Arguments, context: &Context) -> Result<Exit> {
+    let event = context.call(&GetEvent { id: event_id })?.event;
+    let (advice, exception) = (Rule::from_word(&event.rule).map(advice), allow::exception(&event));
+    if context.json {
+        let mut object = json!(event);
+        object["explanation"] = json!(advice.map(|advice| advice.join(" ")));
+        object["exception"] = json!(exception);
+        output::json(&object)?;
+        return Ok(Exit::Success);
+    }
+    say!("{}\n", tail::line(&event));
+    for (name, value) in facts(&event) {
+        if let Some(value) = value {
+            say!("  {name:10} {value}");
+        }
+    }
+    if let Some(([why, remedy], exception)) = advice.zip(exception) {
+        say!("\n{why}\n{remedy}\n");
+        say!("If this is honest work that cannot change, `sxnctl allow {}` loads this:\n", event.id);
+        say!("{}", exception.trim_end());
+    }
+    Ok(Exit::Success)
+}

@@ -1,0 +1,57 @@
+mod allow;
+mod doctor;
+mod explain;
+mod manuals;
+mod mode;
+mod policy;
+mod report;
+mod status;
+mod tail;
+mod unload;
+
+use anyhow::Result;
+
+use crate::context::{Context, Exit};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show what is enforced, after a test attack
+    Status,
+    /// Check this machine, and give the fix for each lack
+    Doctor,
+    /// Show or override the global mode; works without sxnd
+    Mode(mode::Arguments),
+    /// Show events as they happen
+    Tail(Box<tail::Arguments>),
+    /// Group what was hit, with the narrowest exception for each group
+    Report(report::Arguments),
+    /// Show one event in full, and what to do about it
+    Explain(explain::Arguments),
+    /// Load the narrowest exception that allows an event
+    Allow(allow::Arguments),
+    /// Check, load and inspect policies
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Detach sxn from the kernel and stop sxnd; works without sxnd
+    Unload,
+    /// Write manual pages and shell completions
+    #[command(hide = true)]
+    Manuals(manuals::Arguments),
+}
+
+impl Command {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        match self {
+            Self::Status => status::run(context),
+            Self::Doctor => doctor::run(context),
+            Self::Mode(arguments) => mode::run(arguments, context),
+            Self::Tail(arguments) => tail::run(*arguments, context),
+            Self::Report(arguments) => report::run(arguments, context),
+            Self::Explain(arguments) => explain::run(arguments, context),
+            Self::Allow(arguments) => allow::run(arguments, context),
+            Self::Policy(command) => command.run(context),
+            Self::Unload => unload::run(context),
+            Self::Manuals(arguments) => manuals::run(arguments),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::json;
+use sxn_api::event::Event;
+use sxn_api::filter::Filter;
+use sxn_api::methods::GetEvents;
+use sxn_policy::suggest::Group;
+
+use crate::context::{Context, Exit};
+use crate::output::{self, FAINT, NOTABLE, counted};
+use crate::time;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// From this time: 7d, today, "2026-01-05 10:00" [default: the whole history]
+    #[arg(long, value_name = "TIME", value_parser = time::moment, allow_hyphen_values = true)]
+    since: Option<Timestamp>,
+}
+
+#[derive(Default, Serialize)]
+struct Summary {
+    rule: String,
+    program: String,
+    user: String,
+    culprit: String,
+    unit: Option<String>,
+    count: u64,
+    /// Hits by what happened, and in audit mode by what would have.
+    actions: BTreeMap<String, u64>,
+    first: Timestamp,
+    last: Timestamp,
+    /// The id and the message of the latest event.
+    event: String,
+    message: String,
+    paths: BTreeSet<String>,
+    targets: BTreeSet<String>,
+    exception: String,
+}
+
+impl Summary {
+    fn add(&mut self, event: Event) {
+        if self.count == 0 {
+            self.first = event.time;
+        }
+        self.count += event.count;
+        *self.actions.entry(event.outcome()).or_default() += event.count;
+        (self.last, self.event, self.message) = (event.time, event.id, event.message);
+        self.paths.extend(event.path);
+        self.targets.extend(event.target);
+    }
+
+    fn finish(self, group: Group) -> Self {
+        let reason = format!("from sxnctl report, for event {}", self.event);
+        let exception = group.exception(&self.paths, &self.targets, &reason);
+        let Group { rule, program, user, culprit, service, .. } = group;
+        Self { rule, program, user, culprit, unit: service, exception, ..self }
+    }
+}
+
+pub fn run(Arguments { since }: Arguments, context: &Context) -> Result<Exit> {
+    let (mut groups, mut lost) = (BTreeMap::<Group, Summary>::new(), 0);
+    let request = GetEvents { filter: Filter { since, ..Filter::default() }, last: None, follow: false };
+    context.events(&request, |event| {
+        match Group::of(&event) {
+            Some(group) => groups.entry(group).or_default().add(event),
+            None if event.rule == "loss" => lost += event.count,
+            None => {}
+        }
+        Ok(())
+    })?;
+    let mut groups: Vec<_> = groups.into_iter().map(|(group, summary)| summary.finish(group)).collect();
+    groups.sort_by_key(|group| std::cmp::Reverse(group.count));
+    if context.json {
+        output::json(&json!({ "groups": groups, "lost": lost }))?;
+        return Ok(Exit::Success);
+    }
+    // All but the exceptions is a comment, so the output is a policy as it stands.
+    let hits = groups.iter().map(|group| group.count).sum();
+    say!("# {} in {}.", counted(hits, "hit"), counted(groups.len() as u64, "group"));
+    if lost != 0 {
+        say!("# {} more had no event of their own.", counted(lost, "hit"));
+    }
+    if hits != 0 {
+        say!("# An attack looks the same as honest work here: keep only the exceptions that you can explain.");
+    }
+    for group in groups {
+        let actions: Vec<_> = group.actions.iter().map(|(action, count)| format!("{count} {action}")).collect();
+        say!("\n{NOTABLE}# {} by {} ({}): {}{NOTABLE:#}", group.rule, group.program, group.user, actions.join("; "));
+        say!("{FAINT}# From {} to {}. The latest is {}:{FAINT:#}", time::local(group.first), time::local(group.last), group.event);
+        say!("# {}\n{}", group.message, group.exception.trim_end());
+    }
+    Ok(Exit::Success)
+}

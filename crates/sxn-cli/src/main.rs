@@ -1,0 +1,62 @@
+//! `sxnctl`: one file per command under `commands/`.
+
+#![forbid(unsafe_code)]
+
+#[macro_use]
+mod output;
+
+mod commands;
+mod context;
+mod time;
+
+use std::io::ErrorKind::BrokenPipe;
+use std::process::ExitCode;
+
+use clap::Parser;
+use sxn_api::client;
+use sxn_api::varlink::{ErrorKind, Refusal};
+
+use crate::commands::Command;
+use crate::context::{Context, Exit};
+
+/// See and steer sxn, the security daemon
+#[derive(Parser)]
+#[command(name = "sxnctl", version, after_long_help = EXIT_CODES)]
+struct Cli {
+    #[command(flatten)]
+    context: Context,
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXIT_CODES: &str = "Exit codes:
+  0  success
+  1  failure
+  2  wrong usage or an invalid policy
+  3  sxnd is not running
+  4  something that a policy asks for is not enforced";
+
+fn exit_for(error: &anyhow::Error) -> Exit {
+    let refusal = match error.downcast_ref() {
+        Some(client::Error::Refused(refusal)) => Some(refusal),
+        Some(error) if error.is_absence() => return Exit::NotRunning,
+        _ => error.downcast_ref::<Refusal>(),
+    };
+    match refusal.map(|refusal| refusal.kind) {
+        Some(ErrorKind::InvalidPolicy | ErrorKind::InvalidParameter) => Exit::Invalid,
+        _ => Exit::Failure,
+    }
+}
+
+fn main() -> ExitCode {
+    let Cli { context, command } = Cli::parse();
+    let exit = command.run(&context).unwrap_or_else(|error| {
+        // As in `sxnctl tail | head`.
+        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == BrokenPipe) {
+            return Exit::Success;
+        }
+        output::complain(output::BAD, "error", &format!("{error:#}"));
+        exit_for(&error)
+    });
+    ExitCode::from(exit as u8)
+}

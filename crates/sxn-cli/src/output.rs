@@ -1,0 +1,45 @@
+//! Writes to the terminal. Colour follows the terminal and `NO_COLOR`.
+
+use std::io::Write;
+
+use anstyle::{AnsiColor, Style};
+use anyhow::Result;
+use serde::Serialize;
+use sxn_api::text::printable;
+
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const NOTABLE: Style = AnsiColor::Yellow.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+pub const FAINT: Style = Style::new().dimmed();
+
+/// Like `println!`, but a closed pipe is an error and not a panic.
+macro_rules! say {
+    ($($format:tt)*) => {{
+        use std::io::Write;
+        writeln!(anstream::stdout(), $($format)*)?
+    }};
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string(value)?)?)
+}
+
+/// Keeps line breaks and tabs, and escapes every other control character.
+pub fn lines(text: &str) -> String {
+    let line = |line: &str| line.split('\t').map(printable).collect::<Vec<_>>().join("\t");
+    text.trim_start_matches('\u{feff}').lines().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// Writes to standard error.
+pub fn complain(style: Style, label: &str, message: &str) {
+    _ = writeln!(anstream::stderr(), "{style}{label}:{style:#} {}", lines(message));
+}
+
+pub fn warn(message: &str) {
+    complain(NOTABLE, "warning", message);
+}
+
+/// As in "1 event" and "2 events".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
