@@ -1,8 +1,10 @@
 //! One set of attached programs. The daemon holds each link as well as pinning it, so neither a
 //! removed pin nor a dead daemon detaches anything.
 
-use std::fs;
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Mutex;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, bail};
 use aya::programs::links::{FdLink, PinnedLink};
@@ -12,6 +14,8 @@ use sxn_common::hooks::{Attachment, Hook};
 use sxn_host::pins::{self, LinkSet};
 
 use super::object::Object;
+
+const VERIFIERS: usize = 4;
 
 pub struct Links {
     pub set: LinkSet,
@@ -26,8 +30,8 @@ fn program_name(hook: &Hook) -> String {
 }
 
 macro_rules! with_program {
-    ($ebpf:expr, $hook:expr, $program:ident => $body:expr) => {
-        match $ebpf.program_mut(&program_name($hook)) {
+    ($found:expr, $hook:expr, $program:ident => $body:expr) => {
+        match $found {
             Some(Program::Lsm($program)) => $body,
             Some(Program::FEntry($program)) => $body,
             Some(Program::FExit($program)) => $body,
@@ -36,17 +40,32 @@ macro_rules! with_program {
     };
 }
 
+/// Has the kernel verify the programs, on several CPUs.
+fn verify(hooks: &[Hook], ebpf: &mut Ebpf) -> Result<()> {
+    let btf = Btf::from_sys_fs()?;
+    let mut programs: BTreeMap<_, _> = ebpf.programs_mut().collect();
+    let queue = Mutex::new(hooks.iter().map(|hook| (hook, programs.remove(program_name(hook).as_str()))));
+    let next = || queue.lock().ok()?.next();
+    let work = || {
+        std::iter::from_fn(next).try_for_each(|(hook, found)| {
+            with_program!(found, hook, program => program.load(hook.target, &btf))
+                .with_context(|| format!("the kernel rejects the program for {}", hook.target))
+        })
+    };
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(VERIFIERS);
+    thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().try_for_each(|worker| worker.join().ok().context("a verifying thread failed")?)
+    })
+}
+
 impl Links {
     /// Verifies every program, and only then attaches them. After an error none is attached.
     pub fn attach(object: &Object, mut ebpf: Ebpf, id: u64) -> Result<Self> {
-        let btf = Btf::from_sys_fs()?;
-        for hook in &object.hooks {
-            with_program!(ebpf, hook, program => program.load(hook.target, &btf))
-                .with_context(|| format!("the kernel rejects the program for {}", hook.target))?;
-        }
+        verify(&object.hooks, &mut ebpf)?;
         let mut links = Vec::new();
         for hook in &object.hooks {
-            let link = with_program!(ebpf, hook, program => {
+            let link = with_program!(ebpf.program_mut(&program_name(hook)), hook, program => {
                 program.attach().and_then(|id| program.take_link(id)).map(FdLink::from)
             });
             let link = link.with_context(|| format!("cannot attach to {}", hook.target))?;

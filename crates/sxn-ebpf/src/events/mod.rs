@@ -119,7 +119,7 @@ global! {
             draft.header.cut |= text.cut << part;
             used += text.length;
         }
-        let (memory, part) = (task.memory(), Part::Arguments as usize);
+        let (memory, part) = (task.untyped().memory(), Part::Arguments as usize);
         let start = memory.arguments_start();
         let whole = memory.arguments_end().wrapping_sub(start);
         let length = whole.min(TEXT_BYTES as u64) as u32;

@@ -16,7 +16,7 @@ pub struct ProcessTexts {
 global! {
     /// Fills in the process's part of `hit`. Gives a hash of its program, user and cgroup.
     pub fn describe_process(hit: &mut Hit, texts: &mut ProcessTexts;) -> u64 {
-        let task = Task::current();
+        let task = Task::current_untyped();
         let header = &mut hit.header;
         header.pid = task.pid();
         header.ppid = task.parent().pid();
@@ -25,12 +25,12 @@ global! {
         header.loginuid = task.login_uid();
         header.container = task.container();
 
-        let program = task.memory().program().untyped().place();
+        let program = task.memory().program().place();
         texts.program.clear();
         let span = texts.program.path(program);
         hit.texts[Part::Program as usize] = texts.program.bytes(span);
 
-        let cgroup = task.cgroups().unified().node().untyped();
+        let cgroup = task.cgroups().unified().node();
         texts.cgroup.clear();
         let span = texts.cgroup.cgroup(cgroup);
         hit.texts[Part::Cgroup as usize] = texts.cgroup.bytes(span);

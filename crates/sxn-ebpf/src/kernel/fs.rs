@@ -195,7 +195,13 @@ impl Walk<true> {
     /// The component that the walk is at, unless that is `/`, `.` or `..`.
     #[inline(always)]
     pub fn last(self) -> Option<Name> {
-        (self.last_type() == 0).then(|| Name { address: self.last_address(), length: self.last_length() })
+        (self.last_type() == 0).then(|| self.last_of_any_type())
+    }
+
+    /// A failed walk keeps its last component, but not that component's type.
+    #[inline(always)]
+    pub fn last_of_any_type(self) -> Name {
+        Name { address: self.last_address(), length: self.last_length() }
     }
 
     /// Whether the kernel walks for itself, as overlayfs does in its layers.

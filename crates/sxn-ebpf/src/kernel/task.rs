@@ -102,6 +102,38 @@ structure! {
     }
 }
 
+impl Task {
+    /// For code that runs only after a finding. Later kernels search all of their BTF for each
+    /// typed pointer that a program loads, which would make up most of the daemon's start.
+    #[inline(always)]
+    pub fn current_untyped() -> Self {
+        // SAFETY: takes no arguments.
+        Self(unsafe { helpers::bpf_get_current_task() })
+    }
+
+    #[inline(always)]
+    pub fn login_uid(self) -> u32 {
+        if has(Field::TaskLoginUid) {
+            read::<_, false>(self.0, Field::TaskLoginUid)
+        } else {
+            NO_USER
+        }
+    }
+
+    /// The inode number of the task's PID namespace, or zero for the host's.
+    #[inline(always)]
+    pub fn container(self) -> u32 {
+        let pids = self.pids();
+        let level = u64::from(pids.level());
+        if level == 0 {
+            return 0;
+        }
+        // Each level is a pid, padding, and the namespace's address.
+        let namespace = probe(pids.0 + offset(Field::PidNumbers) + 16 * level + 8);
+        read::<_, false>(namespace, Field::PidNamespaceInode)
+    }
+}
+
 impl Task<true> {
     #[inline(always)]
     pub fn current() -> Self {
@@ -149,28 +181,6 @@ impl Task<true> {
         } else {
             0
         })
-    }
-
-    #[inline(always)]
-    pub fn login_uid(self) -> u32 {
-        if has(Field::TaskLoginUid) {
-            read::<_, true>(self.0, Field::TaskLoginUid)
-        } else {
-            NO_USER
-        }
-    }
-
-    /// The inode number of the task's PID namespace, or zero for the host's.
-    #[inline(always)]
-    pub fn container(self) -> u32 {
-        let pids = self.pids().untyped();
-        let level = u64::from(pids.level());
-        if level == 0 {
-            return 0;
-        }
-        // Each level is a pid, padding, and the namespace's address.
-        let namespace = probe(pids.0 + offset(Field::PidNumbers) + 16 * level + 8);
-        read::<_, false>(namespace, Field::PidNamespaceInode)
     }
 }
 

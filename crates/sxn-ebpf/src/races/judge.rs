@@ -8,7 +8,7 @@ use sxn_common::verdict::Action;
 use super::case::{self, Outcome};
 use super::mark::Mark;
 use super::walks::{NO_TRAIL, Walker, begin_walk, find_trail};
-use super::{held, names, survey};
+use super::{held, survey};
 use crate::kernel::fs::{Dentry, File, Place};
 use crate::kernel::program::ALLOW;
 use crate::kernel::task::Task;
@@ -86,8 +86,8 @@ pub fn guard(attempt: impl FnOnce() -> Attempt, quiet: bool) -> Outcome {
         return Outcome::PASSED;
     }
     let outcome = Outcome(case::close(quiet.into()));
-    if outcome.would_refuse() {
-        restore_swapped_name(walker);
+    if outcome.would_refuse() && walker.attempt.trail != NO_TRAIL {
+        walker.refused = walker.trail(walker.attempt.trail).swap;
     }
     outcome
 }
@@ -118,18 +118,6 @@ global! {
         let descriptor = Task::current().first_argument() as u32;
         let origin = if (descriptor as i32) < 0 { 0 } else { held::origin_of(descriptor) };
         if origin != 0 && File::<false>(origin).dentry().0 == dentry { origin } else { 0 }
-    }
-}
-
-global! {
-    /// The walk took the swapped object as a new check. It was a use, so trying again must fail too.
-    fn restore_swapped_name(walker: &mut Walker;) -> u32 {
-        let index = walker.attempt.trail;
-        let trail = walker.trail(index);
-        if index != NO_TRAIL && trail.swapped_name != 0 {
-            names::note(trail.swapped_name, trail.swapped_sight, trail.swapper);
-        }
-        0
     }
 }
 

@@ -203,9 +203,9 @@ global! {
 }
 
 global! {
-    /// Remembers that the current process saw `sight` at a name.
-    pub fn note(; key: u64, sight: u32, culprit: u32) -> u32 {
-        let mut visit = Visit::new(key, step::MISS, sight, culprit);
+    /// Remembers that the current process saw a name missing.
+    pub fn note_missing(; key: u64) -> u32 {
+        let mut visit = Visit::new(key, step::MISS, names::MISSING, sxn_common::NO_USER);
         consult(&mut visit);
         remember(&mut visit)
     }

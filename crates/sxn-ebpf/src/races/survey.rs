@@ -53,7 +53,7 @@ global! {
     fn inspect_object(survey: &mut Survey, attempt: &mut Attempt;) -> u32 {
         let inode = attempt.object.dentry.inode();
         let (mode, owner) = (inode.mode(), survey.ids.uid(inode.uid()));
-        let (suspect, walker) = (survey.suspect.uid, Task::current().acting().fs_uid());
+        let (suspect, walker) = (survey.suspect.uid, Task::current_untyped().acting().fs_uid());
         // An owner can do everything, after a chmod.
         if owner != suspect {
             require(survey, inode.0, attempt.need);

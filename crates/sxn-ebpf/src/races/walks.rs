@@ -22,6 +22,14 @@ map! {
 /// The walk under way and the last two, since rename and link walk twice.
 const TRAILS: usize = 3;
 
+/// The key of a name that was swapped after a check, or zero, and who did it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Swap {
+    pub name: u64,
+    pub swapper: u64,
+}
+
 /// What one walk met.
 #[repr(C)]
 pub struct Trail {
@@ -33,10 +41,7 @@ pub struct Trail {
     pub origin: u64,
     /// The name of a final link in a world-writable directory, which looks missing if it dangles.
     pub final_link: u64,
-    /// The entry of the name memory that this walk overturned, to restore after a refusal.
-    pub swapped_name: u64,
-    pub swapped_sight: u32,
-    pub swapper: u32,
+    pub swap: Swap,
     pub links_followed: u64,
     pub mark: Mark,
 }
@@ -50,6 +55,8 @@ pub struct Walker {
     pub undecided: u32,
     /// A symbolic link that is about to be made at a name that another user saw missing.
     pub new_link: Place,
+    /// The walk of a refused use looked like a new check. This makes trying again fail too.
+    pub refused: Swap,
     pub attempt: Attempt,
     pub survey: Survey,
     trails: [Trail; TRAILS],
@@ -61,7 +68,7 @@ impl Trail {
         self.signature = signature;
         self.end.dentry = Dentry(0);
         self.end.mount.0 = 0;
-        (self.origin, self.final_link, self.swapped_name, self.links_followed) = (0, 0, 0, 0);
+        (self.origin, self.final_link, self.swap.name, self.links_followed) = (0, 0, 0, 0);
         self.mark.clear();
     }
 

@@ -7,7 +7,7 @@ use sxn_common::races::{Operation, Rule};
 use sxn_common::verdict::Action;
 
 use super::in_shared_directory;
-use super::walk::{key_of_result, missed, see};
+use super::walk::{key_of_result, missed, see, suspect_swap};
 use crate::kernel::fs::{Dentry, ENOENT, FIFO, FILE_TYPE, File, Place, REGULAR, Walk, flag};
 use crate::kernel::idmap::IdMap;
 use crate::kernel::memory::number;
@@ -77,9 +77,7 @@ global! {
     fn recall_opened(opened: &mut Opened;) -> u32 {
         let mut visit = Visit::new(opened.key, step::USE, opened.sight, NO_USER);
         names::consult(&mut visit);
-        if visit.swapper != NO_USER && is_foreign(visit.swapper) != 0 && let Some(walker) = Walker::needed() {
-            walker.walking().mark.add(visit.swapper, Rule::Swap.bit());
-        }
+        suspect_swap(opened.key, visit.swapper, 0);
         let flags = opened.file.flags();
         if flags & (flag::CREATE | flag::TRUNCATE) == 0 {
             return 0;

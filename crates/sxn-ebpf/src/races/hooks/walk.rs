@@ -3,7 +3,7 @@
 use sxn_common::NO_USER;
 use sxn_common::permission::is_shared;
 use sxn_common::races::Rule;
-use sxn_common::races::names::{IS_LINK, MISSING, Visit, step};
+use sxn_common::races::names::{IS_LINK, Visit, step};
 
 use super::in_shared_directory;
 use crate::kernel::fs::{Dentry, ECHILD, ENOENT, ESTALE, Inode, Mount, Name, Path, Place, Walk};
@@ -12,7 +12,7 @@ use crate::kernel::memory::{copy_bytes, number};
 use crate::kernel::program::ALLOW;
 use crate::kernel::task::Task;
 use crate::races::mark::{has_link_of, is_foreign};
-use crate::races::walks::Walker;
+use crate::races::walks::{Swap, Walker};
 use crate::races::{held, names};
 
 program! {
@@ -185,7 +185,7 @@ program! {
         let (end, result) = (Path::<true>(arguments.get::<2>()), arguments.get::<3>() as i32);
         // Whether or not unlink finds the name, its caller takes the name to be free afterwards.
         if result == 0 && task.in_unlink_call() && in_shared_directory(walk, task) {
-            note_missing();
+            miss_last();
         }
         finish(task, end, result)
     }
@@ -234,10 +234,25 @@ global! {
         if owner != 0 && owner != Task::current().own().saved_uid() {
             names::remember(&mut visit);
         }
-        if visit.swapper != NO_USER && is_foreign(visit.swapper) != 0 && let Some(walker) = Walker::needed() {
+        suspect_swap(key, visit.swapper, 1)
+    }
+}
+
+global! {
+    /// Marks the walk under way if its last name was swapped, or was when this thread last tried
+    /// it. A walk that `looks` may be a new check, after which the swap is forgiven.
+    pub fn suspect_swap(; key: u64, swapper: u32, looks: u32) -> u32 {
+        let swapped = swapper != NO_USER && is_foreign(swapper) != 0;
+        let Some(walker) = (if swapped { Walker::needed() } else { Walker::existing() }) else { return 0 };
+        let retried = walker.refused.name == key;
+        if swapped || retried {
+            let swap = if swapped { Swap { name: key, swapper: swapper.into() } } else { walker.refused };
             let trail = walker.walking();
-            (trail.swapped_name, trail.swapped_sight, trail.swapper) = (key, visit.checked, visit.swapper);
-            trail.mark.add(visit.swapper, Rule::Swap.bit());
+            trail.swap = swap;
+            trail.mark.add(swap.swapper as u32, Rule::Swap.bit());
+        }
+        if retried && looks != 0 {
+            walker.refused.name = 0;
         }
         0
     }
@@ -247,12 +262,12 @@ global! {
     /// The walk under way ended in `ENOENT`.
     pub fn missed(; in_shared_directory: u32) -> u32 {
         if in_shared_directory != 0 {
-            note_missing();
+            miss_last();
         }
         if let Some(walker) = Walker::existing() {
             let dangling = walker.walking().final_link;
             if dangling != 0 {
-                names::note(dangling, MISSING, NO_USER);
+                names::note_missing(dangling);
             }
         }
         0
@@ -260,14 +275,12 @@ global! {
 }
 
 global! {
-    fn note_missing(;) -> u32 {
+    fn miss_last(;) -> u32 {
         let walk = Task::current().walk();
         let directory = walk.inode();
         // The walk's note of the directory is valid only once it has reached the last component.
         let reached = directory.short_mode() == walk.directory_mode() && !directory.is_procfs();
-        match walk.last() {
-            Some(name) if reached && name.is_final() => names::note(names::key(directory, name), MISSING, NO_USER),
-            _ => 0,
-        }
+        let name = walk.last_of_any_type();
+        if reached && name.is_final() { names::note_missing(names::key(directory, name)) } else { 0 }
     }
 }
