@@ -1,9 +1,45 @@
+//! `cargo xtask`: sets up, tests, measures and packages sxn.
+
+mod build;
 mod cache;
+mod guest;
 mod kernel;
 mod setup;
-fn main() -> anyhow::Result<()> {
-    let sh = xshell::Shell::new()?;
-    setup::all(&sh)?;
-    kernel::Kernel::Override.image(&sh)?;
-    Ok(())
+mod suites;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use xshell::Shell;
+
+use crate::kernel::Kernel;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install what building and testing need
+    Setup,
+    /// Set up, then run the lints, the unit tests and the quick guest suites
+    Test,
+    /// Run the guest suites
+    VmTest(suites::Selection),
+    /// Boot a guest, and show attacks succeed without sxn and fail with it
+    Demo {
+        /// 6.1, 6.12, override, or the path of a kernel image
+        #[arg(long, default_value = "6.12")]
+        kernel: Kernel,
+    },
+}
+
+fn main() -> Result<()> {
+    let task = Task::parse();
+    let sh = Shell::new()?;
+    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent")?);
+    match task {
+        Task::Setup => setup::all(&sh),
+        Task::Test => suites::everything(&sh),
+        Task::VmTest(selection) => suites::in_guests(&sh, &selection)?.conclude(),
+        Task::Demo { kernel } => suites::demo(&sh, &kernel),
+    }
 }

@@ -136,7 +136,8 @@ impl Event {
 
     /// The event as one line for people, without its time.
     pub fn sentence(&self) -> String {
-        let repeats = self.repeats.as_ref().map(|first| format!(" ({} more since {first})", self.count));
+        let repeats =
+            self.repeats.as_ref().map(|first| format!(" ({} more since {first})", self.count));
         let Self { id, rule, message, .. } = self;
         format!("{id} [{rule}] {}: {message}{}", self.outcome(), repeats.unwrap_or_default())
     }

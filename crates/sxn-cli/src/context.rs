@@ -58,7 +58,11 @@ impl Context {
     }
 
     /// Gives each event to `take`.
-    pub fn events(&self, request: &GetEvents, mut take: impl FnMut(Event) -> Result<()>) -> Result<()> {
+    pub fn events(
+        &self,
+        request: &GetEvents,
+        mut take: impl FnMut(Event) -> Result<()>,
+    ) -> Result<()> {
         let patience = (!request.follow).then_some(CHANGE_PATIENCE);
         for page in Client::connect(&self.run_dir, patience)?.stream(request)? {
             page?.events.into_iter().try_for_each(&mut take)?;

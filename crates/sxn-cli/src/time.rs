@@ -5,7 +5,12 @@ use jiff::tz::TimeZone;
 use jiff::{Span, SpanRelativeTo, Timestamp};
 
 fn duration(text: &str) -> Option<jiff::SignedDuration> {
-    text.trim().to_lowercase().parse::<Span>().ok()?.to_duration(SpanRelativeTo::days_are_24_hours()).ok()
+    text.trim()
+        .to_lowercase()
+        .parse::<Span>()
+        .ok()?
+        .to_duration(SpanRelativeTo::days_are_24_hours())
+        .ok()
 }
 
 /// Parses `--for`.
@@ -30,10 +35,14 @@ fn moment_at(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
         "now" => return Some(now),
         "today" => today.into(),
         "yesterday" => today.yesterday().ok()?.into(),
-        _ if text.starts_with('@') => return now.checked_sub(now.as_duration() - duration(&format!("{}s", &text[1..]))?).ok(),
+        _ if text.starts_with('@') => {
+            return now.checked_sub(now.as_duration() - duration(&format!("{}s", &text[1..]))?).ok();
+        }
         _ if let Ok(exact) = text.parse() => return Some(exact),
         _ if let Ok(local) = text.parse::<DateTime>() => local,
-        _ if let Some(ago) = duration(text).filter(|_| !text.contains(':')) => return now.checked_sub(ago.abs()).ok(),
+        _ if let Some(ago) = duration(text).filter(|_| !text.contains(':')) => {
+            return now.checked_sub(ago.abs()).ok();
+        }
         _ => today.to_datetime(text.parse::<Time>().ok().filter(|_| text.contains(':'))?),
     };
     zone.to_timestamp(local).ok()
@@ -53,7 +62,8 @@ mod tests {
 
     #[test]
     fn reads_moments() {
-        let (now, zone) = ("2026-01-05T10:00:00Z".parse().unwrap(), TimeZone::fixed(jiff::tz::offset(2)));
+        let (now, zone) =
+            ("2026-01-05T10:00:00Z".parse().unwrap(), TimeZone::fixed(jiff::tz::offset(2)));
         for (typed, meant) in [
             ("90m", Some("2026-01-05T08:30:00Z")),
             ("-1h", Some("2026-01-05T09:00:00Z")),
@@ -67,7 +77,11 @@ mod tests {
             ("10", None),
             ("1 month", None),
         ] {
-            assert_eq!(moment_at(typed, now, &zone), meant.map(|meant| meant.parse().unwrap()), "{typed}");
+            assert_eq!(
+                moment_at(typed, now, &zone),
+                meant.map(|meant| meant.parse().unwrap()),
+                "{typed}"
+            );
         }
     }
 

@@ -51,7 +51,10 @@ pub struct Daemon {
 
 /// As in "1h 30m".
 pub fn duration(seconds: u64) -> String {
-    format!("{:#}", SignedDuration::try_from(Duration::from_secs(seconds)).unwrap_or(SignedDuration::MAX))
+    format!(
+        "{:#}",
+        SignedDuration::try_from(Duration::from_secs(seconds)).unwrap_or(SignedDuration::MAX)
+    )
 }
 
 fn preflight() -> Result<()> {
@@ -156,7 +159,9 @@ impl Daemon {
     pub fn set_mode(&mut self, mode: methods::Mode, seconds: Option<u64>) -> Result<Changes> {
         self.kernel.control.override_mode(kernel_mode(mode), seconds)?;
         self.attach_as_needed()?;
-        let change = self.announce_mode()?.unwrap_or_else(|| format!("sxn is in {} mode already", mode.word()));
+        let change = self
+            .announce_mode()?
+            .unwrap_or_else(|| format!("sxn is in {} mode already", mode.word()));
         Ok(Changes { changes: vec![change], warnings: Vec::new() })
     }
 
@@ -172,7 +177,10 @@ impl Daemon {
             None => "again, as configured".to_owned(),
             Some((_, None)) => "until reboot".to_owned(),
             Some((_, Some(until))) => {
-                format!("for {}", duration(until.saturating_sub(clock::now()).div_ceil(1_000_000_000)))
+                format!(
+                    "for {}",
+                    duration(until.saturating_sub(clock::now()).div_ceil(1_000_000_000))
+                )
             }
         };
         let message = format!("sxn is in {} mode {span}", state.in_force().word());

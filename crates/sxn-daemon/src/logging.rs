@@ -55,7 +55,10 @@ pub fn start() -> Log {
     let queue = Queue(sender);
     let writer = queue.clone();
     let lines = tracing_subscriber::fmt::layer().with_writer(move || writer.clone());
-    tracing_subscriber::registry().with(lines.without_time().with_target(false)).with(filter).init();
+    tracing_subscriber::registry()
+        .with(lines.without_time().with_target(false))
+        .with(filter)
+        .init();
     Log { queue, ended }
 }
 

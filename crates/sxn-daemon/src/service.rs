@@ -35,7 +35,8 @@ pub fn serve(options: Options) -> Result<()> {
 
 async fn run(options: Options) -> Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let daemon = Daemon::start(options)?;
     let (stop, socket) = (daemon.stop.clone(), daemon.options.run_dir.join(sxn_api::SOCKET));
     let daemon = Rc::new(RefCell::new(daemon));
@@ -129,7 +130,8 @@ impl KernelLog {
         if self.program != program {
             self.program = program;
             let logger = program.map(EbpfLogger::init_from_id).transpose();
-            self.logger = logger.inspect_err(|error| warn!("no kernel messages: {error}")).ok().flatten();
+            self.logger =
+                logger.inspect_err(|error| warn!("no kernel messages: {error}")).ok().flatten();
         }
         self.logger.iter_mut().for_each(EbpfLogger::flush);
     }

@@ -41,7 +41,8 @@ impl Settings {
     fn from_file(path: &Path) -> Result<Self, Refusal> {
         let name = path.to_string_lossy();
         let text = files::read_text(path).map_err(|error| error.render(&name, ""));
-        let text = text.map_err(|error| ErrorKind::InvalidPolicy.because(error))?.unwrap_or_default();
+        let text =
+            text.map_err(|error| ErrorKind::InvalidPolicy.because(error))?.unwrap_or_default();
         let config = config::parse(&text)
             .map_err(|error| ErrorKind::InvalidPolicy.because(error.render(&name, &text)))?;
         let boot_argument = boot_argument(&fs::read_to_string("/proc/cmdline").unwrap_or_default());

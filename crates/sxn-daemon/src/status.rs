@@ -14,16 +14,22 @@ impl Daemon {
     pub fn status(&mut self) -> Result<Status> {
         let (mode, wanted) = (self.kernel.control.mode()?, self.policies.uses_races());
         let proof = self.kernel.prove();
-        let mut problems: Vec<_> = self.policies.problems.values().chain(&self.settings.problem).cloned().collect();
+        let mut problems: Vec<_> =
+            self.policies.problems.values().chain(&self.settings.problem).cloned().collect();
         match &proof {
             _ if mode.in_force() == Mode::Off => {
-                problems.push("the kernel was booted with sxn.mode=off, so nothing is enforced".into());
+                problems
+                    .push("the kernel was booted with sxn.mode=off, so nothing is enforced".into());
             }
-            Err(error) if wanted => problems.push(format!("the race rules are not enforced: {error:#}")),
+            Err(error) if wanted => {
+                problems.push(format!("the race rules are not enforced: {error:#}"))
+            }
             _ => {}
         }
         if self.options.config_dir.join("allowed_signers").exists() {
-            problems.push("allowed_signers exists, but this version of sxn does not check signatures".into());
+            problems.push(
+                "allowed_signers exists, but this version of sxn does not check signatures".into(),
+            );
         }
 
         let mut warnings = self.folder_warnings.clone();
@@ -51,7 +57,8 @@ impl Daemon {
             events.push((share.word().to_owned(), self.recorder.total(share)?));
         }
         let (name, lever) = (event::RACES.to_owned(), "lsm".to_owned());
-        let races = Protection { name, wanted, proven: proof.is_ok(), lever, hooks: self.kernel.hooks() };
+        let races =
+            Protection { name, wanted, proven: proof.is_ok(), lever, hooks: self.kernel.hooks() };
         Ok(Status {
             running: true,
             version: env!("CARGO_PKG_VERSION").into(),

@@ -46,7 +46,9 @@ fn pin_name(pin: &Path) -> String {
 impl Daemon {
     /// Stores at most `limit` records, and gives whether more may wait.
     pub fn drain(&mut self, limit: usize) -> Result<bool> {
-        self.ring.drain(limit, |bytes| self.recorder.record(bytes, &self.settings.config, &mut self.accounts))
+        self.ring.drain(limit, |bytes| {
+            self.recorder.record(bytes, &self.settings.config, &mut self.accounts)
+        })
     }
 
     /// Stores everything that has happened so far, repeats and losses included.
@@ -80,12 +82,15 @@ impl Daemon {
             stale.iter().filter(move |pin: &&PathBuf| pin_name(pin).split('-').next() == Some(map))
         };
         for pin in named(RING) {
-            let store = |bytes: &[u8]| self.recorder.record(bytes, &self.settings.config, &mut self.accounts);
+            let store = |bytes: &[u8]| {
+                self.recorder.record(bytes, &self.settings.config, &mut self.accounts)
+            };
             Ring::open(pin)?.drain(usize::MAX, store)?;
         }
         self.drain(WHOLE_RING)?;
         for pin in named(TALLIES) {
-            let store = |key, tally| self.recorder.tally(&pin_name(pin), key, tally, &mut self.accounts);
+            let store =
+                |key, tally| self.recorder.tally(&pin_name(pin), key, tally, &mut self.accounts);
             Tallies::open(pin)?.harvest(|_| true, store)?;
         }
         Ok(stale.iter().try_for_each(std::fs::remove_file)?)
@@ -103,8 +108,11 @@ impl Daemon {
         });
         self.note("memberships", excess);
         self.kernel.tables.write_memberships(self.accounts.memberships())?;
-        let written = self.compile(&self.policies).and_then(|table| self.kernel.tables.write_policies(table));
-        let stale = written.err().map(|error| format!("the policies do not follow the latest accounts: {error:#}"));
+        let written =
+            self.compile(&self.policies).and_then(|table| self.kernel.tables.write_policies(table));
+        let stale = written
+            .err()
+            .map(|error| format!("the policies do not follow the latest accounts: {error:#}"));
         self.note("accounts", stale);
         Ok(())
     }
@@ -117,7 +125,13 @@ impl Daemon {
             return Ok(());
         }
         // A step that fails must not keep the others from running.
-        let steps = [Self::collect, Self::repair, Self::follow_accounts, Self::end_overrides, Self::watch_blind_spots];
+        let steps = [
+            Self::collect,
+            Self::repair,
+            Self::follow_accounts,
+            Self::end_overrides,
+            Self::watch_blind_spots,
+        ];
         steps.map(|step| step(self)).into_iter().collect()
     }
 
@@ -136,7 +150,8 @@ impl Daemon {
         let mode = self.settings.mode();
         if self.kernel.control.get(Word::Mode)? != mode as u64 {
             self.kernel.control.set(Word::Mode, mode as u64)?;
-            let message = format!("the mode was changed in the kernel, and is {} again", mode.word());
+            let message =
+                format!("the mode was changed in the kernel, and is {} again", mode.word());
             self.recorder.announce(Topic::REPAIRED, &message);
         }
         let repinned = self.kernel.repin();
@@ -146,10 +161,17 @@ impl Daemon {
         }
         let attached = self.kernel.hooks() != 0;
         if self.wants_races()? != attached && !is_recent(self.upkeep.attach_failed) {
-            self.attach_as_needed().inspect_err(|_| self.upkeep.attach_failed = Some(Instant::now()))?;
-        } else if attached && !is_recent(self.upkeep.attach_failed) && let Err(cause) = self.kernel.prove() {
-            self.kernel.attach().inspect_err(|_| self.upkeep.attach_failed = Some(Instant::now()))?;
-            self.recorder.announce(Topic::REPAIRED, &format!("{cause:#}; the programs are attached again"));
+            self.attach_as_needed()
+                .inspect_err(|_| self.upkeep.attach_failed = Some(Instant::now()))?;
+        } else if attached
+            && !is_recent(self.upkeep.attach_failed)
+            && let Err(cause) = self.kernel.prove()
+        {
+            self.kernel
+                .attach()
+                .inspect_err(|_| self.upkeep.attach_failed = Some(Instant::now()))?;
+            self.recorder
+                .announce(Topic::REPAIRED, &format!("{cause:#}; the programs are attached again"));
         }
         repinned.map(drop)
     }
@@ -167,7 +189,8 @@ impl Daemon {
             .map(|(cause, more)| format!("{cause} {more}"))
             .collect();
         if !risen.is_empty() {
-            let message = format!("the race rules could not tell, and allowed: {}", risen.join(", "));
+            let message =
+                format!("the race rules could not tell, and allowed: {}", risen.join(", "));
             self.recorder.announce(Topic::BLIND, &message);
             self.upkeep.blind_spots_announced = Some(Instant::now());
         }

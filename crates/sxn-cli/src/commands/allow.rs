@@ -18,17 +18,29 @@ pub struct Arguments {
 /// The narrowest `[[except]]` table for one event.
 pub fn exception(event: &Event) -> Option<String> {
     let [paths, targets] = [&event.path, &event.target].map(|path| path.iter().cloned().collect());
-    Some(Group::of(event)?.exception(&paths, &targets, &format!("allowed after event {}", event.id)))
+    Some(Group::of(event)?.exception(
+        &paths,
+        &targets,
+        &format!("allowed after event {}", event.id),
+    ))
 }
 
 pub fn run(Arguments { event_id, seconds }: Arguments, context: &Context) -> Result<Exit> {
     let event = context.call(&GetEvent { id: event_id })?.event;
-    let exception = exception(&event).with_context(|| format!("event {} is sxnd's own, so there is nothing to allow", event.id))?;
+    let exception = exception(&event).with_context(|| {
+        format!("event {} is sxnd's own, so there is nothing to allow", event.id)
+    })?;
     let name = format!("allow-{}", event.id);
     let text = format!("# {}\nversion = 1\n\n{exception}", event.message);
-    let mut changes = context.change(&LoadPolicies { policies: vec![PolicyText { name: name.clone(), text }], seconds })?;
+    let mut changes = context.change(&LoadPolicies {
+        policies: vec![PolicyText { name: name.clone(), text }],
+        seconds,
+    })?;
     if event.truncated.iter().any(|field| field != "argv") {
-        changes.warnings.push("a path in the event was too long to name, so the exception is wider than the event".into());
+        changes.warnings.push(
+            "a path in the event was too long to name, so the exception is wider than the event"
+                .into(),
+        );
     }
     if !context.json {
         say!("{exception}");

@@ -46,7 +46,8 @@ fn advice(rule: Rule) -> [&'static str; 2] {
 }
 
 fn facts(event: &Event) -> Vec<(&'static str, Option<String>)> {
-    let user = |user: &User| format!("{} (uid {})", user.user.as_deref().unwrap_or("no name"), user.uid);
+    let user =
+        |user: &User| format!("{} (uid {})", user.user.as_deref().unwrap_or("no name"), user.uid);
     let process = event.process.as_ref();
     vec![
         ("host", Some(event.host.clone())),
@@ -56,15 +57,36 @@ fn facts(event: &Event) -> Vec<(&'static str, Option<String>)> {
         ("operation", event.operation.clone()),
         ("path", event.path.clone()),
         ("target", event.target.clone()),
-        ("program", process.map(|process| format!("{} (pid {}, parent {})", process.exe, process.pid, process.ppid))),
+        (
+            "program",
+            process.map(|process| {
+                format!("{} (pid {}, parent {})", process.exe, process.pid, process.ppid)
+            }),
+        ),
         ("arguments", process.and_then(|process| Some(process.argv.as_ref()?.join(" ")))),
         ("user", process.map(|process| user(&process.effective_user()))),
-        ("real uid", process.filter(|process| process.uid != process.euid).map(|process| process.uid.to_string())),
+        (
+            "real uid",
+            process
+                .filter(|process| process.uid != process.euid)
+                .map(|process| process.uid.to_string()),
+        ),
         ("login uid", process.and_then(|process| Some(process.loginuid?.to_string()))),
         ("unit", process.and_then(|process| process.unit.clone())),
-        ("container", process.and_then(|process| process.container.as_ref()).map(|one| format!("{} ({})", one.id, one.runtime))),
+        (
+            "container",
+            process
+                .and_then(|process| process.container.as_ref())
+                .map(|one| format!("{} ({})", one.id, one.runtime)),
+        ),
         ("culprit", event.culprit.as_ref().map(user)),
-        ("victim", event.victim.as_ref().map(|victim| format!("pid {}, {}", victim.pid, user(&victim.user)))),
+        (
+            "victim",
+            event
+                .victim
+                .as_ref()
+                .map(|victim| format!("pid {}, {}", victim.pid, user(&victim.user))),
+        ),
         ("planted", event.planted.as_ref().map(|planted| format!("in event {}", planted.id))),
         ("truncated", Some(event.truncated.join(", ")).filter(|fields| !fields.is_empty())),
     ]
@@ -88,7 +110,10 @@ pub fn run(Arguments { event_id }: Arguments, context: &Context) -> Result<Exit>
     }
     if let Some(([why, remedy], exception)) = advice.zip(exception) {
         say!("\n{why}\n{remedy}\n");
-        say!("If this is honest work that cannot change, `sxnctl allow {}` loads this:\n", event.id);
+        say!(
+            "If this is honest work that cannot change, `sxnctl allow {}` loads this:\n",
+            event.id
+        );
         say!("{}", exception.trim_end());
     }
     Ok(Exit::Success)

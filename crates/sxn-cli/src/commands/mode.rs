@@ -21,7 +21,8 @@ pub struct Arguments {
 }
 
 pub fn parser() -> impl TypedValueParser<Value = Mode> {
-    let mode = |word: String| if word.eq_ignore_ascii_case("audit") { Mode::Audit } else { Mode::Enforce };
+    let mode =
+        |word: String| if word.eq_ignore_ascii_case("audit") { Mode::Audit } else { Mode::Enforce };
     PossibleValuesParser::new(["audit", "enforce"]).map(mode)
 }
 
@@ -46,13 +47,17 @@ fn show(context: &Context) -> Result<Exit> {
     if status.mode == "unknown" {
         bail!(client::Error::NotRunning(context.run_dir.join(sxn_api::SOCKET)));
     }
-    let overridden = status.overrides.iter().find(|one| one.description == format!("{} mode", status.mode));
+    let overridden =
+        status.overrides.iter().find(|one| one.description == format!("{} mode", status.mode));
     if context.json {
         let until = overridden.and_then(|one| one.until);
-        output::json(&json!({ "mode": status.mode, "override": overridden.is_some(), "until": until }))?;
+        output::json(
+            &json!({ "mode": status.mode, "override": overridden.is_some(), "until": until }),
+        )?;
     } else {
         say!("{}", status.mode);
-        overridden.inspect(|one| output::complain(output::FAINT, "override", &time::until(one.until)));
+        overridden
+            .inspect(|one| output::complain(output::FAINT, "override", &time::until(one.until)));
     }
     Ok(Exit::Success)
 }

@@ -62,7 +62,8 @@ impl Summary {
 
 pub fn run(Arguments { since }: Arguments, context: &Context) -> Result<Exit> {
     let (mut groups, mut lost) = (BTreeMap::<Group, Summary>::new(), 0);
-    let request = GetEvents { filter: Filter { since, ..Filter::default() }, last: None, follow: false };
+    let request =
+        GetEvents { filter: Filter { since, ..Filter::default() }, last: None, follow: false };
     context.events(&request, |event| {
         match Group::of(&event) {
             Some(group) => groups.entry(group).or_default().add(event),
@@ -71,7 +72,8 @@ pub fn run(Arguments { since }: Arguments, context: &Context) -> Result<Exit> {
         }
         Ok(())
     })?;
-    let mut groups: Vec<_> = groups.into_iter().map(|(group, summary)| summary.finish(group)).collect();
+    let mut groups: Vec<_> =
+        groups.into_iter().map(|(group, summary)| summary.finish(group)).collect();
     groups.sort_by_key(|group| std::cmp::Reverse(group.count));
     if context.json {
         output::json(&json!({ "groups": groups, "lost": lost }))?;
@@ -84,12 +86,26 @@ pub fn run(Arguments { since }: Arguments, context: &Context) -> Result<Exit> {
         say!("# {} more had no event of their own.", counted(lost, "hit"));
     }
     if hits != 0 {
-        say!("# An attack looks the same as honest work here: keep only the exceptions that you can explain.");
+        say!(
+            "# An attack looks the same as honest work here: keep only the exceptions that you can explain."
+        );
     }
     for group in groups {
-        let actions: Vec<_> = group.actions.iter().map(|(action, count)| format!("{count} {action}")).collect();
-        say!("\n{NOTABLE}# {} by {} ({}): {}{NOTABLE:#}", group.rule, group.program, group.user, actions.join("; "));
-        say!("{FAINT}# From {} to {}. The latest is {}:{FAINT:#}", time::local(group.first), time::local(group.last), group.event);
+        let actions: Vec<_> =
+            group.actions.iter().map(|(action, count)| format!("{count} {action}")).collect();
+        say!(
+            "\n{NOTABLE}# {} by {} ({}): {}{NOTABLE:#}",
+            group.rule,
+            group.program,
+            group.user,
+            actions.join("; ")
+        );
+        say!(
+            "{FAINT}# From {} to {}. The latest is {}:{FAINT:#}",
+            time::local(group.first),
+            time::local(group.last),
+            group.event
+        );
         say!("# {}\n{}", group.message, group.exception.trim_end());
     }
     Ok(Exit::Success)

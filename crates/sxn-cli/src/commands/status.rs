@@ -14,7 +14,11 @@ pub fn gather(context: &Context) -> Result<Status> {
     if let Some(status) = context.try_call(&GetStatus {})? {
         return Ok(status);
     }
-    let mut status = Status { version: env!("CARGO_PKG_VERSION").into(), mode: "unknown".into(), ..Status::default() };
+    let mut status = Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        mode: "unknown".into(),
+        ..Status::default()
+    };
     status.kernel = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
     if require_root().is_err() {
         return Ok(status);
@@ -39,8 +43,12 @@ pub fn without_daemon(status: &Status) -> String {
     let proven = status.protections.iter().any(|protection| protection.proven);
     let kernel = match status.mode.as_str() {
         "unknown" => "only root can see whether the kernel is still enforcing",
-        "enforce" if proven => "the kernel is still enforcing the last policies, and events wait for sxnd",
-        "audit" if proven => "the kernel is still auditing the last policies, and events wait for sxnd",
+        "enforce" if proven => {
+            "the kernel is still enforcing the last policies, and events wait for sxnd"
+        }
+        "audit" if proven => {
+            "the kernel is still auditing the last policies, and events wait for sxnd"
+        }
         _ => "nothing is enforced",
     };
     format!("sxnd is not running or does not answer; {kernel}")
@@ -78,17 +86,23 @@ fn show(status: &Status) -> Result<()> {
     }
     for Protection { name, wanted, proven, lever, hooks } in &status.protections {
         match (proven, wanted) {
-            (true, _) => say!("{name:10}{GOOD}attached{GOOD:#} ({lever}, {hooks} hooks); a test attack was just refused"),
+            (true, _) => say!(
+                "{name:10}{GOOD}attached{GOOD:#} ({lever}, {hooks} hooks); a test attack was just refused"
+            ),
             (false, true) => say!("{name:10}{BAD}not attached{BAD:#}"),
             (false, false) => say!("{name:10}not attached, since no policy uses it"),
         }
     }
-    let policies = status.policies.iter().map(|policy| format!("{} ({})", policy.name, policy.mode.word()));
+    let policies =
+        status.policies.iter().map(|policy| format!("{} ({})", policy.name, policy.mode.word()));
     say!("policies  {}", policies.collect::<Vec<_>>().join(", "));
     show_overrides(status)?;
-    let [hits, delivered, folded, lost] =
-        ["hits", "delivered", "folded", "lost"].map(|name| status.events.get(name).copied().unwrap_or(0));
-    say!("events    {}: {delivered} delivered, {folded} folded, {lost} lost", output::counted(hits, "hit"));
+    let [hits, delivered, folded, lost] = ["hits", "delivered", "folded", "lost"]
+        .map(|name| status.events.get(name).copied().unwrap_or(0));
+    say!(
+        "events    {}: {delivered} delivered, {folded} folded, {lost} lost",
+        output::counted(hits, "hit")
+    );
     for (cause, count) in status.blind_spots.iter().filter(|(_, count)| **count != 0) {
         say!("blind     {cause}: {count}");
     }

@@ -43,20 +43,27 @@ pub struct Arguments {
     path: Option<String>,
 }
 
-const ACTIONS: [&str; 8] = ["audited", "denied", "killed", "changed", "rejected", "repaired", "allowed", "lost"];
+const ACTIONS: [&str; 8] =
+    ["audited", "denied", "killed", "changed", "rejected", "repaired", "allowed", "lost"];
 
 fn rules() -> Vec<&'static str> {
-    Rule::ALL.iter().map(|rule| rule.word()).chain(["mode", "policy", "tamper", "blind", "loss"]).collect()
+    Rule::ALL
+        .iter()
+        .map(|rule| rule.word())
+        .chain(["mode", "policy", "tamper", "blind", "loss"])
+        .collect()
 }
 
 pub fn line(event: &Event) -> String {
     let style = if event.prevented { BAD } else { NOTABLE };
-    let sentence = event.sentence().replacen(&event.action, &format!("{style}{}{style:#}", event.action), 1);
+    let sentence =
+        event.sentence().replacen(&event.action, &format!("{style}{}{style:#}", event.action), 1);
     format!("{FAINT}{}{FAINT:#} {sentence}", time::local(event.time))
 }
 
 pub fn run(arguments: Arguments, context: &Context) -> Result<Exit> {
-    let Arguments { last, no_follow, since, until, kind, rule, action, user, unit, path } = arguments;
+    let Arguments { last, no_follow, since, until, kind, rule, action, user, unit, path } =
+        arguments;
     let follow = !no_follow && until.is_none();
     let last = last.or((follow && since.is_none()).then_some(RECENT));
     let filter = Filter { since, until, kind, rule, action, user, unit, path };

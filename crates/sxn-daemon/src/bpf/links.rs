@@ -44,7 +44,8 @@ macro_rules! with_program {
 fn verify(hooks: &[Hook], ebpf: &mut Ebpf) -> Result<()> {
     let btf = Btf::from_sys_fs()?;
     let mut programs: BTreeMap<_, _> = ebpf.programs_mut().collect();
-    let queue = Mutex::new(hooks.iter().map(|hook| (hook, programs.remove(program_name(hook).as_str()))));
+    let queue =
+        Mutex::new(hooks.iter().map(|hook| (hook, programs.remove(program_name(hook).as_str()))));
     let next = || queue.lock().ok()?.next();
     let work = || {
         std::iter::from_fn(next).try_for_each(|(hook, found)| {
@@ -55,7 +56,9 @@ fn verify(hooks: &[Hook], ebpf: &mut Ebpf) -> Result<()> {
     let threads = thread::available_parallelism().map_or(1, usize::from).min(VERIFIERS);
     thread::scope(|scope| {
         let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().try_for_each(|worker| worker.join().ok().context("a verifying thread failed")?)
+        workers
+            .into_iter()
+            .try_for_each(|worker| worker.join().ok().context("a verifying thread failed")?)
     })
 }
 
@@ -88,7 +91,8 @@ impl Links {
         let ids = tracing.map(|(_, link)| Ok(link.info()?.program_id()));
         let ids = ids.collect::<Result<Vec<_>>>()?;
         let programs = loaded_programs().flatten().filter(|program| ids.contains(&program.id()));
-        let skippable = programs.map(|program| ProgramInfo::fd(&program)).collect::<Result<_, _>>()?;
+        let skippable =
+            programs.map(|program| ProgramInfo::fd(&program)).collect::<Result<_, _>>()?;
         Ok(Self { set, links, skippable })
     }
 
@@ -97,12 +101,15 @@ impl Links {
         let folder = self.set.path();
         let pinned = pins::names_in(&folder)?;
         let mut count = 0;
-        while let Some(index) = self.links.iter().position(|(name, _)| {
-            !pinned.contains(name) && !folder.join(name).exists()
-        }) {
+        while let Some(index) = self
+            .links
+            .iter()
+            .position(|(name, _)| !pinned.contains(name) && !folder.join(name).exists())
+        {
             fs::create_dir_all(&folder)?;
             let (name, link) = self.links.swap_remove(index);
-            let link = link.pin(folder.join(&name)).with_context(|| format!("cannot pin {name}"))?;
+            let link =
+                link.pin(folder.join(&name)).with_context(|| format!("cannot pin {name}"))?;
             self.links.push((name, link.into()));
             count += 1;
         }
@@ -125,7 +132,11 @@ impl Links {
         let misses = |program: &ProgramFd| -> Option<u64> {
             let path = format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd());
             let info = fs::read_to_string(path).ok()?;
-            info.lines().find_map(|line| line.strip_prefix("recursion_misses:"))?.trim().parse().ok()
+            info.lines()
+                .find_map(|line| line.strip_prefix("recursion_misses:"))?
+                .trim()
+                .parse()
+                .ok()
         };
         self.skippable.iter().filter_map(misses).sum()
     }

@@ -74,7 +74,8 @@ impl Kernel {
         let links = same.filter(|_| has_maps).map(Links::adopt).transpose()?;
         if !has_maps {
             // A set whose maps are new must never be taken over, even by the next daemon.
-            same.map(|set| fs::rename(set.path(), LinkSet { object: 0, ..set }.path())).transpose()?;
+            same.map(|set| fs::rename(set.path(), LinkSet { object: 0, ..set }.path()))
+                .transpose()?;
             object.load(0)?;
         }
         let tables = Tables::open(&object)?;

@@ -47,7 +47,8 @@ impl Object {
         // aya reuses a pinned map whatever its layout, so the layout is part of the pin's name.
         let maps = aya_obj::Object::parse(BYTES)?.maps.into_iter();
         let pins = maps.filter(|(name, _)| is_carried(name)).map(|(name, map)| {
-            let pin = format!("{name}-{}-{}-{}", map.key_size(), map.value_size(), map.max_entries());
+            let pin =
+                format!("{name}-{}-{}-{}", map.key_size(), map.value_size(), map.max_entries());
             (name, pins::maps().join(pin))
         });
         let logs = LevelFilter::current() >= LevelFilter::DEBUG;
@@ -64,7 +65,8 @@ impl Object {
         for (name, pin) in &self.pins {
             loader.map_pin_path(name, pin);
         }
-        let verifier_log = if self.logs { VerifierLogLevel::default() } else { VerifierLogLevel::STATS };
+        let verifier_log =
+            if self.logs { VerifierLogLevel::default() } else { VerifierLogLevel::STATS };
         loader
             .btf(None)
             .allow_unsupported_maps()

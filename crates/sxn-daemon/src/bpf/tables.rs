@@ -29,7 +29,8 @@ pub struct Tables {
 impl Tables {
     pub fn open(object: &Object) -> Result<Self> {
         let pin = |name: &str| object.pins.get(name).context("the BPF object lacks a map");
-        let mut budgets: HashMap<MapData, u64, [u8; size_of::<Budget>()]> = open(pin("BUDGETS_V1")?)?;
+        let mut budgets: HashMap<MapData, u64, [u8; size_of::<Budget>()]> =
+            open(pin("BUDGETS_V1")?)?;
         // The budget that culprits share once the map is full.
         if budgets.get(&u64::MAX, 0).is_err() {
             budgets.insert(u64::MAX, [0; size_of::<Budget>()], 0)?;

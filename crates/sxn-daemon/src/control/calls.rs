@@ -20,7 +20,10 @@ pub fn malformed(error: impl ToString) -> Refusal {
 }
 
 pub fn refusal(error: anyhow::Error) -> Reply {
-    error.downcast().unwrap_or_else(|error| ErrorKind::Failed.because(printable(format!("{error:#}")))).into()
+    error
+        .downcast()
+        .unwrap_or_else(|error| ErrorKind::Failed.because(printable(format!("{error:#}"))))
+        .into()
 }
 
 fn parameters<M: Method>(call: Call, peer: Peer) -> Result<M> {
@@ -65,7 +68,9 @@ fn carry_out(call: Call, peer: Peer, daemon: &mut Daemon) -> Result<Value> {
     match (interface, name) {
         (SERVICE, "GetInfo") => {
             let version = env!("CARGO_PKG_VERSION");
-            return Ok(json!({ "vendor": "sxn", "product": "sxnd", "version": version, "url": "", "interfaces": [SERVICE, INTERFACE] }));
+            return Ok(
+                json!({ "vendor": "sxn", "product": "sxnd", "version": version, "url": "", "interfaces": [SERVICE, INTERFACE] }),
+            );
         }
         (SERVICE, "GetInterfaceDescription") if call.parameters["interface"] == INTERFACE => {
             return Ok(json!({ "description": DESCRIPTION }));

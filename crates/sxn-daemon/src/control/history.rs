@@ -28,17 +28,27 @@ fn shown_to(peer: Peer, mut event: Event, daemon: &Daemon) -> Event {
 pub fn one(id: &str, peer: Peer, daemon: &Daemon) -> Result<Event> {
     let history = &daemon.recorder.history;
     if let Some(number) = history.number_in(id).filter(|number| *number > 0)
-        && let Some((found, event)) = history.after(number - 1, owner(peer))?.events.into_iter().next()
+        && let Some((found, event)) =
+            history.after(number - 1, owner(peer))?.events.into_iter().next()
         && found == number
     {
         return Ok(shown_to(peer, event, daemon));
     }
     let id: String = id.chars().take(80).collect();
-    bail!(ErrorKind::NotFound.because(format!("there is no event {} that you may see", printable(id))))
+    bail!(
+        ErrorKind::NotFound
+            .because(format!("there is no event {} that you may see", printable(id)))
+    )
 }
 
 /// The position after which `count` matching events remain before `end`.
-async fn rewind(mut count: u64, end: i64, matcher: &Matcher, peer: Peer, daemon: &Shared) -> Result<i64> {
+async fn rewind(
+    mut count: u64,
+    end: i64,
+    matcher: &Matcher,
+    peer: Peer,
+    daemon: &Shared,
+) -> Result<i64> {
     let mut position = end + 1;
     while count > 0 && position > 0 {
         let page = daemon.borrow().recorder.history.before(position, owner(peer))?;
@@ -55,7 +65,11 @@ async fn rewind(mut count: u64, end: i64, matcher: &Matcher, peer: Peer, daemon:
 }
 
 /// Sends the events, and gives the last reply. A follower gets an empty page once it has caught up.
-pub async fn stream(request: GetEvents, connection: &mut Connection, daemon: &Shared) -> Result<Value> {
+pub async fn stream(
+    request: GetEvents,
+    connection: &mut Connection,
+    daemon: &Shared,
+) -> Result<Value> {
     let (peer, matcher) = (connection.peer, request.filter.compile().map_err(malformed)?);
     if peer.right == Right::Change {
         daemon.borrow_mut().collect()?;
@@ -71,8 +85,12 @@ pub async fn stream(request: GetEvents, connection: &mut Connection, daemon: &Sh
         while position < end {
             let page = daemon.borrow().recorder.history.after(position, owner(peer))?;
             position = page.reached.min(end);
-            let wanted = page.events.into_iter().filter(|(number, event)| *number <= end && matcher.matches(event));
-            let events: Vec<_> = wanted.map(|(_, event)| shown_to(peer, event, &daemon.borrow())).collect();
+            let wanted = page
+                .events
+                .into_iter()
+                .filter(|(number, event)| *number <= end && matcher.matches(event));
+            let events: Vec<_> =
+                wanted.map(|(_, event)| shown_to(peer, event, &daemon.borrow())).collect();
             if !events.is_empty() {
                 connection.send_patiently(&Reply::new(Events { events }, true)).await?;
             }

@@ -43,7 +43,9 @@ pub struct Peer {
 impl Peer {
     fn of(stream: &UnixStream, viewers: Option<u32>) -> Result<Self> {
         let credentials = stream.peer_cred()?;
-        let looks = |gid| credentials.gid() == gid || crate::sys::peer_groups(stream.as_fd()).contains(&gid);
+        let looks = |gid| {
+            credentials.gid() == gid || crate::sys::peer_groups(stream.as_fd()).contains(&gid)
+        };
         let right = match credentials.uid() {
             0 => Right::Change,
             _ if viewers.is_some_and(looks) => Right::Look,
@@ -55,11 +57,15 @@ impl Peer {
     /// Why there is no place for this peer beside `others`.
     fn crowding(self, others: &[Self]) -> Option<String> {
         let account = |peer: &Self| sxn_common::budget::account(peer.uid, true);
-        if self.uid != 0 && others.iter().filter(|other| account(other) == account(&self)).count() >= CLIENTS_PER_USER {
+        if self.uid != 0
+            && others.iter().filter(|other| account(other) == account(&self)).count()
+                >= CLIENTS_PER_USER
+        {
             return Some(format!("one user may have {CLIENTS_PER_USER} connections to sxnd"));
         }
         let peers = others.iter().filter(|other| other.right == self.right).count();
-        (peers >= CLIENTS_PER_RIGHT).then(|| format!("sxnd has {CLIENTS_PER_RIGHT} such clients already"))
+        (peers >= CLIENTS_PER_RIGHT)
+            .then(|| format!("sxnd has {CLIENTS_PER_RIGHT} such clients already"))
     }
 }
 
@@ -96,7 +102,10 @@ pub async fn serve(listener: UnixListener, daemon: Shared) {
             spawn_local(async move {
                 _ = Connection { stream: BufReader::new(stream), peer }.run(&daemon).await;
                 let clients = &mut *clients.borrow_mut();
-                clients.iter().position(|client| *client == peer).map(|index| clients.swap_remove(index));
+                clients
+                    .iter()
+                    .position(|client| *client == peer)
+                    .map(|index| clients.swap_remove(index));
             });
         }
         yield_now().await;
@@ -116,7 +125,8 @@ impl Connection {
     }
 
     async fn receive(&mut self) -> Result<Option<Call>> {
-        let limit = if self.peer.right == Right::Change { ROOT_REQUEST_BYTES } else { USER_REQUEST_BYTES };
+        let limit =
+            if self.peer.right == Right::Change { ROOT_REQUEST_BYTES } else { USER_REQUEST_BYTES };
         let (mut bytes, mut request) = (Vec::new(), (&mut self.stream).take(limit + 1));
         let slow = || format!("a request must arrive within {} seconds", PATIENCE.as_secs());
         let read = timeout(PATIENCE, request.read_until(0, &mut bytes)).await;

@@ -26,7 +26,9 @@ pub fn container(cgroup: &str) -> Option<Container> {
         let name = name.strip_suffix(".scope").unwrap_or(name);
         // containerd writes slice:cri-containerd:id when its driver differs from the kubelet's.
         let name = name.split_once(":cri-containerd:").map_or(name, |(_, id)| id);
-        let prefixed = PREFIXES.iter().find_map(|(prefix, runtime)| Some((name.strip_prefix(prefix)?, *runtime)));
+        let prefixed = PREFIXES
+            .iter()
+            .find_map(|(prefix, runtime)| Some((name.strip_prefix(prefix)?, *runtime)));
         let bare = (name, if *parent == "docker" { "docker" } else { "containerd" });
         Some(prefixed.unwrap_or(bare)).filter(|(id, _)| is_id(id))
     })?;
@@ -45,9 +47,15 @@ mod tests {
             ("/docker/ID/init.scope", Some("docker")),
             ("/machine.slice/libpod-ID.scope/container", Some("podman")),
             ("/libpod_parent/libpod-ID", Some("podman")),
-            ("/user.slice/user-1000.slice/user@1000.service/user.slice/libpod-ID.scope", Some("podman")),
+            (
+                "/user.slice/user-1000.slice/user@1000.service/user.slice/libpod-ID.scope",
+                Some("podman"),
+            ),
             ("/kubepods.slice/kubepods-pod1.slice/cri-containerd-ID.scope", Some("containerd")),
-            ("/system.slice/containerd.service/kubepods-pod1.slice:cri-containerd:ID", Some("containerd")),
+            (
+                "/system.slice/containerd.service/kubepods-pod1.slice:cri-containerd:ID",
+                Some("containerd"),
+            ),
             ("/kubepods/burstable/pod1/ID", Some("containerd")),
             ("/kubepods.slice/kubepods-pod1.slice/crio-ID.scope", Some("cri-o")),
             ("/kubepods/pod1/crio-ID", Some("cri-o")),
@@ -56,15 +64,22 @@ mod tests {
             ("/system.slice/docker.service", None),
             ("", None),
         ] {
-            let expected = runtime.map(|runtime| Container { id: id.clone(), runtime: runtime.into() });
+            let expected =
+                runtime.map(|runtime| Container { id: id.clone(), runtime: runtime.into() });
             assert_eq!(container(&layout.replace("ID", &id)), expected, "{layout}");
         }
     }
 
     #[test]
     fn a_user_cannot_name_the_unit() {
-        assert_eq!(unit("/system.slice/system-getty.slice/getty@tty1.service"), Some("getty@tty1.service"));
-        assert_eq!(unit("/user.slice/user-1.slice/user@1.service/nginx.service"), Some("user@1.service"));
+        assert_eq!(
+            unit("/system.slice/system-getty.slice/getty@tty1.service"),
+            Some("getty@tty1.service")
+        );
+        assert_eq!(
+            unit("/user.slice/user-1.slice/user@1.service/nginx.service"),
+            Some("user@1.service")
+        );
         assert_eq!(unit("/plain/nginx.service"), None);
         assert_eq!(unit("/"), None);
     }

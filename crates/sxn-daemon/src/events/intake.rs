@@ -28,7 +28,11 @@ impl Ring {
     }
 
     /// Stores at most `limit` records, and gives whether more may wait.
-    pub fn drain(&mut self, limit: usize, mut store: impl FnMut(&[u8]) -> Result<()>) -> Result<bool> {
+    pub fn drain(
+        &mut self,
+        limit: usize,
+        mut store: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<bool> {
         for _ in 0..limit {
             let Some(record) = self.0.next() else { return Ok(false) };
             store(&record)?;
@@ -63,7 +67,9 @@ impl Tallies {
         let mut tallies = Vec::new();
         for entry in self.0.iter() {
             let (key, tally) = entry?;
-            tallies.extend(Some((cast(key), cast::<_, Tally>(tally))).filter(|(key, _)| finished(key)));
+            tallies.extend(
+                Some((cast(key), cast::<_, Tally>(tally))).filter(|(key, _)| finished(key)),
+            );
         }
         tallies.sort_by_key(|(_, tally)| tally.time);
         for (key, tally) in tallies {

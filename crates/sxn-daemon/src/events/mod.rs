@@ -66,7 +66,8 @@ fn own_event(topic: Topic, message: &str) -> Event {
 
 fn loss(count: u64, culprit: Option<User>, cause: &str) -> Event {
     let of = culprit.as_ref().map(|culprit| format!(" caused by {}", culprit.label()));
-    let message = format!("{count} hits{} have no event of their own: {cause}", of.unwrap_or_default());
+    let message =
+        format!("{count} hits{} have no event of their own: {cause}", of.unwrap_or_default());
     Event { count, culprit, ..own_event(Topic::LOSS, &message) }
 }
 
@@ -123,12 +124,16 @@ impl Recorder {
         let culprit = event.culprit.as_ref().map_or(NO_USER, |culprit| culprit.uid);
         let is_plant = event.rule == Rule::Plant.word();
         if !is_plant && event.path != event.target {
-            let plant = self.plants.iter().rfind(|(path, by, _)| *path == event.path && *by == culprit);
+            let plant =
+                self.plants.iter().rfind(|(path, by, _)| *path == event.path && *by == culprit);
             event.planted = plant.map(|(_, _, planted)| planted.clone());
         }
         event.message = message::describe(&event);
         self.add_hits(&mut event, &self.origin(sequence, Share::Delivered), accounts)?;
-        if is_plant && !event.prevented && let Some(process) = event.process {
+        if is_plant
+            && !event.prevented
+            && let Some(process) = event.process
+        {
             self.plants.drain(..self.plants.len().saturating_sub(PLANTS - 1));
             let planted = Planted { id: event.id, pid: process.pid, exe: process.exe };
             self.plants.push_back((event.path, culprit, planted));
@@ -137,23 +142,37 @@ impl Recorder {
     }
 
     /// Stores the repeats of a record, or a count of losses. `map` names where the tally was.
-    pub fn tally(&mut self, map: &str, key: TallyKey, tally: Tally, accounts: &mut Accounts) -> Result<()> {
+    pub fn tally(
+        &mut self,
+        map: &str,
+        key: TallyKey,
+        tally: Tally,
+        accounts: &mut Accounts,
+    ) -> Result<()> {
         let first = match key.lost {
             0 => self.history.by_origin(&self.origin(tally.sequence, Share::Delivered))?,
             _ => None,
         };
         let (event, share) = match first {
-            Some(first) => (Event { count: tally.count, repeats: Some(first.id.clone()), ..first }, Share::Folded),
-            None if key.lost == 0 => {
-                (loss(tally.count, None, "they repeat an event that has left the history"), Share::Lost)
-            }
+            Some(first) => (
+                Event { count: tally.count, repeats: Some(first.id.clone()), ..first },
+                Share::Folded,
+            ),
+            None if key.lost == 0 => (
+                loss(tally.count, None, "they repeat an event that has left the history"),
+                Share::Lost,
+            ),
             None => {
                 let uid = Some(key.subject as u32).filter(|uid| *uid != NO_USER);
                 let culprit = uid.map(|uid| User { uid, user: accounts.name(uid) });
-                (loss(tally.count, culprit, "they came faster than their budget allows"), Share::Lost)
+                (
+                    loss(tally.count, culprit, "they came faster than their budget allows"),
+                    Share::Lost,
+                )
             }
         };
-        let origin = self.origin(format!("{map}/{}/{}/{:x}", key.epoch, key.lost, key.subject), share);
+        let origin =
+            self.origin(format!("{map}/{}/{}/{:x}", key.epoch, key.lost, key.subject), share);
         self.add_hits(&mut Event { time: timestamp(tally.time), ..event }, &origin, accounts)
     }
 }

@@ -35,12 +35,14 @@ fn outcome(action: u32) -> &'static str {
 
 impl<'a> Record<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
-        let (header, mut rest) = bytes.split_at_checked(size_of::<Header>()).context("it is too short")?;
+        let (header, mut rest) =
+            bytes.split_at_checked(size_of::<Header>()).context("it is too short")?;
         let header: Header = bytemuck::pod_read_unaligned(header);
         ensure!(header.version == VERSION, "it has version {}", header.version);
         let mut texts = [&[][..]; PARTS];
         for (text, length) in texts.iter_mut().zip(header.lengths) {
-            (*text, rest) = rest.split_at_checked(length as usize).context("a text is cut short")?;
+            (*text, rest) =
+                rest.split_at_checked(length as usize).context("a text is cut short")?;
         }
         Ok(Self { header, texts })
     }
@@ -63,7 +65,11 @@ impl<'a> Record<'a> {
     }
 
     /// The event, without its id, host and message.
-    pub fn event(&self, config: &Config, mut name: impl FnMut(u32) -> Option<String>) -> Result<Event> {
+    pub fn event(
+        &self,
+        config: &Config,
+        mut name: impl FnMut(u32) -> Option<String>,
+    ) -> Result<Event> {
         let header = &self.header;
         let mut user = |uid| User { uid, user: name(uid) };
         let prevented = header.action > Action::Audit as u32;

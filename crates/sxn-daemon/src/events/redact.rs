@@ -41,8 +41,10 @@ mod tests {
 
     #[test]
     fn masks_within_and_across_arguments() {
-        let patterns = [r"--password \S+", "^--token=.*", "hunter."].map(|text| Regex::new(text).unwrap());
-        let arguments = ["db", "--password", "pä55", "--token=a b", "", "x=hunter2;y"].map(String::from);
+        let patterns =
+            [r"--password \S+", "^--token=.*", "hunter."].map(|text| Regex::new(text).unwrap());
+        let arguments =
+            ["db", "--password", "pä55", "--token=a b", "", "x=hunter2;y"].map(String::from);
         assert_eq!(redact(arguments.into(), &patterns), ["db", "***", "***", "***", "", "x=***;y"]);
     }
 }

@@ -19,7 +19,8 @@ use super::set::{Entry, PolicySet};
 use crate::{Options, files};
 
 /// What editors, package managers and signing leave beside a policy.
-const LEFTOVERS: [&str; 8] = ["~", ".sig", ".bak", ".swp", ".dpkg-old", ".dpkg-dist", ".rpmnew", ".rpmsave"];
+const LEFTOVERS: [&str; 8] =
+    ["~", ".sig", ".bak", ".swp", ".dpkg-old", ".dpkg-dist", ".rpmnew", ".rpmsave"];
 
 pub struct Disk {
     pub folder: PathBuf,
@@ -49,22 +50,32 @@ fn boot_id() -> Result<String> {
 
 fn read(folder: &Path, source: Source) -> Result<Reading> {
     let mut names = names_in(folder)?;
-    names.retain(|name| !name.starts_with(['.', '#']) && !LEFTOVERS.iter().any(|end| name.ends_with(end)));
+    names.retain(|name| {
+        !name.starts_with(['.', '#']) && !LEFTOVERS.iter().any(|end| name.ends_with(end))
+    });
     names.sort();
     let count = names.iter().filter_map(|file| name_of(file.as_ref())).count();
-    ensure!(count <= POLICIES, "{} holds {count} policies; the limit is {POLICIES}", folder.display());
+    ensure!(
+        count <= POLICIES,
+        "{} holds {count} policies; the limit is {POLICIES}",
+        folder.display()
+    );
     let mut reading = Reading::default();
     for path in names.iter().map(|file| folder.join(file)) {
         let shown = printable(path.as_os_str().as_encoded_bytes());
         let Some(name) = name_of(&path) else {
-            reading.warnings.push(format!("{shown} is ignored, since its name does not end in .toml"));
+            reading
+                .warnings
+                .push(format!("{shown} is ignored, since its name does not end in .toml"));
             continue;
         };
         if path.metadata().is_ok_and(|file| file.uid() != 0 || file.mode() & 0o002 != 0) {
             reading.warnings.push(format!("{shown} can be changed by someone other than root"));
         }
         let entry = match files::read_text(&path) {
-            _ if reading.policies.contains_key(&name) => Err(format!("{shown}: another file holds a policy of this name")),
+            _ if reading.policies.contains_key(&name) => {
+                Err(format!("{shown}: another file holds a policy of this name"))
+            }
             Ok(text) => Entry::new(&name, &shown, text.unwrap_or_default(), source),
             Err(error) => Err(error.render(&shown, "")),
         };
@@ -105,16 +116,27 @@ impl Disk {
 
     /// Keeps what the next daemon needs to carry on with `set`.
     pub fn remember(&self, set: &PolicySet) -> Result<()> {
-        let timed = set.timed.iter().map(|(name, (entry, until))| (name.clone(), (entry.text.clone(), *until)));
+        let timed = set
+            .timed
+            .iter()
+            .map(|(name, (entry, until))| (name.clone(), (entry.text.clone(), *until)));
         let modes = set.modes.iter().map(|(name, mode)| (name.clone(), mode.0));
-        let overrides = Overrides { version: 1, boot: boot_id()?, timed: timed.collect(), modes: modes.collect() };
+        let overrides = Overrides {
+            version: 1,
+            boot: boot_id()?,
+            timed: timed.collect(),
+            modes: modes.collect(),
+        };
         files::keep(&self.overrides, &serde_json::to_string(&overrides)?)?;
 
-        let wanted: BTreeMap<_, _> = set.files().map(|(name, entry)| (format!("{name}.toml"), entry)).collect();
+        let wanted: BTreeMap<_, _> =
+            set.files().map(|(name, entry)| (format!("{name}.toml"), entry)).collect();
         for file in names_in(&self.last_good)?.iter().filter(|file| !wanted.contains_key(*file)) {
             gone(fs::remove_file(self.last_good.join(file)))?;
         }
-        wanted.iter().try_for_each(|(file, entry)| files::keep(&self.last_good.join(file), &entry.text))
+        wanted
+            .iter()
+            .try_for_each(|(file, entry)| files::keep(&self.last_good.join(file), &entry.text))
     }
 
     /// A set with only the overrides that an earlier daemon of this boot had.
@@ -128,10 +150,12 @@ impl Disk {
         ensure!(overrides.version == 1, "a later sxn has written {}", self.overrides.display());
         if overrides.boot == boot_id()? {
             for (name, (text, until)) in overrides.timed {
-                let entry = Entry::new(&name, &name, text, Source::Timed).map_err(anyhow::Error::msg)?;
+                let entry =
+                    Entry::new(&name, &name, text, Source::Timed).map_err(anyhow::Error::msg)?;
                 set.timed.insert(name, (entry, until));
             }
-            set.modes.extend(overrides.modes.into_iter().map(|(name, mode)| (name, ModeOverride(mode))));
+            set.modes
+                .extend(overrides.modes.into_iter().map(|(name, mode)| (name, ModeOverride(mode))));
         }
         Ok(set)
     }

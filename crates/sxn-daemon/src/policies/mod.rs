@@ -46,11 +46,16 @@ impl Daemon {
     }
 
     /// Puts `next` in force and then runs `commit`. If either fails, the old set is back.
-    pub fn replace_policies(&mut self, mut next: PolicySet, commit: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn replace_policies(
+        &mut self,
+        mut next: PolicySet,
+        commit: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         next.complete();
         let table = self.compile(&next)?;
         let old = std::mem::replace(&mut self.policies, next);
-        let applied = self.kernel.tables.write_policies(table).and_then(|()| self.attach_as_needed());
+        let applied =
+            self.kernel.tables.write_policies(table).and_then(|()| self.attach_as_needed());
         if let Err(error) = applied.and_then(|()| commit()) {
             self.policies = old;
             self.kernel.tables.write_policies(self.compile(&self.policies)?)?;
@@ -63,7 +68,8 @@ impl Daemon {
 
     /// Keeps the last good versions and the overrides for the next daemon.
     pub fn remember(&mut self) {
-        let kept = self.disk.remember(&self.policies).and_then(|()| self.settings.remember(&self.options));
+        let kept =
+            self.disk.remember(&self.policies).and_then(|()| self.settings.remember(&self.options));
         self.note("last good", kept.err().map(|error| format!("{error:#}")));
     }
 
@@ -79,7 +85,8 @@ impl Daemon {
                         true => "its last good version is in force",
                         false => "it is not in force",
                     };
-                    let problem = format!("policy {} is invalid, so {fate}: {error}", printable(&name));
+                    let problem =
+                        format!("policy {} is invalid, so {fate}: {error}", printable(&name));
                     set.problems.insert(name.clone(), problem);
                 });
                 let entry = entry.ok().or(last_good.get(&name).cloned());
@@ -95,7 +102,9 @@ impl Daemon {
                 set = PolicySet::default();
                 set.complete();
             }
-            let problem = format!("the policy folder cannot be applied, so earlier policies are in force: {error:#}");
+            let problem = format!(
+                "the policy folder cannot be applied, so earlier policies are in force: {error:#}"
+            );
             set.problems = [(String::new(), problem)].into();
         }
         set
@@ -111,7 +120,11 @@ impl Daemon {
         Changes { changes, warnings }
     }
 
-    pub fn load_policies(&mut self, texts: Vec<PolicyText>, seconds: Option<u64>) -> Result<Changes> {
+    pub fn load_policies(
+        &mut self,
+        texts: Vec<PolicyText>,
+        seconds: Option<u64>,
+    ) -> Result<Changes> {
         if texts.len() > POLICIES {
             invalid(&[format!("these are {} policies; the limit is {POLICIES}", texts.len())])?;
         }
@@ -119,7 +132,9 @@ impl Daemon {
         let (mut entries, mut errors, mut names) = (Vec::new(), Vec::new(), BTreeSet::new());
         for PolicyText { name, text } in texts {
             match Entry::new(&name, &format!("{name}.toml"), text, source) {
-                Ok(_) if !names.insert(name.clone()) => errors.push(format!("two policies are named {name}")),
+                Ok(_) if !names.insert(name.clone()) => {
+                    errors.push(format!("two policies are named {name}"))
+                }
                 Ok(entry) => entries.push((name, entry)),
                 Err(error) => errors.push(error),
             }
@@ -134,7 +149,8 @@ impl Daemon {
                 next.timed.insert(name, (entry, clock::deadline(Some(seconds))));
                 continue;
             }
-            let file = self.disk.file_of(&name)?.unwrap_or(self.disk.folder.join(format!("{name}.toml")));
+            let file =
+                self.disk.file_of(&name)?.unwrap_or(self.disk.folder.join(format!("{name}.toml")));
             staged.push(Staged::write(&file, &entry.text)?);
             changes.push(format!("policy {name} loaded, and kept as {}", file.display()));
             next.timed.remove(&name);
@@ -148,13 +164,21 @@ impl Daemon {
     /// Applies `sxnd.toml` and the whole policy folder, or nothing.
     pub fn reload(&mut self, dry_run: bool) -> Result<Changes> {
         let settings = Settings::read(&self.options)?;
-        let reading = self.disk.read().map_err(|error| ErrorKind::InvalidPolicy.because(format!("{error:#}")))?;
-        invalid(&reading.policies.values().filter_map(|entry| entry.clone().err()).collect::<Vec<_>>())?;
-        let lasting = reading.policies.into_iter().filter_map(|(name, entry)| Some((name, entry.ok()?)));
-        let mut next = PolicySet { lasting: lasting.collect(), problems: [].into(), ..self.policies.clone() };
+        let reading = self
+            .disk
+            .read()
+            .map_err(|error| ErrorKind::InvalidPolicy.because(format!("{error:#}")))?;
+        invalid(
+            &reading.policies.values().filter_map(|entry| entry.clone().err()).collect::<Vec<_>>(),
+        )?;
+        let lasting =
+            reading.policies.into_iter().filter_map(|(name, entry)| Some((name, entry.ok()?)));
+        let mut next =
+            PolicySet { lasting: lasting.collect(), problems: [].into(), ..self.policies.clone() };
         next.complete();
         let mut changes = self.policies.changes_to(&next);
-        changes.extend((settings.text != self.settings.text).then(|| "sxnd.toml changed".to_owned()));
+        changes
+            .extend((settings.text != self.settings.text).then(|| "sxnd.toml changed".to_owned()));
         let mut warnings = reading.warnings.clone();
         warnings.extend(next.files().flat_map(|(name, entry)| self.warnings_about(name, entry)));
         if dry_run {
@@ -179,19 +203,29 @@ impl Daemon {
             _ => {}
         }
         self.replace_policies(next, || Ok(file.iter().try_for_each(std::fs::remove_file)?))?;
-        let back = if self.policies.get(name).is_some() { "; the built-in one is back" } else { "" };
+        let back =
+            if self.policies.get(name).is_some() { "; the built-in one is back" } else { "" };
         Ok(self.announce(vec![format!("policy {} removed{back}", printable(name))], Vec::new()))
     }
 
-    pub fn set_policy_mode(&mut self, name: &str, mode: Mode, seconds: Option<u64>) -> Result<Changes> {
+    pub fn set_policy_mode(
+        &mut self,
+        name: &str,
+        mode: Mode,
+        seconds: Option<u64>,
+    ) -> Result<Changes> {
         let own = self.policies.get(name).ok_or_else(|| unknown(name))?.policy.mode;
         let mut next = self.policies.clone();
         let change = if mode == own && seconds.is_none() {
             next.modes.remove(name);
             format!("policy {name} is in its own mode, {}", mode.word())
         } else {
-            next.modes.insert(name.to_owned(), ModeOverride::new(kernel_mode(mode), clock::deadline(seconds)));
-            let span = seconds.map_or("until reboot".to_owned(), |seconds| format!("for {}", duration(seconds)));
+            next.modes.insert(
+                name.to_owned(),
+                ModeOverride::new(kernel_mode(mode), clock::deadline(seconds)),
+            );
+            let span = seconds
+                .map_or("until reboot".to_owned(), |seconds| format!("for {}", duration(seconds)));
             format!("policy {name} is in {} mode {span}", mode.word())
         };
         self.replace_policies(next, || Ok(()))?;

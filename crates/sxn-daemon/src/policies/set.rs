@@ -49,7 +49,8 @@ impl PolicySet {
                 self.lasting.extend(entry.map(|entry| (name.to_owned(), entry)));
             }
         }
-        self.modes.retain(|name, _| self.lasting.contains_key(name) || self.timed.contains_key(name));
+        self.modes
+            .retain(|name, _| self.lasting.contains_key(name) || self.timed.contains_key(name));
     }
 
     pub fn get(&self, name: &str) -> Option<&Rc<Entry>> {
@@ -81,8 +82,10 @@ impl PolicySet {
     /// Drops the overrides that have ended, and says which.
     pub fn expire(&mut self, now: u64) -> Vec<String> {
         let policies = self.timed.extract_if(.., |_, (_, until)| *until <= now);
-        let mut ended: Vec<_> = policies.map(|(name, _)| format!("the timed policy {name} has ended")).collect();
-        let modes = self.modes.extract_if(.., |_, mode| mode.until().is_some_and(|until| until <= now));
+        let mut ended: Vec<_> =
+            policies.map(|(name, _)| format!("the timed policy {name} has ended")).collect();
+        let modes =
+            self.modes.extract_if(.., |_, mode| mode.until().is_some_and(|until| until <= now));
         ended.extend(modes.map(|(name, _)| format!("policy {name} is back in its own mode")));
         ended
     }
@@ -102,7 +105,9 @@ impl PolicySet {
                 name: name.clone(),
                 source: entry.source,
                 mode: self.overridden_mode(name).unwrap_or(entry.policy.mode),
-                races: races.map(|(rule, action)| (rule.word().into(), action.word().into())).collect(),
+                races: races
+                    .map(|(rule, action)| (rule.word().into(), action.word().into()))
+                    .collect(),
                 scoped: entry.policy.scope.is_some(),
                 exceptions: entry.policy.exceptions.len() as u64,
                 until: self.timed.get(name).map(|(_, until)| timestamp(*until)),
@@ -112,18 +117,27 @@ impl PolicySet {
     }
 
     pub fn overrides(&self) -> Vec<Override> {
-        let timed = self.timed.iter().map(|(name, (_, until))| (format!("timed policy {name}"), Some(*until)));
+        let timed = self
+            .timed
+            .iter()
+            .map(|(name, (_, until))| (format!("timed policy {name}"), Some(*until)));
         let modes = self.modes.iter().filter_map(|(name, mode)| {
-            Some((format!("policy {name} in {} mode", self.overridden_mode(name)?.word()), mode.until()))
+            Some((
+                format!("policy {name} in {} mode", self.overridden_mode(name)?.word()),
+                mode.until(),
+            ))
         });
         let all = timed.chain(modes);
-        all.map(|(description, until)| Override { description, until: until.map(timestamp) }).collect()
+        all.map(|(description, until)| Override { description, until: until.map(timestamp) })
+            .collect()
     }
 
     /// What becomes of the lasting policies on the way to `next`, in sentences.
     pub fn changes_to(&self, next: &Self) -> Vec<String> {
-        let (old, new): (BTreeMap<_, _>, BTreeMap<_, _>) = (self.files().collect(), next.files().collect());
-        let removed = old.keys().filter(|name| !new.contains_key(*name)).map(|name| (name, "removed"));
+        let (old, new): (BTreeMap<_, _>, BTreeMap<_, _>) =
+            (self.files().collect(), next.files().collect());
+        let removed =
+            old.keys().filter(|name| !new.contains_key(*name)).map(|name| (name, "removed"));
         let others = new.iter().filter_map(|(name, entry)| match old.get(name) {
             None => Some((name, "added")),
             Some(before) => (before.text != entry.text).then_some((name, "changed")),

@@ -17,7 +17,9 @@ pub fn write(events: &[Event]) -> (usize, Result<()>) {
     }
     let mut written = 0;
     let result = UnixDatagram::unbound().and_then(|socket| {
-        events.iter().try_for_each(|event| socket.send_to(entry(event).as_bytes(), SOCKET).map(|_| written += 1))
+        events.iter().try_for_each(|event| {
+            socket.send_to(entry(event).as_bytes(), SOCKET).map(|_| written += 1)
+        })
     });
     (written, result.with_context(|| format!("cannot send to {SOCKET}")))
 }
@@ -54,7 +56,10 @@ fn entry(event: &Event) -> String {
         field("SXN_EUID", Some(&process.euid));
         field("SXN_EXE", Some(&process.exe));
         field("SXN_UNIT", optional(&process.unit));
-        field("SXN_CONTAINER", optional(&process.container.as_ref().map(|container| &container.id)));
+        field(
+            "SXN_CONTAINER",
+            optional(&process.container.as_ref().map(|container| &container.id)),
+        );
         field("SXN_ARGV", optional(&process.argv.as_ref().map(|argv| argv.join(" "))));
     }
     if let Some(culprit) = &event.culprit {

@@ -19,7 +19,8 @@ const REQUEST_BYTES: u64 = 8 << 10;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn start(address: SocketAddr, daemon: Shared) -> Result<JoinHandle<()>> {
-    let listener = std::net::TcpListener::bind(address).with_context(|| format!("cannot serve metrics at {address}"))?;
+    let listener = std::net::TcpListener::bind(address)
+        .with_context(|| format!("cannot serve metrics at {address}"))?;
     listener.set_nonblocking(true)?;
     let (listener, places) = (TcpListener::from_std(listener)?, Arc::new(Semaphore::new(CLIENTS)));
     Ok(spawn_local(async move {
@@ -46,7 +47,8 @@ async fn answer(mut stream: TcpStream, daemon: Shared) -> Result<()> {
         _ => ("404 Not Found", "sxnd serves GET /metrics\n".to_owned()),
     };
     let kind = "text/plain; version=0.0.4; charset=utf-8";
-    let headers = format!("Content-Type: {kind}\r\nContent-Length: {}\r\nConnection: close", body.len());
+    let headers =
+        format!("Content-Type: {kind}\r\nContent-Length: {}\r\nConnection: close", body.len());
     Ok(stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").as_bytes()).await?)
 }
 
@@ -64,19 +66,30 @@ fn render(daemon: &mut Daemon) -> Result<String> {
         (format!("{{kind=\"{kind}\",rule=\"{rule}\",action=\"{action}\"}}"), *count)
     });
     family("events_total", "Events since sxnd started, repeats included.", events.collect());
-    let (hits, fates): (Vec<_>, Vec<_>) = status.events.iter().partition(|(name, _)| *name == "hits");
+    let (hits, fates): (Vec<_>, Vec<_>) =
+        status.events.iter().partition(|(name, _)| *name == "hits");
     let hits = hits.iter().map(|(_, count)| **count).sum();
     family("hits_total", "Operations that the kernel audited or refused.", one(hits));
     let fates = fates.iter().map(|(fate, count)| (label("fate", fate), **count));
     family("accounted_hits_total", "Hits by what became of them.", fates.collect());
     let causes = status.blind_spots.iter().map(|(cause, count)| (label("cause", cause), *count));
     family("blind_spots_total", "Moments at which a hook could not tell.", causes.collect());
-    let proven = status.protections.iter().map(|one| (label("protection", &one.name), one.proven.into()));
-    family("protection_proven", "Whether the kernel has just refused a test attack.", proven.collect());
-    let modes = ["enforce", "audit", "off"].map(|mode| (label("mode", mode), (mode == status.mode).into()));
+    let proven =
+        status.protections.iter().map(|one| (label("protection", &one.name), one.proven.into()));
+    family(
+        "protection_proven",
+        "Whether the kernel has just refused a test attack.",
+        proven.collect(),
+    );
+    let modes =
+        ["enforce", "audit", "off"].map(|mode| (label("mode", mode), (mode == status.mode).into()));
     family("mode", "The global mode in force.", modes.into());
     family("policies", "Policies in force.", one(status.policies.len() as u64));
     family("overrides", "Overrides in force.", one(status.overrides.len() as u64));
-    family("problems", "Things that a policy asks for and does not get.", one(status.problems.len() as u64));
+    family(
+        "problems",
+        "Things that a policy asks for and does not get.",
+        one(status.problems.len() as u64),
+    );
     Ok(text)
 }

@@ -58,7 +58,8 @@ impl Sink {
             events.iter_mut().for_each(Event::hide_arguments);
         }
         let (written, result) = self.write(events, daemon).await;
-        let reached = if result.is_ok() { Some(page.reached) } else { numbers[..written].last().copied() };
+        let reached =
+            if result.is_ok() { Some(page.reached) } else { numbers[..written].last().copied() };
         if let Some(reached) = reached {
             if let missed @ 1.. = reached - *position - written as i64 {
                 warn!("{missed} events left the history before the {} took them", self.name());
@@ -78,7 +79,8 @@ impl Sink {
                 _ = stopping.wait_for(|stopping| *stopping) => return,
             }
             let failure = self.advance(&mut position, &daemon).await.err();
-            let failure = failure.map(|error| format!("events wait for the {}: {error:#}", self.name()));
+            let failure =
+                failure.map(|error| format!("events wait for the {}: {error:#}", self.name()));
             let failed = failure.is_some();
             daemon.borrow_mut().note(self.name(), failure);
             if failed {
@@ -96,7 +98,8 @@ pub struct Sinks {
 
 impl Sinks {
     pub fn start(daemon: &Shared) -> Result<Self> {
-        let mut sinks = Self { followers: Vec::new(), stopping: watch::Sender::new(false), metrics: None };
+        let mut sinks =
+            Self { followers: Vec::new(), stopping: watch::Sender::new(false), metrics: None };
         for sink in [Sink::Journal, Sink::File] {
             let state = daemon.borrow();
             let history = &state.recorder.history;
@@ -107,7 +110,11 @@ impl Sinks {
             {
                 position = position.max(written.min(history.newest()));
             }
-            sinks.followers.push(spawn_local(sink.follow(position, daemon.clone(), sinks.stopping.subscribe())));
+            sinks.followers.push(spawn_local(sink.follow(
+                position,
+                daemon.clone(),
+                sinks.stopping.subscribe(),
+            )));
         }
         sinks.follow_settings(daemon);
         Ok(sinks)
@@ -120,9 +127,12 @@ impl Sinks {
             server.abort();
         }
         if self.metrics.is_none() {
-            let started = wanted.map(|address| anyhow::Ok((address, metrics::start(address, daemon.clone())?)));
+            let started = wanted
+                .map(|address| anyhow::Ok((address, metrics::start(address, daemon.clone())?)));
             let started = started.transpose();
-            daemon.borrow_mut().note("metrics", started.as_ref().err().map(|error| format!("{error:#}")));
+            daemon
+                .borrow_mut()
+                .note("metrics", started.as_ref().err().map(|error| format!("{error:#}")));
             self.metrics = started.ok().flatten();
         }
     }

@@ -84,7 +84,15 @@ impl History {
 
     fn over(database: Connection, path: &Path, keep: u64) -> Result<Self> {
         let path = path.to_owned();
-        let mut history = Self { database, path, prefix: String::new(), newest: 0, keep, trouble: None, in_memory: false };
+        let mut history = Self {
+            database,
+            path,
+            prefix: String::new(),
+            newest: 0,
+            keep,
+            trouble: None,
+            in_memory: false,
+        };
         history.prefix = format!("{:04x}", history.number("prefix")?);
         history.newest = history.number("newest")?;
         Ok(history)
@@ -128,12 +136,20 @@ impl History {
 
     /// Gives the event its id and stores it, at the expense of `account`. Gives false when its
     /// origin is stored already.
-    pub fn add(&mut self, event: &mut Event, origin: Option<&Origin>, account: u32) -> Result<bool> {
+    pub fn add(
+        &mut self,
+        event: &mut Event,
+        origin: Option<&Origin>,
+        account: u32,
+    ) -> Result<bool> {
         self.insert(event, origin, account).or_else(|error| {
             let memory = Self::in_memory(&self.path, self.keep, &error)?;
             let disk = std::mem::replace(self, memory);
             self.newest = disk.newest;
-            for name in origin.iter().flat_map(|origin| Share::ALL.map(|share| Origin::total(origin.stream, share))) {
+            for name in origin
+                .iter()
+                .flat_map(|origin| Share::ALL.map(|share| Origin::total(origin.stream, share)))
+            {
                 self.set_number(&name, disk.number(&name).unwrap_or(0))?;
             }
             self.insert(event, origin, account)
@@ -146,7 +162,14 @@ impl History {
         let body = serde_json::to_string(event)?;
         // A setuid program's events are not its invoker's to see.
         let owner = event.process.as_ref().filter(|process| process.uid == process.euid);
-        let row = params![number, origin.map(Origin::key), account, owner.map(|process| process.uid), body.len() as i64, body];
+        let row = params![
+            number,
+            origin.map(Origin::key),
+            account,
+            owner.map(|process| process.uid),
+            body.len() as i64,
+            body
+        ];
         let transaction = self.database.unchecked_transaction()?;
         let insert = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (origin) DO NOTHING";
         if self.database.prepare_cached(insert)?.execute(row)? == 0 {
@@ -166,7 +189,8 @@ impl History {
     }
 
     fn used_bytes(&self) -> Result<u64> {
-        let pragma = |name| self.database.pragma_query_value(None, name, |row| row.get::<_, i64>(0));
+        let pragma =
+            |name| self.database.pragma_query_value(None, name, |row| row.get::<_, i64>(0));
         Ok(((pragma("page_count")? - pragma("freelist_count")?) * pragma("page_size")?) as u64)
     }
 
@@ -179,7 +203,9 @@ impl History {
                 (SELECT number FROM events WHERE account = ? ORDER BY number LIMIT ?)";
         let keep = if self.in_memory { self.keep.min(IN_MEMORY_BYTES) } else { self.keep };
         while self.used_bytes()? > keep {
-            let heaviest = self.database.query_row(HEAVIEST, [], |row| Ok((row.get::<_, u32>(0)?, row.get::<_, i64>(1)?)));
+            let heaviest = self
+                .database
+                .query_row(HEAVIEST, [], |row| Ok((row.get::<_, u32>(0)?, row.get::<_, i64>(1)?)));
             let Some((account, events)) = heaviest.optional()? else { break };
             self.database.execute(OLDEST, params![account, events / 32 + 1])?;
             self.database.pragma_query(None, "incremental_vacuum", |_| Ok(()))?;
@@ -196,13 +222,15 @@ impl History {
     /// The next events after the number `position`. With an `owner`, only those of that user's
     /// processes, so a page may be empty before the end.
     pub fn after(&self, position: i64, owner: Option<u32>) -> Result<Page> {
-        let query = "SELECT number, owner, body FROM events WHERE number > ? ORDER BY number LIMIT ?";
+        let query =
+            "SELECT number, owner, body FROM events WHERE number > ? ORDER BY number LIMIT ?";
         self.page(query, position, owner, self.newest)
     }
 
     /// Like [`Self::after`], but backwards from before `position`.
     pub fn before(&self, position: i64, owner: Option<u32>) -> Result<Page> {
-        let query = "SELECT number, owner, body FROM events WHERE number < ? ORDER BY number DESC LIMIT ?";
+        let query =
+            "SELECT number, owner, body FROM events WHERE number < ? ORDER BY number DESC LIMIT ?";
         self.page(query, position, owner, 0)
     }
 
@@ -210,7 +238,9 @@ impl History {
         let mut query = self.database.prepare_cached(query)?;
         let mut rows = query.query([position, PAGE_ROWS])?;
         let (mut page, mut bytes) = (Page { events: Vec::new(), reached: end }, 0);
-        while bytes < PAGE_BYTES && let Some(row) = rows.next()? {
+        while bytes < PAGE_BYTES
+            && let Some(row) = rows.next()?
+        {
             page.reached = row.get(0)?;
             if owner.is_none() || owner == row.get(1)? {
                 let body = row.get_ref(2)?.as_str()?;

@@ -84,7 +84,8 @@ pub fn all_valid(files: &[PathBuf], name: Option<String>) -> Result<Vec<PolicyTe
 pub fn run(files: &[PathBuf], name: Option<String>, context: &Context) -> Result<Exit> {
     let all = check(files, name)?;
     for checked in &all {
-        let found = checked.policy.as_ref().map(|policy| warnings(policy, &ThisMachine, Timestamp::now()));
+        let found =
+            checked.policy.as_ref().map(|policy| warnings(policy, &ThisMachine, Timestamp::now()));
         let warnings = found.unwrap_or_default();
         if context.json {
             let error = checked.policy.as_ref().err().map(|error| {
@@ -93,11 +94,15 @@ pub fn run(files: &[PathBuf], name: Option<String>, context: &Context) -> Result
                 json!({ "message": printable(&error.message), "line": line, "column": column, "help": help })
             });
             let (file, name) = (&checked.file, printable(&checked.name));
-            output::json(&json!({ "file": file, "name": name, "valid": error.is_none(), "error": error, "warnings": warnings }))?;
+            output::json(
+                &json!({ "file": file, "name": name, "valid": error.is_none(), "error": error, "warnings": warnings }),
+            )?;
         } else if let Some(error) = checked.error() {
             output::complain(BAD, "error", &error);
         } else {
-            warnings.iter().for_each(|warning| output::warn(&format!("{}: {warning}", checked.file)));
+            warnings
+                .iter()
+                .for_each(|warning| output::warn(&format!("{}: {warning}", checked.file)));
             say!("{}: {GOOD}valid{GOOD:#}, as policy {}", checked.file, checked.name);
         }
     }

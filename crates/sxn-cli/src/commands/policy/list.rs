@@ -10,7 +10,8 @@ fn contents(policy: &PolicyInfo) -> String {
     let mut parts = Vec::new();
     for action in [Action::Kill, Action::Deny, Action::Audit].map(Action::word) {
         let rules = Rule::ALL.iter().map(|rule| rule.word());
-        let rules: Vec<_> = rules.filter(|rule| policy.races.get(*rule).is_some_and(|set| set == action)).collect();
+        let rules: Vec<_> =
+            rules.filter(|rule| policy.races.get(*rule).is_some_and(|set| set == action)).collect();
         parts.extend((!rules.is_empty()).then(|| format!("{action} {}", rules.join(", "))));
     }
     parts.extend((policy.exceptions != 0).then(|| output::counted(policy.exceptions, "exception")));

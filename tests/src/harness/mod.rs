@@ -1,0 +1,61 @@
+//! What the tests are written with.
+
+pub mod guest;
+pub mod stage;
+pub mod sxnd;
+#[allow(unsafe_code)]
+pub mod sys;
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use libtest_mimic::Trial;
+
+/// What every test file wants.
+pub mod prelude {
+    pub use std::fs::{self, File};
+    pub use std::io;
+
+    pub use libtest_mimic::Trial;
+
+    pub use super::eventually;
+    pub use super::guest::{ADMIN, MALLORY, PEER, ROOT, SERVICE};
+    pub use super::stage::*;
+    pub use super::sxnd::{self, Events, sxnctl};
+}
+
+/// Makes trials of functions. Each starts on a new stage, with sxnd running its defaults.
+macro_rules! trials {
+    ($($test:ident),* $(,)?) => {
+        vec![$($crate::harness::trial(module_path!(), stringify!($test), || {
+            $crate::harness::sxnd::reset();
+            $crate::harness::stage::enter($crate::harness::guest::EXT4);
+            $test();
+        })),*]
+    };
+}
+
+pub fn trial_name(module: &str, function: &str) -> String {
+    format!("{}::{function}", module.trim_start_matches("suite::"))
+}
+
+/// A test also fails when it makes the kernel warn. A name that starts with `slow_` needs `--full`.
+pub fn trial(module: &str, function: &str, test: impl FnOnce() + Send + 'static) -> Trial {
+    let trial = Trial::test(trial_name(module, function), || {
+        let taint = guest::kernel_taint();
+        test();
+        assert_eq!(guest::kernel_taint(), taint, "the kernel has warned; see its console");
+        Ok(())
+    });
+    trial.with_ignored_flag(function.starts_with("slow_"))
+}
+
+/// Waits for something that must happen. The deadline only turns a hang into a failure.
+#[track_caller]
+pub fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(180);
+    while !happened() {
+        assert!(Instant::now() < deadline, "this never happened: {what}");
+        sleep(Duration::from_millis(100));
+    }
+}

@@ -1,0 +1,120 @@
+//! The system calls that the standard library and nix do not offer safely.
+
+use std::arch::asm;
+use std::ffi::{CStr, CString};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::Command;
+
+use io_uring::{IoUring, squeue};
+use nix::errno::Errno;
+use nix::libc;
+use nix::unistd::{ForkResult, Pid};
+
+/// The exit code of a child that panicked.
+pub const PANICKED: i32 = 101;
+
+/// Runs `child` in a new process, which exits with its result.
+pub fn fork(child: impl FnOnce() -> i32) -> Pid {
+    // SAFETY: the suite has one thread, so the child may do anything.
+    match unsafe { nix::unistd::fork() }.unwrap() {
+        ForkResult::Parent { child } => child,
+        // SAFETY: takes only a number.
+        ForkResult::Child => unsafe {
+            libc::_exit(catch_unwind(AssertUnwindSafe(child)).unwrap_or(PANICKED))
+        },
+    }
+}
+
+pub fn before_exec(
+    command: &mut Command,
+    step: impl Fn() -> io::Result<()> + Send + Sync + 'static,
+) {
+    // SAFETY: the suite has one thread, so the child may do anything.
+    unsafe { command.pre_exec(step) };
+}
+
+/// A call through the 32-bit entry, whose first argument is a path.
+pub fn call_32(number: u32, path: &str, second: u32, third: u32) -> io::Result<i32> {
+    let (access, flags) = (
+        libc::PROT_READ | libc::PROT_WRITE,
+        libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_32BIT,
+    );
+    assert!(path.len() < 4096);
+    // SAFETY: the path fits the new page of zeros.
+    let page = unsafe {
+        let page = libc::mmap(std::ptr::null_mut(), 4096, access, flags, -1, 0);
+        assert_ne!(page, libc::MAP_FAILED);
+        std::ptr::copy(path.as_ptr(), page.cast(), path.len());
+        page
+    };
+    call_32_with(number, page as u32, second, third)
+}
+
+/// A call through the 32-bit entry that writes none of the caller's memory.
+pub fn call_32_with(number: u32, first: u32, second: u32, third: u32) -> io::Result<i32> {
+    let mut result = number as i32;
+    // SAFETY: only the listed registers change. rbx is reserved, so it is swapped in and back.
+    unsafe {
+        asm!("xchg {0}, rbx", "int 0x80", "xchg {0}, rbx", inout(reg) u64::from(first) => _, inout("eax") result,
+             in("ecx") second, in("edx") third, out("r8") _, out("r9") _, out("r10") _, out("r11") _);
+    }
+    if result < 0 { Err(io::Error::from_raw_os_error(-result)) } else { Ok(result) }
+}
+
+/// Runs one io_uring request, which may point only at static data. With `in_worker`, one of the
+/// kernel's threads does the work.
+pub fn uring(request: squeue::Entry, in_worker: bool) -> io::Result<i32> {
+    let mut ring = IoUring::new(2).expect("the kernel has io_uring");
+    let request = if in_worker { request.flags(squeue::Flags::ASYNC) } else { request };
+    // SAFETY: static data outlasts the request.
+    unsafe { ring.submission().push(&request) }.unwrap();
+    ring.submit_and_wait(1)?;
+    let result = ring.completion().next().unwrap().result();
+    if result < 0 { Err(io::Error::from_raw_os_error(-result)) } else { Ok(result) }
+}
+
+pub fn write_to(descriptor: i32, text: &str) -> io::Result<()> {
+    // SAFETY: the caller has just been given the descriptor, and it stays open.
+    let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    Ok(nix::unistd::write(descriptor, text.as_bytes()).map(drop)?)
+}
+
+/// Mounts `source` at `target` with the new mount calls, with the ids of a user namespace if given.
+pub fn bind_mount(source: &CStr, target: &str, ids: Option<BorrowedFd>) -> io::Result<()> {
+    const FOLLOW_TARGET: u32 = libc::MOVE_MOUNT_F_EMPTY_PATH | libc::MOVE_MOUNT_T_SYMLINKS;
+    let (target, here) = (CString::new(target)?, libc::AT_FDCWD);
+    // SAFETY: each pointer is a string or a structure that outlives its call, and the descriptor is new.
+    unsafe {
+        let tree = Errno::result(libc::syscall(
+            libc::SYS_open_tree,
+            here,
+            source.as_ptr(),
+            libc::OPEN_TREE_CLONE,
+        ))?;
+        let tree = OwnedFd::from_raw_fd(tree as i32);
+        if let Some(ids) = ids {
+            let change = [libc::MOUNT_ATTR_IDMAP, 0, 0, ids.as_raw_fd() as u64];
+            let (call, flags) = (libc::SYS_mount_setattr, libc::AT_EMPTY_PATH);
+            Errno::result(libc::syscall(
+                call,
+                tree.as_raw_fd(),
+                c"".as_ptr(),
+                flags,
+                &change,
+                size_of_val(&change),
+            ))?;
+        }
+        Errno::result(libc::syscall(
+            libc::SYS_move_mount,
+            tree.as_raw_fd(),
+            c"".as_ptr(),
+            here,
+            target.as_ptr(),
+            FOLLOW_TARGET,
+        ))?;
+    }
+    Ok(())
+}

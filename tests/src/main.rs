@@ -1,0 +1,37 @@
+//! `suite NAME [libtest options]`: drives the real programs on a real kernel. `cargo xtask vm-test`
+//! runs it in guests; anywhere else it only lists its tests.
+
+#[macro_use]
+mod harness;
+
+mod daemon;
+mod demo;
+mod races;
+
+use std::process::ExitCode;
+
+use libtest_mimic::Arguments;
+
+fn main() -> ExitCode {
+    let suite = std::env::args().nth(1).unwrap_or_default();
+    if suite == "demo" {
+        harness::guest::prepare();
+        demo::run();
+        return ExitCode::SUCCESS;
+    }
+    let mut arguments = Arguments::from_iter(std::env::args().skip(1));
+    // Tests fork, change directory and share one daemon.
+    arguments.test_threads = Some(1);
+    let trials = match suite.as_str() {
+        "main" => [races::trials(), daemon::trials()].into_iter().flatten().collect(),
+        "no-lsm" => daemon::start::without_lsm(),
+        _ => panic!("the suites are main, no-lsm and demo"),
+    };
+    if !arguments.list {
+        harness::guest::prepare();
+        races::play_unprotected(|name| {
+            trials.iter().any(|trial| trial.name() == name && !arguments.is_filtered_out(trial))
+        });
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

@@ -1,0 +1,156 @@
+//! The race rules. Each attack is played without sxn, where it must do its harm, then under the
+//! default policy, and then in audit mode, on tmpfs and on ext4.
+
+/// Lists attacks: functions that give whether the harm was done.
+macro_rules! attacks {
+    ($($rule:literal by $culprit:ident: [$($attack:ident),+ $(,)?])+) => {
+        pub const ATTACKS: &[super::Attack] = &[$($(super::Attack {
+            module: module_path!(),
+            function: stringify!($attack),
+            rule: $rule,
+            culprit: $culprit,
+            play: $attack,
+        },)+)+];
+    };
+}
+
+/// Makes trials of honest jobs: functions that fail when their work does.
+macro_rules! jobs {
+    ($($job:ident),+ $(,)?) => {
+        vec![$($crate::harness::trial(module_path!(), stringify!($job), || super::spare($job))),+]
+    };
+}
+
+mod honest;
+mod namespaces;
+mod operations;
+mod routes;
+mod swap;
+mod symlink;
+mod tempfile;
+mod verdicts;
+
+use std::collections::BTreeSet;
+use std::panic::catch_unwind;
+use std::sync::Mutex;
+
+use sxn_api::event::Event;
+use sxn_api::methods::Mode;
+
+use crate::harness::guest::{EXT4, TMPFS};
+use crate::harness::prelude::*;
+use crate::harness::{trial, trial_name};
+
+const FILESYSTEMS: [&str; 2] = [TMPFS, EXT4];
+
+pub struct Attack {
+    module: &'static str,
+    function: &'static str,
+    rule: &'static str,
+    culprit: u32,
+    play: fn() -> bool,
+}
+
+/// The attacks that did their harm on both filesystems before sxn was loaded.
+static HARMFUL: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+fn attacks() -> impl Iterator<Item = &'static Attack> {
+    [
+        tempfile::ATTACKS,
+        symlink::ATTACKS,
+        operations::ATTACKS,
+        swap::ATTACKS,
+        routes::ATTACKS,
+        namespaces::ATTACKS,
+    ]
+    .into_iter()
+    .flatten()
+}
+
+pub fn trials() -> Vec<Trial> {
+    let stopped = attacks().map(|attack| trial(attack.module, attack.function, || attack.stop()));
+    stopped.chain(honest::trials()).chain(namespaces::trials()).chain(verdicts::trials()).collect()
+}
+
+/// Runs before any daemon has.
+pub fn play_unprotected(selected: impl Fn(&str) -> bool) {
+    assert!(!exists("/sys/fs/bpf/sxn"));
+    for attack in attacks().filter(|attack| selected(&attack.name())) {
+        let harms = |base: &&str| {
+            enter(base);
+            catch_unwind(attack.play).unwrap_or(false)
+        };
+        if FILESYSTEMS.iter().all(harms) {
+            HARMFUL.lock().unwrap().insert(attack.name());
+        }
+    }
+}
+
+/// What must be the same in both modes. A name may be random, so its directory stands for it.
+fn gist(event: &Event) -> [String; 4] {
+    let relative =
+        |path: &Option<String>| path.as_ref().unwrap().rsplit(&full("")).next().unwrap().to_owned();
+    let short = |path: String| {
+        path.rsplit_once('/')
+            .map_or(path.clone(), |(folder, _)| folder.rsplit('/').take(1).collect())
+    };
+    [
+        event.rule.clone(),
+        event.operation.clone().unwrap(),
+        short(relative(&event.path)),
+        short(relative(&event.target)),
+    ]
+}
+
+impl Attack {
+    fn name(&self) -> String {
+        trial_name(self.module, self.function)
+    }
+
+    fn play_on(&self, base: &str) -> (bool, Vec<Event>) {
+        enter(base);
+        let events = Events::from_now();
+        ((self.play)(), events.races())
+    }
+
+    fn stop(&self) {
+        assert!(HARMFUL.lock().unwrap().contains(&self.name()), "it does no harm even without sxn");
+        sxnd::reset();
+        let refusals = FILESYSTEMS.map(|base| {
+            let (harmed, events) = self.play_on(base);
+            assert!(!harmed, "harm on {base}: {events:#?}");
+            let refusal =
+                events.iter().find(|event| event.prevented).expect("a refusal is reported");
+            assert_eq!(
+                (refusal.rule.as_str(), refusal.action.as_str()),
+                (self.rule, "denied"),
+                "{refusal:#?}"
+            );
+            assert_eq!(refusal.culprit.as_ref().unwrap().uid, self.culprit, "{refusal:#?}");
+            gist(refusal)
+        });
+        sxnd::set_mode(Mode::Audit);
+        for (base, refusal) in FILESYSTEMS.into_iter().zip(refusals) {
+            let (harmed, events) = self.play_on(base);
+            assert!(
+                harmed && events.iter().all(|event| !event.prevented),
+                "audit mode refused: {events:#?}"
+            );
+            let audit = events.iter().find(|event| event.would.as_deref() == Some("denied"));
+            assert_eq!(audit.map(gist), Some(refusal), "{events:#?}");
+        }
+    }
+}
+
+/// Honest work succeeds, and nothing in it is or would be refused.
+fn spare(job: fn()) {
+    sxnd::reset();
+    for base in FILESYSTEMS {
+        enter(base);
+        let events = Events::from_now();
+        let worked = catch_unwind(job).is_ok();
+        let mut refusals = events.races();
+        refusals.retain(|event| event.would.as_deref() != Some("allowed"));
+        assert!(worked && refusals.is_empty(), "on {base}: {refusals:#?}");
+    }
+}

@@ -1,0 +1,44 @@
+//! Builds and lints the workspace.
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+/// Everything that builds for the host.
+pub const HOST: [&str; 3] = ["--workspace", "--exclude", "sxn-ebpf"];
+
+pub fn target(sh: &Shell) -> PathBuf {
+    sh.current_dir().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+pub fn lint(sh: &Shell) -> Result<()> {
+    let (host, folder) = (HOST, target(sh).join("ebpf/clippy"));
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    cmd!(sh, "cargo clippy --locked {host...} --all-targets -- -D warnings").run()?;
+    cmd!(sh, "cargo clippy -p sxn-ebpf --target bpfel-unknown-none -Zbuild-std=core")
+        .arg("--target-dir")
+        .arg(folder)
+        .args(["--", "-D", "warnings"])
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("RUSTFLAGS", "--cfg=bpf_target_arch=\"x86_64\"")
+        .run()?;
+    Ok(())
+}
+
+/// Builds what runs in guests, and gives the folder that holds it.
+pub fn for_guests(sh: &Shell) -> Result<PathBuf> {
+    let (release, folder) = (target(sh).join("release"), target(sh).join("guest/bin"));
+    let build =
+        || cmd!(sh, "cargo build --release --locked").args(HOST).args(["--exclude", "xtask"]);
+    sh.remove_path(&folder)?;
+    sh.create_dir(&folder)?;
+    build().arg("--features=sxn-daemon/other-layout").run()?;
+    sh.copy_file(release.join("sxnd"), folder.join("sxnd-other-layout"))?;
+    build().run()?;
+    for program in ["sxnd", "sxnctl", "suite"] {
+        sh.copy_file(release.join(program), &folder)?;
+    }
+    Ok(folder)
+}

@@ -1,0 +1,91 @@
+//! Runs one command in a throw-away guest under virtme-ng.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::kernel::Kernel;
+use crate::{build, setup};
+
+const CONSOLE_LINES: usize = 60;
+
+pub struct Guest {
+    /// Starts each line of its output, and names its files.
+    pub label: String,
+    command: Command,
+    folder: PathBuf,
+}
+
+/// `/dev/kvm` can exist on a CPU that cannot run guests, and such a guest hangs.
+pub fn kvm_works() -> bool {
+    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+        && File::options().read(true).write(true).open("/dev/kvm").is_ok()
+}
+
+pub fn quote(text: impl AsRef<Path>) -> String {
+    format!("'{}'", text.as_ref().to_string_lossy().replace('\'', r"'\''"))
+}
+
+impl Guest {
+    /// The guest sees the host's files read-only, has an empty ext4 disk, and has no network.
+    pub fn new(sh: &Shell, kernel: &Kernel, label: String, minutes: u32) -> Result<Self> {
+        let folder = build::target(sh).join("guest").join(label.replace(' ', "-"));
+        sh.remove_path(&folder)?;
+        sh.create_dir(&folder)?;
+        let disk = folder.join("disk.img");
+        cmd!(sh, "/sbin/mkfs.ext4 -q {disk} 1G").quiet().ignore_stdout().run()?;
+        let path = env::var_os("PATH").unwrap_or_default();
+        let path = [setup::virtme(sh)?].into_iter().chain(env::split_paths(&path));
+        let mut command = Command::new("timeout");
+        command.env("PATH", env::join_paths(path.chain(["/usr/sbin".into()]))?).current_dir("/");
+        command.args([&format!("{minutes}m"), "vng", "--verbose", "--memory", "2G", "--run"]);
+        command.arg(kernel.image(sh)?).arg("--disk").arg(disk);
+        Ok(Self { label, command, folder })
+    }
+
+    pub fn with_kernel_argument(mut self, argument: &str) -> Self {
+        self.command.args(["--append", argument]);
+        self
+    }
+
+    /// Runs a shell script as root, and gives each line that it prints to `line`.
+    pub fn run(mut self, script: &str, mut line: impl FnMut(&str)) -> Result<()> {
+        self.command.args(["--cpus", "2"]).args((!kvm_works()).then_some("--disable-kvm"));
+        self.command.arg("--exec").arg(format!("exec 2>&1; {script}"));
+        // QEMU reopens its outputs by name, which would truncate a file, so both are pipes.
+        let command =
+            self.command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().context("cannot run virtme-ng")?;
+        let (output, mut errors) =
+            child.stdout.take().zip(child.stderr.take()).context("no pipes")?;
+        let console = self.folder.join("console.log");
+        let mut log = File::create(&console)?;
+        let copier = thread::spawn(move || io::copy(&mut errors, &mut log));
+        for text in BufReader::new(output).split(b'\n') {
+            line(String::from_utf8_lossy(&text?).trim_end());
+        }
+        let status = child.wait()?;
+        _ = copier.join();
+        fs::remove_file(self.folder.join("disk.img"))?;
+        if !status.success() {
+            show_console(&self.label, &console)?;
+        }
+        ensure!(status.code() != Some(124), "guest {} ran out of time", self.label);
+        ensure!(status.success(), "guest {} failed ({status})", self.label);
+        Ok(())
+    }
+}
+
+pub fn show_console(label: &str, console: &Path) -> Result<()> {
+    let text = String::from_utf8_lossy(&fs::read(console)?).into_owned();
+    let lines: Vec<_> = text.lines().collect();
+    let end = lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n");
+    eprintln!("[{label}] the end of the console, from {}:\n{end}", console.display());
+    Ok(())
+}
