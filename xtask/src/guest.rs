@@ -19,6 +19,7 @@ pub struct Guest {
     pub label: String,
     command: Command,
     folder: PathBuf,
+    counts_instructions: bool,
 }
 
 /// `/dev/kvm` can exist on a CPU that cannot run guests, and such a guest hangs.
@@ -46,7 +47,7 @@ impl Guest {
         command.env("PATH", env::join_paths(path.chain(["/usr/sbin".into()]))?).current_dir("/");
         command.args([&format!("{minutes}m"), "vng", "--verbose", "--memory", "2G", "--run"]);
         command.arg(kernel.image(sh)?).arg("--disk").arg(disk);
-        Ok(Self { label, command, folder })
+        Ok(Self { label, command, folder, counts_instructions: false })
     }
 
     pub fn with_kernel_argument(mut self, argument: &str) -> Self {
@@ -54,9 +55,30 @@ impl Guest {
         self
     }
 
+    /// Fills the disk from a folder.
+    pub fn with_files(self, sh: &Shell, files: &Path) -> Result<Self> {
+        let disk = self.folder.join("disk.img");
+        cmd!(sh, "/sbin/mkfs.ext4 -q -F -d {files} -E lazy_itable_init=0 {disk}").quiet().run()?;
+        Ok(self)
+    }
+
+    /// One nanosecond of the guest's clock becomes one instruction.
+    pub fn counting_instructions(self) -> Self {
+        Self { counts_instructions: true, ..self }
+    }
+
     /// Runs a shell script as root, and gives each line that it prints to `line`.
     pub fn run(mut self, script: &str, mut line: impl FnMut(&str)) -> Result<()> {
-        self.command.args(["--cpus", "2"]).args((!kvm_works()).then_some("--disable-kvm"));
+        if self.counts_instructions {
+            self.command.args([
+                "--disable-kvm",
+                "--cpus",
+                "1",
+                "--qemu-opts=-icount shift=0,sleep=off",
+            ]);
+        } else {
+            self.command.args(["--cpus", "2"]).args((!kvm_works()).then_some("--disable-kvm"));
+        }
         self.command.arg("--exec").arg(format!("exec 2>&1; {script}"));
         // QEMU reopens its outputs by name, which would truncate a file, so both are pipes.
         let command =

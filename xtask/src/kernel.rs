@@ -64,8 +64,8 @@ impl Kernel {
     }
 }
 
-/// Unpacks a package of Debian 12 without installing it, on any host that has apt.
-fn unpack(sh: &Shell, package: &str, folder: &Path) -> Result<()> {
+/// Unpacks packages of Debian 12 without installing them, on any host that has apt.
+pub fn unpack(sh: &Shell, package: &str, folder: &Path) -> Result<()> {
     let options = ["--quiet", "--variant=extract", "--mode=chrootless"];
     cmd!(sh, "mmdebstrap {options...} --include={package} bookworm {folder}").run()?;
     Ok(())

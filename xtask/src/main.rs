@@ -1,5 +1,6 @@
 //! `cargo xtask`: sets up, tests, measures and packages sxn.
 
+mod bench;
 mod build;
 mod cache;
 mod guest;
@@ -24,6 +25,8 @@ enum Task {
     Test,
     /// Run the guest suites
     VmTest(suites::Selection),
+    /// Measure what sxn costs
+    Bench(bench::Options),
     /// Boot a guest, and show attacks succeed without sxn and fail with it
     Demo {
         /// 6.1, 6.12, override, or the path of a kernel image
@@ -40,6 +43,7 @@ fn main() -> Result<()> {
         Task::Setup => setup::all(&sh),
         Task::Test => suites::everything(&sh),
         Task::VmTest(selection) => suites::in_guests(&sh, &selection)?.conclude(),
+        Task::Bench(options) => bench::run(&sh, &options),
         Task::Demo { kernel } => suites::demo(&sh, &kernel),
     }
 }

@@ -36,7 +36,9 @@ fn moment_at(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
         "today" => today.into(),
         "yesterday" => today.yesterday().ok()?.into(),
         _ if text.starts_with('@') => {
-            return now.checked_sub(now.as_duration() - duration(&format!("{}s", &text[1..]))?).ok();
+            return now
+                .checked_sub(now.as_duration() - duration(&format!("{}s", &text[1..]))?)
+                .ok();
         }
         _ if let Ok(exact) = text.parse() => return Some(exact),
         _ if let Ok(local) = text.parse::<DateTime>() => local,

@@ -183,8 +183,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
-
         #[test]
         fn damaged_btf_is_an_error_or_parses(at in 0usize..180, byte: u8, cut in 0usize..40) {
             let mut bytes = sample();

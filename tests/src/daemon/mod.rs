@@ -1,9 +1,26 @@
 //! The daemon and its command line.
 
+mod accounting;
+mod commands;
+mod policies;
+mod selectors;
+mod sinks;
+mod socket;
 pub mod start;
+mod survival;
 
 use libtest_mimic::Trial;
 
 pub fn trials() -> Vec<Trial> {
-    [start::trials()].into_iter().flatten().collect()
+    let files = [
+        commands::trials,
+        selectors::trials,
+        policies::trials,
+        socket::trials,
+        sinks::trials,
+        survival::trials,
+        start::trials,
+        accounting::trials,
+    ];
+    files.into_iter().flat_map(|trials| trials()).collect()
 }

@@ -1,5 +1,6 @@
 //! What the tests are written with.
 
+pub mod attacker;
 pub mod guest;
 pub mod stage;
 pub mod sxnd;
@@ -18,10 +19,11 @@ pub mod prelude {
 
     pub use libtest_mimic::Trial;
 
+    pub use super::attacker::Attacker;
     pub use super::eventually;
     pub use super::guest::{ADMIN, MALLORY, PEER, ROOT, SERVICE};
     pub use super::stage::*;
-    pub use super::sxnd::{self, Events, sxnctl};
+    pub use super::sxnd::{self, Events, attached_links, sxnctl};
 }
 
 /// Makes trials of functions. Each starts on a new stage, with sxnd running its defaults.

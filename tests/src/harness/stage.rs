@@ -208,6 +208,11 @@ pub fn plant(target: &str, name: &str) {
     link_as(MALLORY, full(target), name);
 }
 
+/// Makes a link unless it is there. Looking first would be a probe, and bring in another rule.
+pub fn plant_once(owner: u32, target: &str, name: &str) {
+    act(owner, || symlink(full(target), name));
+}
+
 /// Mallory makes a file that anyone can write.
 pub fn squat(name: &str) {
     assert!(act(MALLORY, || {
@@ -218,9 +223,7 @@ pub fn squat(name: &str) {
 
 /// Root writes through a link of mallory's at `home/bait`. Gives whether that did harm.
 pub fn simple_attack() -> bool {
-    if !exists("home/bait") {
-        plant("etc/config", "home/bait");
-    }
+    plant_once(MALLORY, "etc/config", "home/bait");
     act(ROOT, || fs::write("home/bait", "harm"));
     let harmed = config_changed();
     fs::write("etc/config", CONFIG).unwrap();

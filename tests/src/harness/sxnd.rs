@@ -42,6 +42,11 @@ pub fn log() -> String {
     fs::read_to_string(LOG).unwrap()
 }
 
+/// The BPF links in the whole kernel.
+pub fn attached_links() -> usize {
+    aya::programs::loaded_links().count()
+}
+
 fn is_running() -> bool {
     DAEMON.lock().unwrap().as_mut().is_some_and(|child| child.try_wait().unwrap().is_none())
 }
@@ -165,6 +170,13 @@ impl Events {
 
     pub fn of_rule(&self, rule: &str) -> Vec<Event> {
         self.all().into_iter().filter(|event| event.rule == rule).collect()
+    }
+
+    /// How many hits the events account for, lost ones included.
+    pub fn hits(&self) -> u64 {
+        let events =
+            self.all().into_iter().filter(|event| event.kind == RACES || event.rule == "loss");
+        events.map(|event| event.count).sum()
     }
 
     /// The race event, when there has been exactly one hit.

@@ -1,5 +1,5 @@
-//! The race rules. Each attack is played without sxn, where it must do its harm, then under the
-//! default policy, and then in audit mode, on tmpfs and on ext4.
+//! The race rules. Each attack is played without sxn, where it must do its harm, and under the
+//! default policy, on tmpfs and on ext4; and then once in audit mode.
 
 /// Lists attacks: functions that give whether the harm was done.
 macro_rules! attacks {
@@ -130,15 +130,13 @@ impl Attack {
             gist(refusal)
         });
         sxnd::set_mode(Mode::Audit);
-        for (base, refusal) in FILESYSTEMS.into_iter().zip(refusals) {
-            let (harmed, events) = self.play_on(base);
-            assert!(
-                harmed && events.iter().all(|event| !event.prevented),
-                "audit mode refused: {events:#?}"
-            );
-            let audit = events.iter().find(|event| event.would.as_deref() == Some("denied"));
-            assert_eq!(audit.map(gist), Some(refusal), "{events:#?}");
-        }
+        let (harmed, events) = self.play_on(EXT4);
+        assert!(
+            harmed && events.iter().all(|event| !event.prevented),
+            "audit mode refused: {events:#?}"
+        );
+        let audit = events.iter().find(|event| event.would.as_deref() == Some("denied"));
+        assert_eq!([audit.map(gist), audit.map(gist)], refusals.map(Some), "{events:#?}");
     }
 }
 

@@ -20,7 +20,7 @@ attacks! {
         descriptor_opened_beneath_another, working_directory, working_directory_by_descriptor,
         working_directory_through_proc, behind_many_harmless_links,
     ]
-    "symlink" by SERVICE: [appended_log, logrotate_into_a_swapped_directory, rsync_into_a_swapped_directory]
+    "symlink" by SERVICE: [appended_log, logrotate_into_a_swapped_directory, tar_into_a_swapped_directory]
 }
 
 fn descriptor(path: &str, flags: OFlag) -> io::Result<OwnedFd> {
@@ -229,9 +229,9 @@ fn logrotate_into_a_swapped_directory() -> bool {
     exists("etc/app.log.1")
 }
 
-fn rsync_into_a_swapped_directory() -> bool {
+fn tar_into_a_swapped_directory() -> bool {
     file("config", "harm", ROOT, 0o644);
     link_as(SERVICE, full("etc"), "logs/archive");
-    sh(ROOT, "rsync config logs/archive/");
+    sh(ROOT, "tar -c config | tar -x -C logs/archive");
     config_changed()
 }

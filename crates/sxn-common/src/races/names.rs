@@ -192,13 +192,16 @@ impl Visit {
     /// The process sees something other than what `entry` recalls.
     #[inline(always)]
     fn correct(&self, entry: &mut Entry) -> Change {
-        if entry.process == self.own.process || entry.parent == self.own.process {
+        if entry.process == self.own.process {
             // A setuid program's second look, with its own rights, does not redo its access().
             let stands = self.setuid != 0 && entry.sight & KIND == CHECKED;
             let ends = !stands && entry.sight & HANDED_OVER == 0;
             return if ends { Change::Forget } else { Change::Keep };
         }
-        if entry.parent != 0 && entry.parent == self.own.parent {
+        if entry.parent == self.own.process {
+            // The parent knows better now, but the child that looked does not.
+            entry.parent = 0;
+        } else if entry.parent != 0 && entry.parent == self.own.parent {
             // The script may have learnt the news from this child, or the child may be a `cp`
             // that looks and then writes regardless. So the entry stays for the child alone.
             (entry.process, entry.parent) = (self.own.process, 0);

@@ -126,8 +126,6 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
-
         #[test]
         fn hostile_texts_stay_printable_and_paths_reversible(texts: [Vec<u8>; PARTS], rule in 0..5u32) {
             let lengths = texts.each_ref().map(|text| text.len() as u32);

@@ -1,0 +1,42 @@
+//! `guest-bench UNIT PART…`: runs each workload bare, under an AppArmor profile and under sxn, in
+//! one boot. `cargo xtask bench` runs it in a guest whose clock counts instructions.
+
+mod machine;
+mod scale;
+mod workloads;
+
+use std::env;
+
+use anyhow::Result;
+
+use crate::machine::{Confinement, measure};
+
+fn main() -> Result<()> {
+    let arguments: Vec<_> = env::args().skip(1).collect();
+    let (unit, parts) = arguments.split_first().expect("a unit, or `measure`");
+    if unit == "measure" {
+        return workloads::run(parts);
+    }
+    machine::prepare()?;
+    let (scaling, compared): (Vec<_>, Vec<_>) =
+        parts.iter().map(String::as_str).partition(|part| *part == "scale");
+    let bare = measure(&compared, Confinement::None)?;
+    let apparmor = measure(&compared, Confinement::AppArmor)?;
+    let daemon = machine::start_sxnd()?;
+    let idle = machine::memory(&daemon)?;
+    let sxn = measure(&compared, Confinement::None)?;
+
+    let kernel = nix::sys::utsname::uname()?;
+    println!("Linux {}, in {unit}\n", kernel.release().display());
+    println!("| | Bare | sxn | AppArmor |\n| --- | --: | --: | --: |");
+    for (((name, bare), (_, apparmor)), (_, sxn)) in bare.iter().zip(&apparmor).zip(&sxn) {
+        let more =
+            |cost: &f64| format!("{:+.0} ({:+.2}%)", cost - bare, 100.0 * (cost - bare) / bare);
+        println!("| {name} | {bare:.0} | {} | {} |", more(sxn), more(apparmor));
+    }
+    println!("\nIdle memory: {idle}");
+    if !scaling.is_empty() {
+        scale::run(&daemon)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! What is measured. Each workload prints its name and the cost of one round.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::{FileExt, lchown, symlink};
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::{Mode, stat};
+
+use crate::machine::{CULPRIT, sh};
+
+/// Prints the median of some batches, which leaves out those that a timer interrupted.
+fn time(
+    name: &str,
+    batches: usize,
+    rounds: u32,
+    mut round: impl FnMut() -> Result<()>,
+) -> Result<()> {
+    round()?;
+    let mut costs = Vec::new();
+    for _ in 0..batches {
+        let start = Instant::now();
+        (0..rounds).try_for_each(|_| round())?;
+        costs.push(start.elapsed().as_nanos() as f64 / f64::from(rounds));
+    }
+    costs.sort_by(f64::total_cmp);
+    println!("{name}\t{}", costs[batches / 2]);
+    Ok(())
+}
+
+fn call(name: &str, round: impl FnMut() -> Result<()>) -> Result<()> {
+    time(name, 41, 100, round)
+}
+
+fn opens(path: &str) -> bool {
+    open(path, OFlag::O_RDONLY, Mode::empty()).is_ok()
+}
+
+fn open_and_close() -> Result<()> {
+    call("open+close", || Ok(ensure!(opens("/srv/bench/file"))))
+}
+
+pub fn run(parts: &[String]) -> Result<()> {
+    println!("{}", fs::read_to_string("/proc/self/attr/apparmor/current")?.trim());
+    sh(
+        "rm -rf /srv/bench /tmp/*; mkdir /srv/bench; echo data | tee /srv/bench/file /tmp/file > /dev/null",
+    )?;
+    for part in parts {
+        match part.as_str() {
+            "calls" => calls()?,
+            "programs" => programs()?,
+            "denial" => open_and_close().and_then(|()| denial())?,
+            _ => bail!("there is no workload {part}"),
+        }
+    }
+    Ok(())
+}
+
+fn calls() -> Result<()> {
+    let file = File::options().read(true).write(true).open("/srv/bench/file")?;
+    call("getppid", || Ok(ensure!(nix::unistd::getppid().as_raw() != 0)))?;
+    call("read", || Ok(file.read_exact_at(&mut [0], 0)?))?;
+    call("write", || Ok(file.write_all_at(b"d", 0)?))?;
+    open_and_close()?;
+    call("stat, found", || Ok(ensure!(stat("/srv/bench/file").is_ok())))?;
+    call("stat, missing", || Ok(ensure!(stat("/srv/bench/none").is_err())))?;
+    time("fork+exec", 41, 20, || {
+        Ok(ensure!(Command::new("/bin/true").current_dir("/").status()?.success()))
+    })?;
+    call("open+close in /tmp", || Ok(ensure!(opens("/tmp/file"))))?;
+    call("stat in /tmp, found", || Ok(ensure!(stat("/tmp/file").is_ok())))?;
+    call("stat in /tmp, missing", || Ok(ensure!(stat("/tmp/none").is_err())))?;
+    call("create+unlink in /tmp", || {
+        Ok(File::create_new("/tmp/new").and_then(|_| fs::remove_file("/tmp/new"))?)
+    })?;
+    foreign_link("/srv/bench/file")?;
+    call("open+close through another user's link", || Ok(ensure!(opens("/tmp/link"))))
+}
+
+pub fn foreign_link(target: &str) -> Result<()> {
+    _ = fs::remove_file("/tmp/link");
+    symlink(target, "/tmp/link")?;
+    Ok(lchown("/tmp/link", Some(CULPRIT), None)?)
+}
+
+fn denial() -> Result<()> {
+    foreign_link("/srv/bench/file")?;
+    call("a denial", || Ok(ensure!(open("/tmp/link", OFlag::O_WRONLY, Mode::empty()).is_err())))
+}
+
+const NGINX: &str = "
+    user www-data; worker_processes 1; pid /run/nginx.pid; error_log /run/nginx.log;
+    events {}
+    http { access_log /srv/bench/access.log; sendfile on; keepalive_requests 1000000;
+           server { listen 127.0.0.1:8080; root /srv/bench; } }";
+
+fn programs() -> Result<()> {
+    sh("cp /usr/share/doc/zlib1g-dev/examples/*.[ch] /srv/bench")?;
+    let build = "cd /srv/bench; make -s -B CC=gcc CFLAGS=-w LDLIBS=-lz enough fitblk gun gzappend gzjoin gznorm minigzip zpipe";
+    time("C build", 3, 1, || sh(build))?;
+
+    fs::write("/srv/bench/page", [b'x'; 4096])?;
+    fs::write("/srv/bench/nginx.conf", NGINX)?;
+    sh("nginx -c /srv/bench/nginx.conf")?;
+    let (mut stream, mut reply) = (TcpStream::connect("127.0.0.1:8080")?, [0; 8192]);
+    time("nginx request", 41, 100, || {
+        stream.write_all(b"GET /page HTTP/1.1\r\nHost: localhost\r\n\r\n")?;
+        let mut length = 0;
+        while length <= 4096 || !reply[length - 4096..length].starts_with(b"xxxx") {
+            let read = stream.read(&mut reply[length..])?;
+            ensure!(
+                read != 0 && reply.starts_with(b"HTTP/1.1 200"),
+                "nginx does not serve the page"
+            );
+            length += read;
+        }
+        Ok(())
+    })?;
+    sh(
+        "nginx -c /srv/bench/nginx.conf -s stop 2> /dev/null; while [ -e /run/nginx.pid ]; do sleep 0.1; done",
+    )
+}

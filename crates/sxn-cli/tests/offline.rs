@@ -1,0 +1,54 @@
+//! The commands that need neither root nor a daemon.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+
+/// Runs in a folder with `good.toml` and `bad.toml`. Gives the exit code and all output.
+fn sxnctl(arguments: &str) -> (i32, String) {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("good.toml"), "[scope]\nusers = ['no-such-user']\n[races]")
+        .unwrap();
+    fs::write(folder.path().join("bad.toml"), "[races]\nswp = 'deny'").unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_sxnctl"));
+    let output = command
+        .current_dir(&folder)
+        .env("SXN_RUN_DIR", ".")
+        .args(arguments.split(' '))
+        .output()
+        .unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
+}
+
+#[test]
+fn exit_codes_and_messages() {
+    for (arguments, code, text) in [
+        ("policy check good.toml", 0, "there is no user \"no-such-user\""),
+        ("policy check good.toml --name web", 0, "valid, as policy web"),
+        ("policy check good.toml --name ../web", 2, "cannot be a policy's name"),
+        ("policy check good.toml bad.toml", 2, "bad.toml:2:1: unknown key `swp`"),
+        ("policy check missing.toml", 2, "cannot open the file"),
+        ("policy check /dev/zero", 2, "larger than the limit"),
+        ("policy load bad.toml", 2, "did you mean `swap`?"),
+        ("policy load good.toml", 3, "sxnd is not running"),
+        ("tail", 3, "sxnd is not running"),
+        ("tail --since whenever", 2, "give a time ago"),
+        ("tail --rule symlnk", 2, "symlink"),
+        ("mode audit --for 5", 2, "a number and a unit"),
+    ] {
+        let (found, output) = sxnctl(arguments);
+        assert!(found == code && output.contains(text), "{arguments}: {found}, {output}");
+    }
+}
+
+#[test]
+fn json_output() {
+    let checked: Value = serde_json::from_str(&sxnctl("policy check bad.toml --json").1).unwrap();
+    assert!(checked["valid"] == false && checked["error"]["line"] == 2);
+    let schema: Value = serde_json::from_str(&sxnctl("policy schema").1).unwrap();
+    assert!(schema["properties"]["races"]["properties"]["swap"].is_object());
+}

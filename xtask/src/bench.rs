@@ -1,0 +1,49 @@
+//! Runs the benchmarks of `benches/`.
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::guest::{Guest, kvm_works, quote};
+use crate::kernel::{Kernel, unpack};
+use crate::{build, cache, setup};
+
+/// The workloads run from an ext4 disk with these on it: the host's files, over 9p, would make
+/// every baseline slow and sxn's share small.
+const PACKAGES: &str = "dash,coreutils,libc-bin,gcc,libc6-dev,make,zlib1g-dev,nginx,apparmor";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// 6.1, 6.12, override, or the path of a kernel image
+    #[arg(long, default_value = "6.12")]
+    kernel: Kernel,
+    /// Measure wall time even without KVM, where it means little
+    #[arg(long)]
+    wall: bool,
+    /// Which benchmarks to run
+    #[arg(value_parser = PARTS, default_values = PARTS)]
+    parts: Vec<String>,
+}
+
+const PARTS: [&str; 4] = ["calls", "programs", "scale", "daemon"];
+
+pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    setup::all(sh)?;
+    let (on_host, in_guest): (Vec<_>, Vec<_>) =
+        options.parts.iter().cloned().partition(|part| part == "daemon");
+    if !in_guest.is_empty() {
+        let program = build::for_guests(sh)?.join("guest-bench");
+        let files = cache::entry(sh, &cache::keyed("bench", PACKAGES), |folder| {
+            unpack(sh, PACKAGES, folder)
+        })?;
+        let guest = || Guest::new(sh, &options.kernel, "bench".into(), 90)?.with_files(sh, &files);
+        let script = |unit| format!("{} {unit} {}", quote(&program), in_guest.join(" "));
+        guest()?.counting_instructions().run(&script("instructions"), |line| println!("{line}"))?;
+        if options.wall || kvm_works() {
+            guest()?.run(&script("nanoseconds"), |line| println!("{line}"))?;
+        }
+    }
+    if !on_host.is_empty() {
+        cmd!(sh, "cargo bench --locked --package sxn-benches --bench daemon").run()?;
+    }
+    Ok(())
+}
