@@ -6,6 +6,7 @@ mod harness;
 
 mod daemon;
 mod demo;
+mod machine;
 mod races;
 
 use std::process::ExitCode;
@@ -22,10 +23,13 @@ fn main() -> ExitCode {
     let mut arguments = Arguments::from_iter(std::env::args().skip(1));
     // Tests fork, change directory and share one daemon.
     arguments.test_threads = Some(1);
+    if suite.starts_with("machine") {
+        return machine::run(&suite, &arguments);
+    }
     let trials = match suite.as_str() {
         "main" => [races::trials(), daemon::trials()].into_iter().flatten().collect(),
         "no-lsm" => daemon::start::without_lsm(),
-        _ => panic!("the suites are main, no-lsm and demo"),
+        _ => panic!("the suites are main, no-lsm, machine and demo"),
     };
     if !arguments.list {
         harness::guest::prepare();

@@ -3,8 +3,10 @@
 mod bench;
 mod build;
 mod cache;
+mod deb;
 mod guest;
 mod kernel;
+mod machine;
 mod setup;
 mod suites;
 
@@ -27,6 +29,8 @@ enum Task {
     VmTest(suites::Selection),
     /// Measure what sxn costs
     Bench(bench::Options),
+    /// Build the Debian package in target/debian, and check it with lintian
+    Deb,
     /// Boot a guest, and show attacks succeed without sxn and fail with it
     Demo {
         /// 6.1, 6.12, override, or the path of a kernel image
@@ -44,6 +48,7 @@ fn main() -> Result<()> {
         Task::Test => suites::everything(&sh),
         Task::VmTest(selection) => suites::in_guests(&sh, &selection)?.conclude(),
         Task::Bench(options) => bench::run(&sh, &options),
+        Task::Deb => deb::release(&sh),
         Task::Demo { kernel } => suites::demo(&sh, &kernel),
     }
 }

@@ -10,12 +10,12 @@ use xshell::{Shell, cmd};
 
 use crate::guest::{Guest, quote};
 use crate::kernel::Kernel;
-use crate::{build, setup};
+use crate::{build, machine, setup};
 
 /// Guests that run side by side.
 const AT_ONCE: usize = 2;
 /// The security modules of a kernel that leaves BPF out, as Ubuntu's does.
-const WITHOUT_BPF: &str = "lsm=landlock,lockdown,yama,apparmor";
+pub const WITHOUT_BPF: &str = "lsm=landlock,lockdown,yama,apparmor";
 
 #[derive(clap::Args, Default)]
 pub struct Selection {
@@ -62,7 +62,7 @@ impl Results {
 }
 
 impl Selection {
-    fn kernels(&self) -> Vec<Kernel> {
+    pub fn kernels(&self) -> Vec<Kernel> {
         if !self.kernel.is_empty() {
             return self.kernel.clone();
         }
@@ -84,8 +84,9 @@ impl Selection {
 
 pub fn in_guests(sh: &Shell, selection: &Selection) -> Result<Results> {
     setup::all(sh)?;
-    let program = build::for_guests(sh)?.join("suite");
-    let (arguments, mut jobs) = (selection.arguments(), Vec::<(String, Job)>::new());
+    let programs = build::for_guests(sh)?;
+    let program = programs.join("suite");
+    let (arguments, mut jobs) = (selection.arguments(), machine::jobs(sh, selection, &programs)?);
     let has_tests = |suite: &str| -> Result<bool> {
         let arguments = &arguments;
         Ok(!cmd!(sh, "{program} {suite} --list {arguments...}").read()?.is_empty())

@@ -1,0 +1,58 @@
+//! The package on a machine with an ext4 root and systemd as init. Each suite is one boot of the
+//! same disk, and the first leaves sxn installed and enforcing for the others.
+
+/// Makes trials of functions. Each starts on a new stage, after `$before`.
+macro_rules! trials_after {
+    ($before:path: $($test:ident),* $(,)?) => {
+        vec![$($crate::harness::trial(module_path!(), stringify!($test), || {
+            $before();
+            $crate::machine::system::enter_stage();
+            $test();
+        })),*]
+    };
+}
+
+mod boot;
+mod containers;
+mod package;
+mod servers;
+mod service;
+mod system;
+mod tools;
+mod upkeep;
+
+use std::process::ExitCode;
+
+use libtest_mimic::Arguments;
+
+pub fn run(suite: &str, arguments: &Arguments) -> ExitCode {
+    let trials = match suite {
+        "machine" => vec![
+            package::installation(),
+            upkeep::trials(),
+            tools::trials(),
+            servers::trials(),
+            containers::trials(),
+            service::trials(),
+        ],
+        "machine-off" => vec![boot::switched_off()],
+        "machine-audit" => vec![boot::auditing()],
+        "machine-reboot" => vec![boot::ordinary(), package::removal()],
+        "machine-no-lsm" => vec![package::without_lsm()],
+        _ => panic!("the boots are machine, and machine-off, -audit, -reboot and -no-lsm"),
+    };
+    let trials = trials.into_iter().flatten().collect();
+    if arguments.list {
+        return libtest_mimic::run(arguments, trials).exit_code();
+    }
+    system::refuse_other_machines();
+    let is_first = suite == "machine";
+    if is_first {
+        system::add_users();
+    }
+    let conclusion = libtest_mimic::run(arguments, trials);
+    if is_first {
+        boot::prepare();
+    }
+    conclusion.exit_code()
+}

@@ -1,0 +1,149 @@
+//! Builds the Debian package from `packaging/`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::{build, setup};
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+const MAINTAINER: &str = "sxn maintainers <sxn@example.org>";
+const DOC: &str = "usr/share/doc/sxn";
+
+/// From the checkout to the package.
+const FILES: &[(&str, &str)] = &[
+    ("packaging/sxn.service", "usr/lib/systemd/system/sxn.service"),
+    ("packaging/sxnd.toml", "etc/sxn/sxnd.toml"),
+    ("packaging/logrotate", "etc/logrotate.d/sxn"),
+    ("packaging/debian/conffiles", "DEBIAN/conffiles"),
+    ("packaging/debian/postinst", "DEBIAN/postinst"),
+    ("packaging/debian/prerm", "DEBIAN/prerm"),
+    ("packaging/debian/postrm", "DEBIAN/postrm"),
+];
+/// A folder of the checkout, the extension of the files to take, and their place under [`DOC`].
+const DOCUMENTS: &[(&str, &str, &str)] = &[
+    (".", "md", "."),
+    ("docs", "md", "docs"),
+    ("policies", "toml", "examples/built-in"),
+    ("policies/examples", "toml", "examples"),
+];
+
+/// `cargo xtask deb`.
+pub fn release(sh: &Shell) -> Result<()> {
+    setup::packages(sh, &["gcc", "libc6-dev", "lintian"])?;
+    setup::toolchain(sh)?;
+    cmd!(sh, "cargo build --release --locked -p sxn-daemon -p sxn-cli").run()?;
+    let (programs, folder) = (build::target(sh).join("release"), build::target(sh).join("debian"));
+    sh.remove_path(&folder)?;
+    let package = assemble(sh, &programs, "sxnd", VERSION, &folder)?;
+    lint(sh, &package)?;
+    println!("{}", package.display());
+    Ok(())
+}
+
+fn lint(sh: &Shell, package: &Path) -> Result<()> {
+    Ok(cmd!(sh, "lintian --allow-root --fail-on error {package}").run()?)
+}
+
+/// Packs `sxnctl` and `daemon` from the folder `programs`, and gives the package's path in `folder`.
+pub fn assemble(
+    sh: &Shell,
+    programs: &Path,
+    daemon: &str,
+    version: &str,
+    folder: &Path,
+) -> Result<PathBuf> {
+    setup::packages(sh, &["dpkg-dev", "binutils"])?;
+    sh.create_dir(folder)?;
+    let work = sh.create_temp_dir()?;
+    let tree = work.path().join("debian/sxn");
+    sh.create_dir(tree.join("usr/bin"))?;
+    sh.create_dir(tree.join("etc/sxn/policy.d"))?;
+    for (from, to) in [(daemon, "sxnd"), ("sxnctl", "sxnctl")] {
+        let strip = cmd!(sh, "strip --remove-section=.comment -o {tree}/usr/bin/{to}");
+        strip.arg(programs.join(from)).quiet().run()?;
+    }
+    for (from, to) in FILES {
+        place(sh, Path::new(from), &tree.join(to))?;
+    }
+    manuals(sh, &tree, &work.path().join("manuals"))?;
+    documents(sh, &tree.join(DOC), version)?;
+    let architecture = cmd!(sh, "dpkg --print-architecture").read()?;
+    control(sh, work.path(), version, &architecture)?;
+    // Whatever the umask was.
+    cmd!(sh, "chmod -R u=rwX,go=rX {tree}").quiet().run()?;
+    let package = folder.join(format!("sxn_{version}_{architecture}.deb"));
+    let pack = cmd!(sh, "dpkg-deb --root-owner-group -Zxz --build {tree} {package}");
+    pack.quiet().ignore_stdout().run()?;
+    Ok(package)
+}
+
+fn place(sh: &Shell, from: &Path, to: &Path) -> Result<()> {
+    sh.create_dir(to.parent().context("no parent")?)?;
+    Ok(sh.copy_file(from, to)?)
+}
+
+fn compress(sh: &Shell, file: &Path) -> Result<()> {
+    Ok(cmd!(sh, "gzip -9n {file}").quiet().run()?)
+}
+
+fn manuals(sh: &Shell, tree: &Path, made: &Path) -> Result<()> {
+    cmd!(sh, "{tree}/usr/bin/sxnctl manuals {made}").quiet().run()?;
+    let share = tree.join("usr/share");
+    for file in sh.read_dir(made)? {
+        let name = file.file_name().context("no name")?.to_string_lossy();
+        let to = share.join(match &*name {
+            "sxnctl.bash" => "bash-completion/completions/sxnctl".into(),
+            "_sxnctl" => "zsh/vendor-completions/_sxnctl".into(),
+            "sxnctl.fish" => "fish/vendor_completions.d/sxnctl.fish".into(),
+            page => format!("man/man1/{page}"),
+        });
+        place(sh, &file, &to)?;
+        if name.ends_with(".1") {
+            compress(sh, &to)?;
+        }
+    }
+    Ok(())
+}
+
+fn documents(sh: &Shell, doc: &Path, version: &str) -> Result<()> {
+    for (from, extension, to) in DOCUMENTS.iter().filter(|(from, ..)| sh.path_exists(from)) {
+        for file in sh.read_dir(from)? {
+            if file.extension().is_some_and(|found| found == *extension) {
+                place(sh, &file, &doc.join(to).join(file.file_name().context("no name")?))?;
+            }
+        }
+    }
+    let copyright = sh.read_file("packaging/debian/copyright")? + &sh.read_file("LICENSE-MIT")?;
+    sh.write_file(doc.join("copyright"), copyright)?;
+    let moment = sh.var("SOURCE_DATE_EPOCH").map_or("now".into(), |seconds| format!("@{seconds}"));
+    let date = cmd!(sh, "date --utc --rfc-email --date {moment}").read()?;
+    let entry = format!("sxn ({version}) unstable; urgency=medium\n\n  * Version {version}.");
+    sh.write_file(doc.join("changelog"), format!("{entry}\n\n -- {MAINTAINER}  {date}\n"))?;
+    compress(sh, &doc.join("changelog"))
+}
+
+fn control(sh: &Shell, work: &Path, version: &str, architecture: &str) -> Result<()> {
+    let template = sh.read_file("packaging/debian/control")?;
+    // dpkg-shlibdeps insists on the layout of a source package.
+    sh.write_file(work.join("debian/control"), "")?;
+    let _in_work = sh.push_dir(work);
+    let libraries =
+        cmd!(sh, "dpkg-shlibdeps -O debian/sxn/usr/bin/sxnd debian/sxn/usr/bin/sxnctl").read()?;
+    let _in_tree = sh.push_dir("debian/sxn");
+    let size = cmd!(sh, "du --summarize --apparent-size -k .").read()?;
+    let values = [
+        ("@VERSION@", version),
+        ("@ARCHITECTURE@", architecture),
+        ("@MAINTAINER@", MAINTAINER),
+        ("@SIZE@", size.trim_end_matches(['.', '\t'])),
+        ("@LIBRARIES@", libraries.trim_start_matches("shlibs:Depends=")),
+    ];
+    let text = values.iter().fold(template, |text, (name, value)| text.replace(name, value));
+    sh.write_file("DEBIAN/control", text)?;
+    let files = cmd!(sh, "find usr -type f").read()?;
+    let mut files: Vec<_> = files.lines().collect();
+    files.sort_unstable();
+    Ok(sh.write_file("DEBIAN/md5sums", cmd!(sh, "md5sum {files...}").read()? + "\n")?)
+}

@@ -1,0 +1,53 @@
+//! The root filesystem of the `machine` suite: Debian 12 on ext4, with systemd as init.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::{cache, setup};
+
+#[rustfmt::skip]
+const QUICK: &[&str] = &[
+    "systemd-sysv", "udev", "dbus", "libpam-systemd", "procps", "bpftool", "curl",
+    "logrotate", "cron", "make", "gcc", "libc6-dev", "git", "vim", "rsync", "sudo", "nginx",
+    "bubblewrap",
+];
+#[rustfmt::skip]
+const SLOW: &[&str] = &[
+    "postgresql", "prometheus", "python3-venv", "podman", "crun", "uidmap", "dbus-user-session",
+    "busybox-static",
+];
+
+const OPTIONS: &[&str] = &[
+    "--quiet",
+    "--variant=apt",
+    "--mode=root",
+    "--skip=chroot/mount",
+    "--dpkgopt=force-unsafe-io",
+    // The tests start the servers, and no timer may go off in the middle of one.
+    r#"--customize-hook=cd "$1/etc/systemd/system" && rm -f timers.target.wants/* \
+       multi-user.target.wants/nginx* multi-user.target.wants/postgresql* \
+       multi-user.target.wants/prometheus*"#,
+    // What the host has lent to the installation.
+    r#"--customize-hook=cd "$1/etc" && echo machine > hostname && : > resolv.conf && \
+       echo 127.0.0.1 localhost machine > hosts && rm dpkg/dpkg.cfg.d/99mmdebstrap"#,
+];
+
+/// The image, built on first use. Guests must not write to it.
+pub fn root(sh: &Shell, full: bool) -> Result<PathBuf> {
+    let packages = [QUICK, if full { SLOW } else { &[] }].concat().join(",");
+    let folder = cache::entry(sh, &cache::keyed("machine", (&packages, OPTIONS)), |folder| {
+        let (tree, image) = (folder.join("tree"), folder.join("root.img"));
+        let as_root = || setup::as_root(sh).map(|command| command.quiet());
+        let bootstrap = as_root()?.arg("mmdebstrap").args(OPTIONS);
+        let built = bootstrap.arg(format!("--include={packages}")).arg("bookworm").arg(&tree).run();
+        cmd!(sh, "truncate --size=4G {image}").quiet().run()?;
+        let format = as_root()?.args(["/sbin/mkfs.ext4", "-q", "-d"]).arg(&tree).arg(&image);
+        let built = built.and_then(|()| format.run());
+        // The tree is root's, so the cache could not remove it after a failure.
+        as_root()?.args(["rm", "-rf", "--one-file-system"]).arg(&tree).run()?;
+        Ok(built?)
+    })?;
+    Ok(folder.join("root.img"))
+}
