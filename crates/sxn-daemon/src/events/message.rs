@@ -36,10 +36,10 @@ pub fn describe(event: &Event) -> String {
         [&event.path, &event.target].map(|text| text.as_deref().unwrap_or_default());
     let verb = verb(event.operation.as_deref().and_then(Operation::from_word));
     let there =
-        if path == target { "something else".to_owned() } else { format!("a link to {target}") };
+        if path == target { "another file".to_owned() } else { format!("a link to {target}") };
     let story = match Rule::from_word(&event.rule) {
         Some(Rule::Tempfile) => {
-            format!("saw {path} missing and went to write it, but {culprit} had put {there} there")
+            format!("saw {path} missing and went to write it, but {culprit} had put {there} in its place")
         }
         Some(Rule::Swap) => {
             format!(
