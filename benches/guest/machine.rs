@@ -18,6 +18,7 @@ const MOUNTS: &str = "
     for folder in proc sys dev; do mount --rbind /$folder $folder; done
     mount -t tmpfs -o mode=755 none run; mount -t tmpfs -o mode=755 none srv; mount -t tmpfs none tmp
     ip link set lo up
+    echo 0 > /proc/sys/fs/protected_symlinks
     printf 'root:x:0:0::/:/bin/sh\nwww-data:x:33:33::/:/bin/sh\n' > etc/passwd
     printf 'root:x:0:\nwww-data:x:33:\n' > etc/group";
 

@@ -35,8 +35,12 @@ fn status_shows_what_is_enforced() {
 
 fn tail_follows() {
     assert!(!simple_attack());
-    let mut tail =
-        command("sxnctl").args(["tail", "-n", "1"]).stdout(Stdio::piped()).spawn().unwrap();
+    let mut tail = command("sxnctl")
+        .args(["tail", "-n", "1"])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
     let mut lines = BufReader::new(tail.stdout.take().unwrap()).lines();
     assert!(lines.next().unwrap().unwrap().contains("home/bait"));
     plant("etc/secret", "home/later");

@@ -15,7 +15,7 @@ pub fn trials() -> Vec<Trial> {
         users_see_only_their_own_events,
         malformed_requests,
         oversized_request,
-        slow_client,
+        silent_client,
         one_users_connections_crowd_out_nobody,
         speaks_varlink,
     ]
@@ -131,7 +131,7 @@ fn oversized_request() {
     assert!(error_for(&vec![b' '; 9 << 20]).ends_with("LimitReached"));
 }
 
-fn slow_client() {
+fn silent_client() {
     let mut stream = UnixStream::connect(SOCKET).unwrap();
     stream.write_all(b"{").unwrap();
     sxnctl("status").exits(0);

@@ -107,8 +107,7 @@ impl Machine {
             "exec >/dev/ttyS1 2>&1\n/opt/suite/suite {suite} --color never {}\necho \"{EXIT}$?\"\n",
             words.join(" ")
         );
-        let initramfs =
-            initramfs::build(sh, &self.folder, &self.kernel, &self.files, &script)?;
+        let initramfs = initramfs::build(sh, &self.folder, &self.kernel, &self.files, &script)?;
         let console = format!("{suite}.log");
         let mut qemu = Command::new("timeout");
         qemu.args(["--foreground", &format!("{}m", self.minutes), "qemu-system-x86_64"]);

@@ -39,7 +39,9 @@ pub fn describe(event: &Event) -> String {
         if path == target { "another file".to_owned() } else { format!("a link to {target}") };
     let story = match Rule::from_word(&event.rule) {
         Some(Rule::Tempfile) => {
-            format!("saw {path} missing and went to write it, but {culprit} had put {there} in its place")
+            format!(
+                "saw {path} missing and went to write it, but {culprit} had put {there} in its place"
+            )
         }
         Some(Rule::Swap) => {
             format!(
