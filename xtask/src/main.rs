@@ -22,7 +22,11 @@ use crate::kernel::Kernel;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Install what building and testing need
-    Setup,
+    Setup {
+        /// Also build the override kernel and the root images, which tests otherwise do on first use
+        #[arg(long)]
+        full: bool,
+    },
     /// Set up, then run the lints, the unit tests and the quick guest suites
     Test,
     /// Run the guest suites
@@ -44,7 +48,8 @@ fn main() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask has no parent")?);
     match task {
-        Task::Setup => setup::all(&sh),
+        Task::Setup { full: false } => setup::all(&sh),
+        Task::Setup { full: true } => setup::ahead(&sh),
         Task::Test => suites::everything(&sh),
         Task::VmTest(selection) => suites::in_guests(&sh, &selection)?.conclude(),
         Task::Bench(options) => bench::run(&sh, &options),

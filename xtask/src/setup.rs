@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::cache;
 use crate::kernel::Kernel;
+use crate::{cache, machine};
 
 const LINKER: &str = "bpf-linker@0.10.3";
 const VIRTME: &str = "virtme-ng==1.42";
@@ -31,6 +31,14 @@ pub fn all(sh: &Shell) -> Result<()> {
     Kernel::Debian61.image(sh)?;
     Kernel::Debian612.image(sh)?;
     Ok(())
+}
+
+/// Fills the cache with all that `vm-test --full` needs.
+pub fn ahead(sh: &Shell) -> Result<()> {
+    all(sh)?;
+    machine::image::root(sh, false)?;
+    Kernel::Override.image(sh)?;
+    machine::image::root(sh, true).map(drop)
 }
 
 /// Installs those of the Debian packages that are missing.

@@ -1,6 +1,6 @@
 //! Runs the `machine` suite: several boots of one disk, with systemd as init and no network.
 
-mod image;
+pub mod image;
 mod initramfs;
 
 use std::fs;
@@ -51,10 +51,7 @@ pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(S
             boots.push(boot);
         }
     }
-    // The override kernel lacks much of what systemd needs.
-    let mut kernels = selection.kernels();
-    kernels.retain(|kernel| *kernel != Kernel::Override);
-    if boots.is_empty() || kernels.is_empty() {
+    if boots.is_empty() {
         return Ok(Vec::new());
     }
     boots.insert(0, &BOOTS[0]);
@@ -80,7 +77,7 @@ pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(S
         let (label, boots) = (machine.label.clone(), boots.clone());
         Ok((label, Box::new(move |line: &mut dyn FnMut(&str)| machine.run(&boots, line)) as Job))
     };
-    kernels.iter().map(job).collect()
+    selection.kernels().iter().map(job).collect()
 }
 
 impl Machine {
