@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
+use object::build::elf::Builder;
+
 const TARGET: &str = "bpfel-unknown-none";
 const FLAGS: [&str; 4] = [
     "--cfg=bpf_target_arch=\"x86_64\"",
@@ -36,6 +38,19 @@ fn main() {
         status.success(),
         "the BPF object did not build. It needs rust-src and bpf-linker: run `cargo xtask setup`"
     );
-    fs::copy(work.join(TARGET).join("release/sxn-ebpf"), out.join("sxn.bpf.o"))
-        .expect("the BPF object was built");
+    let object =
+        fs::read(work.join(TARGET).join("release/sxn-ebpf")).expect("the object was built");
+    fs::write(out.join("sxn.bpf.o"), without_dwarf(&object)).expect("OUT_DIR is writable");
+}
+
+/// The linker makes BTF from DWARF, which is then most of the object and of no further use.
+fn without_dwarf(object: &[u8]) -> Vec<u8> {
+    let mut elf = Builder::read(object).expect("the linker writes ELF");
+    for section in &mut elf.sections {
+        section.delete =
+            section.name.starts_with(b".debug_") || section.name.starts_with(b".rel.debug_");
+    }
+    let mut stripped = Vec::new();
+    elf.write(&mut stripped).expect("nothing refers to DWARF");
+    stripped
 }

@@ -1,6 +1,7 @@
 //! Downloads and slow builds, kept outside the checkout.
 
 use std::env;
+use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
@@ -14,6 +15,10 @@ pub fn entry(sh: &Shell, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> 
         .or_else(|| Some(env::home_dir()?.join(".cache")))
         .context("set HOME or XDG_CACHE_HOME")?;
     let folder = base.join("sxn").join(name);
+    // Another xtask may be filling the same entry.
+    sh.create_dir(base.join("sxn"))?;
+    let lock = File::create(base.join("sxn").join(format!("{name}.lock")))?;
+    lock.lock()?;
     let ready = folder.join("ready");
     if !ready.exists() {
         eprintln!("setup: preparing {}", folder.display());

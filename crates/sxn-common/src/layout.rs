@@ -110,6 +110,8 @@ fields! {
     AclEntries: "posix_acl.a_entries" | "",
     FilesystemDevice: "super_block.s_dev",
     FilesystemMagic: "super_block.s_magic",
+    FilesystemNamespace: "super_block.s_user_ns",
+    MountFilesystem: "vfsmount.mnt_sb",
     MountRoot: "vfsmount.mnt_root",
     MountIdMap: "vfsmount.mnt_idmap" | "vfsmount.mnt_userns",
     MountIdMapOwner: "mnt_idmap.owner" | "",

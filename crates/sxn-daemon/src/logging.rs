@@ -37,6 +37,8 @@ pub struct Log {
 }
 
 pub fn start() -> Log {
+    // This is the daemon's first thread.
+    crate::sys::use_one_heap();
     let (sender, lines) = mpsc::sync_channel::<Vec<u8>>(WAITING_LINES);
     let (end, ended) = mpsc::channel();
     thread::spawn(move || {

@@ -35,6 +35,12 @@ pub fn peer_groups(socket: BorrowedFd) -> Vec<u32> {
     groups
 }
 
+/// Makes all threads share one heap, of which alone [`release_memory`] can give back the end.
+pub fn use_one_heap() {
+    // SAFETY: takes only numbers.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
 /// Gives freed memory back to the kernel; reading the kernel's BTF takes tens of megabytes.
 pub fn release_memory() {
     // SAFETY: takes only a number.

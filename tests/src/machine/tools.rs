@@ -41,8 +41,7 @@ fn git() {
 }
 
 fn vim() {
-    let edit =
-        "vim -u NONE -i $PWD/viminfo -N -es --cmd 'set backup undofile' -c s/data/text/ -c wq";
+    let edit = "vim -u NONE -i $PWD/viminfo -N -es --cmd 'set backup backupskip= undofile' -c s/data/text/ -c wq";
     everyone_can(
         &format!(
             "{TREE}; {edit} tree/folder/file; echo data > plain; {edit} plain; cat tree/hard plain*"

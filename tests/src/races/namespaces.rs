@@ -22,6 +22,7 @@ pub fn trials() -> Vec<Trial> {
     jobs![
         root_of_a_user_namespace_follows_its_own_links,
         user_works_on_an_idmapped_mount,
+        root_writes_through_a_link_on_an_overlay,
         bubblewrap_sandbox
     ]
 }
@@ -102,9 +103,20 @@ fn root_of_a_user_namespace_follows_its_own_links() {
     must_as(
         MALLORY,
         "unshare --map-root-user --mount sh -ec '
-        mount -t tmpfs none home; echo 1 > home/real; chmod 600 home/real
-        ln -s real home/alias; echo 2 >> home/alias; chown 0 home/alias'",
+        echo 1 > drop/real; chmod 600 drop/real; mount -t tmpfs none home
+        ln -s ../drop/real home/alias; echo 2 >> home/alias; chown 0 home/alias'",
     );
+}
+
+/// The open makes overlayfs copy the file up, which mallory could not do herself.
+fn root_writes_through_a_link_on_an_overlay() {
+    file("etc/board", "1\n", ROOT, 0o666);
+    link_as(MALLORY, "../logs/board", "home/board");
+    must(
+        "mkdir upper work; unshare --mount sh -ec '
+         mount -t overlay -o lowerdir=etc,upperdir=upper,workdir=work none logs; echo 2 >> home/board'",
+    );
+    assert!(holds("upper/board", "1\n2\n"));
 }
 
 fn bubblewrap_sandbox() {

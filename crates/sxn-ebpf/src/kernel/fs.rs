@@ -42,6 +42,7 @@ structure! {
     Filesystem {
         device: FilesystemDevice as u32,
         magic: FilesystemMagic as u64,
+        namespace: FilesystemNamespace as u64,
     }
 }
 
@@ -62,6 +63,7 @@ structure! {
     /// A `vfsmount`.
     Mount {
         root: MountRoot => Dentry,
+        filesystem: MountFilesystem => Filesystem,
     }
 }
 

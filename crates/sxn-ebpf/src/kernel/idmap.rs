@@ -31,7 +31,9 @@ impl IdMap {
         let (uids, gids) = (map + offset(uids), map + offset(gids));
         // An ordinary mount has an empty map, or the initial namespace's, which spans every id.
         let whole = probe::<u32>(uids + offset(Field::IdMapInline) + 8) == u32::MAX;
-        if whole || read::<u32, false>(uids, Field::IdMapCount) == 0 {
+        let empty = || read::<u32, false>(uids, Field::IdMapCount) == 0;
+        // On 6.1 it has the namespace in which its filesystem was mounted.
+        if whole || empty() || map == mount.filesystem().namespace() {
             return Self { uids: 0, gids: 0 };
         }
         Self { uids, gids }

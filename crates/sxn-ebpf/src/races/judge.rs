@@ -75,7 +75,9 @@ impl Attempt {
 /// Judges an operation that neither opens nor creates through an open.
 #[inline(always)]
 pub fn guard(attempt: impl FnOnce() -> Attempt, quiet: bool) -> Outcome {
-    if Task::current().storage() == 0 && !held::any_file() {
+    let task = Task::current();
+    // What happens in the middle of an open is the kernel's own work, such as overlayfs's copying.
+    if task.storage() == 0 && !held::any_file() || !task.walk().is_null() {
         return Outcome::PASSED;
     }
     let mut attempt = attempt();
