@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use object::build::elf::Builder;
+use object::build::elf::{Builder, SectionData};
 
 const TARGET: &str = "bpfel-unknown-none";
 const FLAGS: [&str; 4] = [
@@ -50,6 +50,10 @@ fn without_dwarf(object: &[u8]) -> Vec<u8> {
         section.delete =
             section.name.starts_with(b".debug_") || section.name.starts_with(b".rel.debug_");
     }
+    // LLVM keeps the names of sections with those of symbols, and this writer wants them apart.
+    let names = elf.sections.add();
+    (names.name, names.sh_type) = (b".shstrtab"[..].into(), object::elf::SHT_STRTAB);
+    names.data = SectionData::SectionString;
     let mut stripped = Vec::new();
     elf.write(&mut stripped).expect("nothing refers to DWARF");
     stripped
