@@ -1,6 +1,7 @@
-//! Builds the BPF object that the daemon embeds.
+//! Builds the BPF objects that the daemon embeds.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
@@ -15,19 +16,33 @@ const FLAGS: [&str; 4] = [
     "-Clink-arg=--disable-expand-memcpy-in-order",
 ];
 
+/// The features of `sxn-ebpf` that are each one object.
+const OBJECTS: [&str; 3] = ["races", "calls", "recorder"];
+
 fn main() {
     println!("cargo:rerun-if-changed=../sxn-ebpf");
     println!("cargo:rerun-if-changed=../sxn-common/src");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     // Beside the profiles' folders, so that clippy, tests and releases share one build of `core`.
     let work = out.ancestors().nth(4).expect("OUT_DIR is in the target folder").join("ebpf");
+    fs::create_dir_all(&work).expect("the target folder is writable");
+    // Every object is left at the same path, so two builds must not take turns there.
+    let lock = File::create(work.join("objects.lock")).expect("the target folder is writable");
+    lock.lock().expect("the lock can be taken");
     let other_layout = env::var_os("CARGO_FEATURE_OTHER_LAYOUT").is_some();
-    let work = work.join(if other_layout { "other-layout" } else { "released" });
+    for name in OBJECTS {
+        let layout = if other_layout && name != "recorder" { ",other-layout" } else { "" };
+        let object = build(&work, &format!("{name}{layout}"));
+        fs::write(out.join(format!("{name}.bpf.o")), without_dwarf(&object))
+            .expect("OUT_DIR is writable");
+    }
+}
+
+fn build(work: &Path, features: &str) -> Vec<u8> {
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
         .args(["build", "--package=sxn-ebpf", "--release", "-Zbuild-std=core", "--target", TARGET])
-        .args(other_layout.then_some("--features=other-layout"))
-        .arg("--target-dir")
-        .arg(&work)
+        .args(["--no-default-features", "--features", features, "--target-dir"])
+        .arg(work)
         // Rust ships no `core` for BPF, and building one is unstable.
         .env("RUSTC_BOOTSTRAP", "1")
         .env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"))
@@ -36,11 +51,9 @@ fn main() {
         .expect("cargo runs");
     assert!(
         status.success(),
-        "the BPF object did not build. It needs rust-src and bpf-linker: run `cargo xtask setup`"
+        "a BPF object did not build. That needs rust-src and bpf-linker: run `cargo xtask setup`"
     );
-    let object =
-        fs::read(work.join(TARGET).join("release/sxn-ebpf")).expect("the object was built");
-    fs::write(out.join("sxn.bpf.o"), without_dwarf(&object)).expect("OUT_DIR is writable");
+    fs::read(work.join(TARGET).join("release/sxn-ebpf")).expect("the object was built")
 }
 
 /// The linker makes BTF from DWARF, which is then most of the object and of no further use.

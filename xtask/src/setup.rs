@@ -22,6 +22,7 @@ const PACKAGES: &[&str] = &[
     "kmod", "udev", "iproute2", "cpio", "zstd", "xz-utils", "file", "e2fsprogs",
     // Programs that the guest suites run.
     "acl", "attr", "passwd", "util-linux", "mount", "logrotate", "rsync", "git", "bubblewrap",
+    "strace", "openssh-client", "curl", "age", "ripgrep",
 ];
 
 pub fn all(sh: &Shell) -> Result<()> {

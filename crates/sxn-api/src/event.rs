@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize, Serializer};
 pub const VERSION: u32 = 1;
 
 pub const RACES: &str = "races";
+pub const CALLS: &str = "calls";
 pub const DAEMON: &str = "daemon";
 
 pub const AUDITED: &str = "audited";
@@ -35,6 +36,9 @@ pub struct Event {
     pub target: Option<String>,
     pub process: Option<Process>,
     pub culprit: Option<User>,
+    /// The system call that broke a call rule.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<Call>,
     /// For `plant`: the process that had seen the name missing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub victim: Option<Victim>,
@@ -69,6 +73,21 @@ pub struct Process {
     /// process that has one a container's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pid_namespace: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub name: String,
+    pub number: u32,
+    /// `x86_64`, `i386` or `x32`.
+    pub abi: String,
+    /// The registers, as C would spell them. What a pointer points to is not read.
+    pub arguments: Vec<String>,
+    /// What holds the instruction: `file`, `anonymous`, `vdso` or `unknown`.
+    pub origin: String,
+    pub address: u64,
+    /// In the file, which is the event's target.
+    pub offset: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -62,6 +62,13 @@ methods! {
     Change Reload { #[serde(default)] dry_run: bool } -> Changes;
     Change RemovePolicy { name: String } -> Changes;
     Change SetPolicyMode { name: String, mode: Mode, seconds: Option<u64> } -> Changes;
+    /// Needs `more`. The recording lasts until the client hangs up.
+    Change Record {
+        /// Without this or a unit: the processes that the client goes on to start.
+        pid: Option<u32>,
+        unit: Option<String>,
+        buffer_bytes: u32,
+    } -> Recording;
     /// Detaches everything and stops the daemon.
     Change Unload {} -> Changes;
 }
@@ -95,10 +102,21 @@ pub struct Changes {
     pub warnings: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The ids of the BPF maps that the client reads, and the version of what they hold.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Recording {
+    pub version: u32,
+    pub ring: u32,
+    pub counters: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PolicyText {
     pub name: String,
     pub text: String,
+    /// As `ssh-keygen -Y sign` writes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signature: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -124,6 +142,9 @@ pub struct PolicyInfo {
     pub mode: Mode,
     /// The action of each race rule; empty without a `[races]` table.
     pub races: BTreeMap<String, String>,
+    /// What the `[calls]` table holds, by kind; empty without one.
+    #[serde(default)]
+    pub calls: BTreeMap<String, u64>,
     pub scoped: bool,
     pub exceptions: u64,
     /// When a timed policy ends.

@@ -13,15 +13,30 @@ use crate::output;
 /// After this a daemon counts as hung.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A change may have to wait for the kernel's verifier.
-const CHANGE_PATIENCE: Duration = Duration::from_secs(120);
+const CHANGE_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Exit {
-    Success = 0,
-    Failure = 1,
-    Invalid = 2,
-    NotRunning = 3,
-    NotEnforced = 4,
+    Success,
+    Failure,
+    Invalid,
+    NotRunning,
+    NotEnforced,
+    /// That of a command that sxnctl has run, or 125 to 127 as `env` uses them.
+    Command(u8),
+}
+
+impl Exit {
+    pub fn code(self) -> u8 {
+        match self {
+            Self::Success => 0,
+            Self::Failure => 1,
+            Self::Invalid => 2,
+            Self::NotRunning => 3,
+            Self::NotEnforced => 4,
+            Self::Command(code) => code,
+        }
+    }
 }
 
 #[derive(clap::Args)]

@@ -7,6 +7,8 @@ mod output;
 
 mod commands;
 mod context;
+mod files;
+mod recorder;
 mod time;
 
 use std::io::ErrorKind::BrokenPipe;
@@ -34,9 +36,13 @@ const EXIT_CODES: &str = "Exit codes:
   1  failure
   2  wrong usage or an invalid policy
   3  sxnd is not running
-  4  something that a policy asks for is not enforced";
+  4  something that a policy asks for is not enforced
+`record` exits as its command does; with 125 if it cannot record, 126 or 127 if it cannot run it.";
 
 fn exit_for(error: &anyhow::Error) -> Exit {
+    if let Some(recorder::NotRun { code, .. }) = error.downcast_ref() {
+        return Exit::Command(*code);
+    }
     let refusal = match error.downcast_ref() {
         Some(client::Error::Refused(refusal)) => Some(refusal),
         Some(error) if error.is_absence() => return Exit::NotRunning,
@@ -58,5 +64,5 @@ fn main() -> ExitCode {
         output::complain(output::BAD, "error", &format!("{error:#}"));
         exit_for(&error)
     });
-    ExitCode::from(exit as u8)
+    ExitCode::from(exit.code())
 }

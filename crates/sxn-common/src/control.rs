@@ -24,6 +24,8 @@ pub enum Word {
     Sequence = 6,
     /// The last override that the daemon has announced in an event.
     Announced = 7,
+    /// The set of programs that judges system calls.
+    Judge = 8,
 }
 
 crate::words! {
@@ -45,6 +47,14 @@ crate::words! {
         TooDeep = 35 "too_deep",
         /// A probe could not be remembered.
         NameContention = 36 "name_contention",
+        /// More policies with call rules apply to a process than it has room for.
+        TooManyPolicies = 37 "too_many_policies",
+        /// A call's site could not be looked up.
+        SiteBusy = 38 "site_busy",
+        /// The kernel gave no SHA-256 of a file.
+        NoDigest = 39 "no_digest",
+        /// The kernel skipped the kprobe that was to stop a call.
+        OverrideSkipped = 40 "override_skipped",
     }
 }
 

@@ -5,12 +5,17 @@ pub enum Attachment {
     Lsm,
     Fentry,
     Fexit,
+    Tracepoint,
+    /// Runs over the kernel's objects when its link is read.
+    Iterator,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hook {
     pub attachment: Attachment,
-    /// The LSM hook or kernel function.
+    /// A program is named after this, an underscore and its target.
+    pub role: &'static str,
+    /// The LSM hook, kernel function, tracepoint or kind of object.
     pub target: &'static str,
     /// How many arguments the program expects; it finds an fexit's result after them.
     pub arguments: Option<usize>,
@@ -19,22 +24,27 @@ pub struct Hook {
 }
 
 impl Attachment {
-    /// A program is named after this, an underscore and its target.
-    pub const fn prefix(self) -> &'static str {
+    pub const fn role(self) -> &'static str {
         match self {
             Self::Lsm => "lsm",
             Self::Fentry => "fentry",
             Self::Fexit => "fexit",
+            Self::Tracepoint => "trace",
+            Self::Iterator => "each",
         }
     }
 }
 
+const fn hook(attachment: Attachment, target: &'static str) -> Hook {
+    Hook { attachment, role: attachment.role(), target, arguments: None, optional: false }
+}
+
 const fn lsm(target: &'static str) -> Hook {
-    Hook { attachment: Attachment::Lsm, target, arguments: None, optional: false }
+    hook(Attachment::Lsm, target)
 }
 
 const fn function(attachment: Attachment, target: &'static str, arguments: usize) -> Hook {
-    Hook { attachment, target, arguments: Some(arguments), optional: false }
+    Hook { arguments: Some(arguments), ..hook(attachment, target) }
 }
 
 const fn optional(hook: Hook) -> Hook {
@@ -81,4 +91,68 @@ pub const RACES: &[Hook] = &[
     lsm("unix_stream_connect"),
     lsm("unix_may_send"),
     lsm("inode_follow_link"),
+];
+
+/// The one program of this name refuses a doomed call, at any number of LSM hooks.
+pub const GUARD: &str = "guard";
+/// The same at the entries of calls, where the kernel has `bpf_override_return`.
+pub const OVERRIDE: &str = "override_call";
+
+pub const fn guard(target: &'static str, optional: bool) -> Hook {
+    Hook { role: GUARD, optional, ..lsm(target) }
+}
+
+pub const EACH_TASK: Hook = hook(Attachment::Iterator, "task");
+pub const EACH_AREA: Hook = hook(Attachment::Iterator, "task_vma");
+const NEW_AREA: Hook = function(Attachment::Fentry, "perf_event_mmap", 1);
+const SIGNAL: Hook = hook(Attachment::Tracepoint, "signal_deliver");
+const CALL_END: Hook = hook(Attachment::Tracepoint, "sys_exit");
+const CALL_START: Hook = hook(Attachment::Tracepoint, "sys_enter");
+
+/// For any call rules.
+pub const CALLS: &[Hook] = &[
+    lsm("task_alloc"),
+    lsm("bprm_committed_creds"),
+    lsm("task_fix_setuid"),
+    hook(Attachment::Tracepoint, "cgroup_attach_task"),
+    lsm("path_mkdir"),
+    CALL_START,
+    EACH_TASK,
+];
+pub const SITES: &[Hook] = &[lsm("mmap_file"), NEW_AREA, EACH_AREA];
+pub const ORDER: &[Hook] = &[SIGNAL];
+pub const MACHINES: &[Hook] = &[CALL_END];
+
+const fn named(target: &'static str) -> Hook {
+    Hook { role: "named", ..lsm(target) }
+}
+
+/// Where the kernel shows the objects that a call's paths name.
+pub const PATHS: &[Hook] = &[
+    named("file_open"),
+    named("bprm_check_security"),
+    named("path_mknod"),
+    named("path_mkdir"),
+    named("path_symlink"),
+    named("path_link"),
+    named("path_unlink"),
+    named("path_rmdir"),
+    named("path_rename"),
+    named("path_chmod"),
+    named("path_chown"),
+    named("path_truncate"),
+    named("path_chroot"),
+];
+
+/// Together with [`PATHS`].
+pub const RECORDER: &[Hook] = &[
+    hook(Attachment::Tracepoint, "sched_process_exit"),
+    hook(Attachment::Tracepoint, "sched_process_fork"),
+    lsm("bprm_committed_creds"),
+    NEW_AREA,
+    SIGNAL,
+    CALL_END,
+    CALL_START,
+    EACH_TASK,
+    EACH_AREA,
 ];

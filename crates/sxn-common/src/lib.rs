@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 pub mod budget;
+pub mod calls;
 pub mod control;
 pub mod hash;
 pub mod hooks;

@@ -39,6 +39,21 @@ pub const MARKED_FILES: u64 = 4096;
 /// Open files of one user other than root that carry a mark.
 pub const MARKED_FILES_PER_USER: u64 = 256;
 
+/// Policies with call rules that apply to one process.
+pub const BINDINGS: usize = 8;
+/// Rows of the call rules of all policies together: sites, calls, values and paths.
+pub const CALL_ROWS: usize = 60_000;
+/// Path patterns with a wildcard: for one argument, and in all policies together.
+pub const WILDCARDS: usize = 64;
+pub const ALL_WILDCARDS: usize = 2048;
+/// State machines in one policy, and states in one machine.
+pub const MACHINES: usize = 4;
+pub const STATES: usize = 14;
+/// Ranges of code that are remembered for a process. Others are looked up when they make a call.
+pub const RANGES: usize = 32;
+/// Files whose digests are remembered.
+pub const KNOWN_FILES: usize = 4096;
+
 /// Bytes of events that wait for the daemon.
 pub const RING_BYTES: usize = 2 << 20;
 /// Distinct events whose repeats are being counted.

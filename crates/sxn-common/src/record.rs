@@ -24,12 +24,12 @@ pub const PARTS: usize = 5;
 #[repr(C)]
 pub struct Header {
     pub version: u32,
-    /// The number of a [`crate::races::Rule`].
+    /// The number of a [`crate::races::Rule`] or a [`crate::calls::Rule`].
     pub rule: u32,
     pub sequence: u64,
     /// Nanoseconds of `CLOCK_BOOTTIME`.
     pub time: u64,
-    /// The number of a [`crate::races::Operation`].
+    /// The number of a [`crate::races::Operation`], or a call's [`crate::calls::index`].
     pub operation: u32,
     /// Numbers of [`crate::verdict::Action`]s.
     pub action: u32,
@@ -49,6 +49,21 @@ pub struct Header {
     pub cut: u32,
     pub lengths: [u32; PARTS],
     pub policy: [u8; POLICY_NAME_BYTES],
+    pub call: Call,
+}
+
+/// The rest of a record about a system call. The target is the file that holds its site.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Call {
+    pub number: u32,
+    /// Set when nothing is sure to have stopped the call.
+    pub escaped: u32,
+    pub arguments: [u64; 6],
+    pub address: u64,
+    /// As in [`crate::calls::judge::Call`].
+    pub object: u64,
+    pub offset: u64,
 }
 
 /// Names a count of hits that have no record of their own.
@@ -80,5 +95,5 @@ pub struct Tally {
     pub time: u64,
 }
 
-const _: () = assert!(size_of::<Header>() == 160);
+const _: () = assert!(size_of::<Header>() == 240);
 const _: () = assert!(size_of::<TallyKey>() == 16 && size_of::<Tally>() == 24);

@@ -61,7 +61,7 @@ impl Row {
     /// The value that [`Self::holding`] put there.
     #[inline(always)]
     pub fn held<T: Pod>(&self) -> Option<&T> {
-        const { assert!(size_of::<T>() % 8 == 0) };
+        const { assert!(size_of::<T>().is_multiple_of(8)) };
         let words = self.0.get(..size_of::<T>() / 8)?;
         bytemuck::try_cast_slice(words).ok()?.first()
     }
@@ -90,6 +90,8 @@ pub enum Kind {
     Culprit = 7,
     Under = 8,
     Target = 9,
+    /// By its index.
+    Call = 10,
     /// The selectors that do not ask about a fact. No row means that none asks.
     Indifferent = 16,
     /// The scopes of the policies that trust a user.
@@ -141,6 +143,10 @@ pub struct Policy {
     /// Whether the file has a `[scope]`, which then confines its exceptions too.
     pub scoped: u32,
     pub name: [u8; POLICY_NAME_BYTES],
+    /// The identity of its call rules, or zero; see [`crate::calls::rows`].
+    pub profile: u64,
+    pub call_needs: u32,
+    pub call_action: u32,
 }
 
 impl Policy {

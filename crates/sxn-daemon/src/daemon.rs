@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use jiff::SignedDuration;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sxn_api::methods::{self, Changes};
 use sxn_common::control::{Mode, Word};
 use sxn_common::hash;
@@ -20,6 +21,7 @@ use crate::accounts::Accounts;
 use crate::bpf::Kernel;
 use crate::events::intake::{RING, Ring, TALLIES, Tallies};
 use crate::events::{Recorder, Topic};
+use crate::policies::builds::Builds;
 use crate::policies::disk::Disk;
 use crate::policies::set::PolicySet;
 use crate::settings::Settings;
@@ -44,6 +46,9 @@ pub struct Daemon {
     /// Warnings for `status`, by the part that raised them.
     pub notes: BTreeMap<&'static str, String>,
     pub folder_warnings: Vec<String>,
+    pub builds: Builds,
+    /// Each recording holds a copy.
+    pub recordings: Rc<()>,
     /// Set once sxn has left the kernel, after which nothing may be repaired.
     pub unloaded: bool,
     pub stop: Rc<Notify>,
@@ -76,6 +81,9 @@ impl Daemon {
     /// Returns when the policies are in force, and proven to be.
     pub fn start(options: Options) -> Result<Self> {
         preflight()?;
+        // A profile takes hundreds of links where calls can be overridden.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let settings = Settings::at_start(&options)?;
         files::make_folder(&options.run_dir, 0o755)?;
         _ = files::make_folder(&options.state_dir, 0o700).inspect_err(|error| warn!("{error:#}"));
@@ -96,6 +104,8 @@ impl Daemon {
             policies: PolicySet::default(),
             notes: BTreeMap::new(),
             folder_warnings: Vec::new(),
+            builds: Builds::default(),
+            recordings: Rc::default(),
             unloaded: false,
             stop: Rc::default(),
         };
@@ -114,10 +124,14 @@ impl Daemon {
         self.accounts.refresh();
         self.kernel.tables.write_memberships(self.accounts.memberships())?;
         self.policies = self.policies_at_start();
-        self.kernel.tables.write_policies(self.compile(&self.policies)?)?;
         self.kernel.control.set(Word::Mode, self.settings.mode() as u64)?;
         self.tallies.reserve(self.kernel.control.get(Word::Epoch)? as u32);
-        self.attach_as_needed()?;
+        if let Err(error) = self.install() {
+            // Without its call rules the daemon is still of use, and `status` says what it lacks.
+            warn!("the call rules are not enforced: {error:#}");
+            self.kernel.install(self.compile(&self.policies)?, false)?;
+        }
+        self.attach_races()?;
         self.retire_old_maps()?;
         self.remember();
         Ok(())
@@ -139,9 +153,18 @@ impl Daemon {
         Ok(self.policies.uses_races() && self.kernel.control.mode()?.in_force() != Mode::Off)
     }
 
+    pub fn wants_calls(&self) -> Result<bool> {
+        Ok(self.policies.uses_calls() && self.kernel.control.mode()?.in_force() != Mode::Off)
+    }
+
     /// The programs cost nothing while no policy uses them.
-    pub fn attach_as_needed(&mut self) -> Result<()> {
+    pub fn attach_races(&mut self) -> Result<()> {
         if self.wants_races()? { self.kernel.attach() } else { self.kernel.detach() }
+    }
+
+    /// Brings the kernel's tables, and the call rules' programs, up to date with the policies.
+    pub fn install(&mut self) -> Result<()> {
+        self.kernel.install(self.compile(&self.policies)?, self.wants_calls()?)
     }
 
     pub fn apply_settings(&mut self, settings: Settings) -> Result<()> {
@@ -158,7 +181,10 @@ impl Daemon {
 
     pub fn set_mode(&mut self, mode: methods::Mode, seconds: Option<u64>) -> Result<Changes> {
         self.kernel.control.override_mode(kernel_mode(mode), seconds)?;
-        self.attach_as_needed()?;
+        self.attach_races()?;
+        if self.wants_calls()? && self.kernel.calls.hooks() == 0 {
+            self.install()?;
+        }
         let change = self
             .announce_mode()?
             .unwrap_or_else(|| format!("sxn is in {} mode already", mode.word()));
@@ -193,6 +219,7 @@ impl Daemon {
     pub fn unload(&mut self) -> Result<Changes> {
         self.unloaded = true;
         self.kernel.detach()?;
+        self.kernel.calls.detach()?;
         self.collect()?;
         pins::unload(&self.options.run_dir)?;
         self.disk.forget_overrides()?;

@@ -5,12 +5,44 @@ use sxn_api::event;
 use sxn_api::methods::{Override, Protection, Status};
 use sxn_api::text::printable;
 use sxn_common::control::{Counter, Mode};
+use sxn_host::calls::{LSM_AND_SIGNAL, OVERRIDE};
 
 use crate::daemon::Daemon;
 use crate::events::timestamp;
 use crate::store::Share;
 
 impl Daemon {
+    fn calls_status(&mut self, problems: &mut Vec<String>) -> Result<Protection> {
+        let proof = self.kernel.calls.prove(&mut self.kernel.control);
+        if let (true, Err(error)) = (self.wants_calls()?, &proof) {
+            problems.push(format!("the call rules are not enforced: {error:#}"));
+        }
+        let mut has_profile = false;
+        for name in self.policies.list().into_iter().map(|policy| policy.name) {
+            let Some(entry) = self.policies.get(&name) else { continue };
+            has_profile |=
+                entry.policy.calls.as_ref().is_some_and(|calls| !calls.objects.is_empty());
+            problems.extend(
+                self.builds.changed(&entry.policy).map(|cause| format!("policy {name}: {cause}")),
+            );
+        }
+        if has_profile && self.kernel.control.counter(Counter::NoDigest)? != 0 {
+            problems.push(
+                "the kernel gave no SHA-256 of a file, so profiles count as stale; it needs \
+                 CONFIG_IMA=y, and ima_hash=sha256 on its command line unless that is its default"
+                    .into(),
+            );
+        }
+        let available = if self.kernel.fit.can_override { OVERRIDE } else { LSM_AND_SIGNAL };
+        Ok(Protection {
+            name: event::CALLS.into(),
+            wanted: self.policies.uses_calls(),
+            proven: proof.is_ok(),
+            lever: proof.unwrap_or(available).into(),
+            hooks: self.kernel.calls.hooks(),
+        })
+    }
+
     pub fn status(&mut self) -> Result<Status> {
         let (mode, wanted) = (self.kernel.control.mode()?, self.policies.uses_races());
         let proof = self.kernel.prove();
@@ -26,11 +58,7 @@ impl Daemon {
             }
             _ => {}
         }
-        if self.options.config_dir.join("allowed_signers").exists() {
-            problems.push(
-                "allowed_signers exists, but this version of sxn does not check signatures".into(),
-            );
-        }
+        let calls = self.calls_status(&mut problems)?;
 
         let mut warnings = self.folder_warnings.clone();
         warnings.extend(self.notes.values().chain(&self.recorder.history.trouble).cloned());
@@ -64,7 +92,7 @@ impl Daemon {
             version: env!("CARGO_PKG_VERSION").into(),
             kernel: printable(nix::sys::utsname::uname()?.release().as_encoded_bytes()),
             mode: mode.in_force().word().into(),
-            protections: vec![races],
+            protections: vec![races, calls],
             policies: self.policies.list(),
             overrides,
             events: events.into_iter().collect(),

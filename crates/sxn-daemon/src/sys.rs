@@ -1,8 +1,11 @@
 //! The few calls that no crate offers safely.
 
+use std::fs::File;
+use std::num::NonZero;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::libc;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use nix::unistd::{Group, User};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -33,6 +36,13 @@ pub fn peer_groups(socket: BorrowedFd) -> Vec<u32> {
     };
     groups.truncate(if result == 0 { bytes as usize / size_of::<u32>() } else { 0 });
     groups
+}
+
+/// Maps the start of a file as code, and unmaps it again.
+pub fn map_as_code(file: &File) -> nix::Result<()> {
+    let (protection, flags) = (ProtFlags::PROT_READ | ProtFlags::PROT_EXEC, MapFlags::MAP_PRIVATE);
+    // SAFETY: the kernel chooses a free address, and nothing reads or runs what is there.
+    unsafe { munmap(mmap(None, NonZero::<usize>::MIN, protection, flags, file, 0)?, 1) }
 }
 
 /// Makes all threads share one heap, of which alone [`release_memory`] can give back the end.

@@ -108,9 +108,8 @@ impl Daemon {
         });
         self.note("memberships", excess);
         self.kernel.tables.write_memberships(self.accounts.memberships())?;
-        let written =
-            self.compile(&self.policies).and_then(|table| self.kernel.tables.write_policies(table));
-        let stale = written
+        let stale = self
+            .install()
             .err()
             .map(|error| format!("the policies do not follow the latest accounts: {error:#}"));
         self.note("accounts", stale);
@@ -161,7 +160,7 @@ impl Daemon {
         }
         let attached = self.kernel.hooks() != 0;
         if self.wants_races()? != attached && !is_recent(self.upkeep.attach_failed) {
-            self.attach_as_needed()
+            self.attach_races()
                 .inspect_err(|_| self.upkeep.attach_failed = Some(Instant::now()))?;
         } else if attached
             && !is_recent(self.upkeep.attach_failed)
@@ -172,6 +171,16 @@ impl Daemon {
                 .inspect_err(|_| self.upkeep.attach_failed = Some(Instant::now()))?;
             self.recorder
                 .announce(Topic::REPAIRED, &format!("{cause:#}; the programs are attached again"));
+        }
+        if self.wants_calls()?
+            && !is_recent(self.upkeep.attach_failed)
+            && let Err(cause) = self.kernel.calls.prove(&mut self.kernel.control)
+        {
+            self.install().inspect_err(|_| self.upkeep.attach_failed = Some(Instant::now()))?;
+            self.recorder.announce(
+                Topic::REPAIRED,
+                &format!("{cause:#}; the call rules are attached again"),
+            );
         }
         repinned.map(drop)
     }
@@ -189,8 +198,7 @@ impl Daemon {
             .map(|(cause, more)| format!("{cause} {more}"))
             .collect();
         if !risen.is_empty() {
-            let message =
-                format!("the race rules could not tell, and allowed: {}", risen.join(", "));
+            let message = format!("a hook could not tell: {}", risen.join(", "));
             self.recorder.announce(Topic::BLIND, &message);
             self.upkeep.blind_spots_announced = Some(Instant::now());
         }

@@ -18,7 +18,7 @@ map! {
 
 setting! {
     /// Tells this set of programs from another that is attached during an upgrade.
-    static INSTANCE: u64;
+    pub static INSTANCE: u64;
 }
 
 setting! {

@@ -3,15 +3,31 @@
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
+#![cfg_attr(
+    not(feature = "default"),
+    allow(dead_code, unused_macros, reason = "each object uses its part of what they share")
+)]
 
 #[macro_use]
 #[allow(unsafe_code)]
 mod kernel;
 
+#[cfg(any(feature = "calls", feature = "recorder"))]
+#[macro_use]
+mod named;
+
+#[cfg(feature = "calls")]
+mod calls;
+#[cfg(any(feature = "races", feature = "calls"))]
 mod control;
+#[cfg(any(feature = "races", feature = "calls"))]
 mod events;
+#[cfg(any(feature = "races", feature = "calls"))]
 mod policy;
+#[cfg(feature = "races")]
 mod races;
+#[cfg(feature = "recorder")]
+mod recorder;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

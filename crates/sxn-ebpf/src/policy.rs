@@ -1,5 +1,6 @@
 //! Asks the compiled policies about a finding. Runs only after a rule has fired.
 
+use sxn_common::calls;
 use sxn_common::hash::mix;
 use sxn_common::limits::{
     EXCEPTIONS, MEMBERSHIPS, NAME_BYTES, POLICIES, POLICY_NAME_BYTES, TABLE_ROWS, TEXT_BYTES,
@@ -54,7 +55,7 @@ pub struct Query {
     pub target: Bytes,
     now: u64,
     in_container: u64,
-    table: Header,
+    pub table: Header,
     ballot: Ballot,
     /// The selectors that match so far.
     alive: Row,
@@ -83,7 +84,7 @@ impl Query {
     }
 
     #[inline(always)]
-    fn policy(&self, index: u32) -> Option<&'static Policy> {
+    pub fn policy(&self, index: u32) -> Option<&'static Policy> {
         self.row(Kind::Policy as u32, index.into()).and_then(Row::held)
     }
 
@@ -110,18 +111,54 @@ impl Query {
     }
 }
 
-/// Sets `query.verdict` for the process that `hit` describes.
+impl Query {
+    /// Takes the table that is in force. It stays whole until this program ends.
+    #[inline(always)]
+    pub fn open(&mut self) -> bool {
+        header().map(|table| self.table = *table).is_some()
+    }
+
+    /// Finds the selectors that match the process that `hit` describes, and the finding.
+    #[inline(always)]
+    pub fn select(&mut self, hit: &mut Hit) {
+        self.now = hit.header.time;
+        self.in_container = u64::from(hit.header.container != 0);
+        self.ballot = Ballot::default();
+        select(self, hit);
+    }
+
+    #[inline(always)]
+    fn conclude(&mut self) {
+        vote_exceptions(self);
+        self.verdict = self.ballot.verdict(control::mode(self.now), self.ceiling);
+    }
+}
+
+#[inline(always)]
+pub fn header() -> Option<&'static Header> {
+    POLICY_V1.get(Key::HEADER).and_then(|row| row.held())
+}
+
+/// Sets `query.verdict` on a race, from all policies.
 #[inline(always)]
 pub fn decide(query: &mut Query, hit: &mut Hit) {
     query.verdict = Verdict::default();
-    let Some(table) = POLICY_V1.get(Key::HEADER).and_then(|row| row.held()) else { return };
-    query.table = *table;
-    query.now = hit.header.time;
-    query.in_container = u64::from(hit.header.container != 0);
-    query.ballot = Ballot::default();
-    select(query, hit);
-    vote(query);
-    query.verdict = query.ballot.verdict(control::mode(query.now), query.ceiling);
+    if query.open() {
+        query.select(hit);
+        vote_policies(query);
+        query.conclude();
+    }
+}
+
+/// Sets `query.verdict` for one policy of the open table, which is known to apply and asks for
+/// `action`.
+#[inline(always)]
+pub fn decide_by(query: &mut Query, hit: &mut Hit, index: u32, action: u32) {
+    query.select(hit);
+    if let Some(policy) = query.policy(index).filter(|policy| policy.in_force(query.now)) {
+        query.ballot.policy(index, action, policy.enforcing(query.now));
+    }
+    query.conclude();
 }
 
 global! {
@@ -130,6 +167,8 @@ global! {
         query.narrow_by_value(Kind::Container, query.in_container as u32);
         query.narrow_by_value(Kind::User, hit.header.euid);
         query.narrow_by_value(Kind::Rule, query.rule);
+        let about_a_call = query.rule >= calls::Rule::Number as u32;
+        query.narrow_by_value(Kind::Call, if about_a_call { hit.header.operation } else { u32::MAX });
         query.narrow_by_value(Kind::Culprit, query.culprit);
         let (program, cgroup) = (&hit.texts[Part::Program as usize], &hit.texts[Part::Cgroup as usize]);
         query.narrow(Kind::Program, |query| offer_path(query, Kind::Program, *program));
@@ -260,17 +299,22 @@ global! {
 
 impl Query {
     #[inline(always)]
-    fn selects(&self, bit: u32) -> bool {
+    pub fn selects(&self, bit: u32) -> bool {
         self.alive.selects(bit, at_most)
     }
 }
 
 global! {
-    fn vote(query: &mut Query;) -> u32 {
-        let again = &mut *query;
-        repeat(again.table.policies.min(POLICIES as u32), move |index| {
-            !again.selects(scope_bit(index)) || vote_policy(again, index) == 0
+    fn vote_policies(query: &mut Query;) -> u32 {
+        repeat(query.table.policies.min(POLICIES as u32), move |index| {
+            !query.selects(scope_bit(index)) || vote_policy(query, index) == 0
         });
+        0
+    }
+}
+
+global! {
+    fn vote_exceptions(query: &mut Query;) -> u32 {
         repeat(query.table.exceptions.min(EXCEPTIONS as u32), move |index| {
             !query.selects(exception_bit(index)) || vote_exception(query, index) == 0
         });

@@ -101,6 +101,10 @@ impl<'a> Btf<'a> {
         self.get(function.inner)?.items.chunks(8).map(|item| self.string(word(item, 0)?)).collect()
     }
 
+    pub fn can_override(&self) -> bool {
+        self.parameters("bpf_override_return").is_some()
+    }
+
     /// Resolves one of [`Field::sources`].
     fn locate(&self, source: &str) -> Option<u32> {
         if source.is_empty() {
@@ -132,7 +136,12 @@ impl<'a> Btf<'a> {
 
     /// Whether the kernel has `hook`. Fails when the programs cannot work as it is.
     pub fn has(&self, hook: &Hook) -> Result<bool> {
-        let prefix = if hook.attachment == Attachment::Lsm { "bpf_lsm_" } else { "" };
+        let prefix = match hook.attachment {
+            Attachment::Lsm => "bpf_lsm_",
+            Attachment::Iterator => "bpf_iter_",
+            Attachment::Tracepoint => "__traceiter_",
+            Attachment::Fentry | Attachment::Fexit => "",
+        };
         let function = format!("{prefix}{}", hook.target);
         match (self.parameters(&function), hook.arguments) {
             (None, _) if hook.optional => Ok(false),

@@ -50,7 +50,7 @@ impl Check {
     }
 }
 
-/// The checks that decide whether the programs can run, and the one for the override helper.
+/// The checks that decide whether the programs can run, and those of what only call rules need.
 pub fn kernel() -> Vec<Check> {
     let bytes = fs::read(btf::PATH).map_err(anyhow::Error::from);
     let parsed = bytes.as_ref().map_err(|error| error.to_string());
@@ -58,7 +58,7 @@ pub fn kernel() -> Vec<Check> {
         Ok(btf) => {
             let mut checks = vec![fields(&btf), lsm_list()];
             checks.extend(hooks::RACES.iter().map(|hook| self::hook(&btf, hook)));
-            checks.push(override_helper(&btf));
+            checks.extend([call_hooks(&btf), hashing(&btf), override_helper(&btf)]);
             checks
         }
         Err(error) => {
@@ -98,15 +98,41 @@ fn hook(btf: &Btf, hook: &hooks::Hook) -> Check {
     }
 }
 
-fn override_helper(btf: &Btf) -> Check {
-    if btf.parameters("bpf_override_return").is_some() {
-        return Check::ok("override helper", "bpf_override_return is available");
+fn call_hooks(btf: &Btf) -> Check {
+    use hooks::{CALLS, MACHINES, ORDER, PATHS, RECORDER, SITES};
+    let mut all = [CALLS, SITES, ORDER, MACHINES, PATHS, RECORDER].into_iter().flatten();
+    match all.try_for_each(|hook| btf.has(hook).map(drop)) {
+        Ok(()) => Check::ok("call hooks", "present"),
+        Err(error) => Check::warning(
+            "call hooks",
+            format!("{error}, so it can neither record calls nor enforce call rules"),
+            "boot a kernel with CONFIG_FTRACE_SYSCALLS=y and CONFIG_CGROUPS=y",
+        ),
     }
-    let detail = "bpf_override_return is not available; the race rules do not need it";
+}
+
+fn hashing(btf: &Btf) -> Check {
+    if btf.parameters("ima_collect_measurement").is_some() {
+        return Check::ok("file hashing", "IMA is there to hash the objects of call profiles");
+    }
     Check::warning(
-        "override helper",
-        detail,
-        "to have it, boot a kernel with CONFIG_BPF_KPROBE_OVERRIDE=y",
+        "file hashing",
+        "the kernel cannot hash files, so every call profile will count as stale",
+        "boot a kernel with CONFIG_IMA=y and CONFIG_IMA_DEFAULT_HASH_SHA256=y",
+    )
+}
+
+const OVERRIDE_HELPER: &str = "override helper";
+
+fn override_helper(btf: &Btf) -> Check {
+    if btf.can_override() {
+        return Check::ok(OVERRIDE_HELPER, "bpf_override_return is available");
+    }
+    Check::warning(
+        OVERRIDE_HELPER,
+        "bpf_override_return is not available, so a forbidden call that no LSM hook sees still runs, \
+         and its process is killed",
+        "boot a kernel with CONFIG_BPF_KPROBE_OVERRIDE=y, or add the filter from `sxnctl profile export`",
     )
 }
 

@@ -4,8 +4,10 @@
 #![forbid(unsafe_code)]
 
 pub mod btf;
+pub mod calls;
 pub mod checks;
 pub mod clock;
 pub mod control;
 pub mod options;
 pub mod pins;
+pub mod traces;

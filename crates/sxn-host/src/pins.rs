@@ -5,6 +5,7 @@
 //! proof                       a link whose use is always refused
 //! maps/NAME-KEY-VALUE-SIZE    a map, named after its layout
 //! links-OBJECT-ID-COUNT/      one set of attached programs; two during an upgrade
+//! calls-OBJECT-ID/            the same for the call rules, whose programs depend on the policies
 //! ```
 
 use std::fs::{self, DirBuilder, File};
@@ -26,6 +27,7 @@ use crate::control::Control;
 const BPFFS: &str = "/sys/fs/bpf";
 /// In the run folder while programs are meant to be attached.
 pub const EXPECTED_FILE: &str = "attached";
+pub const EXPECTED_CALLS_FILE: &str = "attached-calls";
 
 /// In [`Word::Mode`]: the programs read it as off, and a daemon as the order to stop.
 pub const UNLOADED: u64 = 1 << 32 | Mode::Off as u64;
@@ -93,25 +95,41 @@ impl LinkSet {
         root().join(format!("links-{:016x}-{:016x}-{:x}", self.object, self.id, self.links))
     }
 
-    /// Unpins the links, and waits for the kernel, which detaches them a moment later. A hung
-    /// daemon holds its links, so the wait has an end.
     pub fn remove(&self) -> Result<()> {
-        let pins = names_in(&self.path())?.into_iter().map(|name| self.path().join(name));
-        let id = |pin| Some(FdLink::from(PinnedLink::from_pin(pin).ok()?).info().ok()?.id());
-        let ids: Vec<_> = pins.filter_map(id).collect();
-        gone(fs::remove_dir_all(self.path()))?;
-        for _ in 0..250 {
-            if !loaded_links().flatten().any(|link| ids.contains(&link.id())) {
-                break;
-            }
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        Ok(())
+        remove_links(&self.path())
     }
 
     pub fn is_whole(&self) -> Result<bool> {
         Ok(names_in(&self.path())?.len() as u64 == self.links)
     }
+}
+
+/// The folders of the call rules' links.
+pub fn call_sets() -> Result<Vec<PathBuf>> {
+    let names = names_in(&root())?.into_iter().filter(|name| name.starts_with("calls-"));
+    Ok(names.map(|name| root().join(name)).collect())
+}
+
+/// How many links the call rules have.
+pub fn call_links() -> Result<u64> {
+    call_sets()?.iter().map(|folder| Ok(names_in(folder)?.len() as u64)).sum()
+}
+
+/// Unpins the links in a folder, and waits for the kernel, which detaches them a moment later. A hung
+/// daemon holds its links, so the wait has an end.
+pub fn remove_links(folder: &Path) -> Result<()> {
+    let pins = names_in(folder)?.into_iter().map(|name| folder.join(name));
+    let id = |pin| Some(FdLink::from(PinnedLink::from_pin(pin).ok()?).info().ok()?.id());
+    let ids: Vec<_> = pins.filter_map(id).collect();
+    gone(fs::remove_dir_all(folder))?;
+    for _ in 0..250 {
+        // A link that is on its way out is listed, but can no longer be opened.
+        if loaded_links().all(|link| link.is_ok_and(|link| !ids.contains(&link.id()))) {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    Ok(())
 }
 
 /// The names in a folder; none if it is missing.
@@ -139,8 +157,11 @@ pub fn unload(run_dir: &Path) -> Result<bool> {
         control.set(Word::Mode, UNLOADED)?;
     }
     let loaded = root().exists();
-    gone(fs::remove_file(run_dir.join(EXPECTED_FILE)))?;
+    for file in [EXPECTED_FILE, EXPECTED_CALLS_FILE] {
+        gone(fs::remove_file(run_dir.join(file)))?;
+    }
     LinkSet::all()?.iter().try_for_each(LinkSet::remove)?;
+    call_sets()?.iter().try_for_each(|folder| remove_links(folder))?;
     gone(fs::remove_dir_all(root()))
         .with_context(|| format!("cannot remove {}", root().display()))?;
     Ok(loaded)

@@ -7,9 +7,10 @@ use jiff::Timestamp;
 use sxn_api::methods::Mode;
 use sxn_common::control::{self, ModeOverride, NEVER};
 use sxn_common::hash;
-use sxn_common::limits::{EXCEPTIONS, POLICIES, UNIT_PATTERNS, VALUES};
+use sxn_common::limits::{ALL_WILDCARDS, CALL_ROWS, EXCEPTIONS, POLICIES, UNIT_PATTERNS, VALUES};
 use sxn_common::table::{self, Header, Kind, Row, UnitPattern, exception_bit, scope_bit};
 
+use crate::calls::compile::CallTable;
 use crate::host::Host;
 use crate::model::{Account, Containers, Exception, Path, Policy, Selector};
 
@@ -34,6 +35,7 @@ pub struct Table {
     /// Its generation is for the caller to choose.
     pub header: Header,
     pub rows: BTreeMap<(Kind, u64), Row>,
+    pub calls: CallTable,
 }
 
 pub const fn kernel_mode(mode: Mode) -> control::Mode {
@@ -73,6 +75,12 @@ pub fn compile(
         let values = compiler.table.rows.range(..(Kind::UnitPattern, 0)).count();
         within(values, VALUES, "different users, paths and units")?;
         within(compiler.patterns.len(), UNIT_PATTERNS, "unit patterns with a wildcard")?;
+        within(compiler.table.calls.rows.len(), CALL_ROWS, "sites, calls and argument values")?;
+        within(
+            compiler.table.calls.patterns.len(),
+            ALL_WILDCARDS,
+            "path patterns with a wildcard",
+        )?;
     }
     Ok(compiler.finish())
 }
@@ -117,6 +125,11 @@ impl<H: Host> Compiler<'_, H> {
                 self.list(Kind::Trusted, uid, scope_bit(index));
             }
         }
+        if let Some(calls) = &policy.calls {
+            (row.profile, row.call_needs) =
+                self.table.calls.add(entry.name, calls, self.host, self.seed);
+            row.call_action = calls.on_violation as u32;
+        }
         self.table.rows.insert((Kind::Policy, index.into()), Row::holding(&row));
         for exception in &policy.exceptions {
             self.exception(index, exception, policy.scope.as_ref());
@@ -140,8 +153,10 @@ impl<H: Host> Compiler<'_, H> {
             Kind::Rule,
             bit,
             &exception.rules,
-            exception.rules.iter().map(|rule| *rule as u64).collect(),
+            exception.rules.iter().map(|rule| u64::from(*rule)).collect(),
         );
+        let numbers = exception.calls.iter().map(|call| call.number.into());
+        self.ask(Kind::Call, bit, &exception.calls, numbers.collect());
         self.ask(Kind::Culprit, bit, &exception.culprits, self.uids(&exception.culprits));
         self.ask(Kind::Under, bit, &exception.under, self.paths(&exception.under));
         self.ask(Kind::Target, bit, &exception.targets, self.paths(&exception.targets));
@@ -232,6 +247,7 @@ impl<H: Host> Compiler<'_, H> {
             pattern.0.iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte);
             self.table.rows.insert((Kind::UnitPattern, index), Row::holding(&pattern));
         }
+        self.table.calls.finish();
         self.table.header.unit_patterns = self.patterns.len() as u32;
         self.table
     }

@@ -84,8 +84,9 @@ pub fn warnings(policy: &Policy, host: &impl Host, now: Timestamp) -> BTreeSet<S
             warnings.insert(format!("exception {number} has expired"));
         }
     }
-    if policy.races.is_none() && policy.exceptions.is_empty() {
-        warnings.insert("it has neither [races] nor [[except]], so it does nothing".to_owned());
+    warnings.extend(policy.calls.iter().flat_map(|calls| calls.loopholes()));
+    if policy.races.is_none() && policy.calls.is_none() && policy.exceptions.is_empty() {
+        warnings.insert("it has no [races], [calls] or [[except]], so it does nothing".to_owned());
     }
     warnings
 }

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod calls;
 pub mod compile;
 pub mod config;
 pub mod diagnostic;
@@ -9,10 +10,11 @@ pub mod host;
 pub mod model;
 mod parse;
 mod reader;
+pub mod signers;
 pub mod source;
 pub mod suggest;
 
-pub use parse::parse;
+pub use parse::{parse, parse_template};
 
 /// The policies that are in force unless a file has the same name.
 pub const BUILT_IN: [(&str, &str); 2] = [

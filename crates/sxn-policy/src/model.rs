@@ -4,12 +4,16 @@ use jiff::Timestamp;
 use sxn_api::methods::Mode;
 use sxn_common::races::Rule;
 use sxn_common::verdict::Action;
+use sxn_syscalls::Call;
+
+use crate::calls::model::Calls;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policy {
     pub mode: Mode,
     pub scope: Option<Selector>,
     pub races: Option<Races>,
+    pub calls: Option<Calls>,
     pub exceptions: Vec<Exception>,
 }
 
@@ -52,7 +56,9 @@ pub struct Races {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Exception {
     pub selector: Selector,
-    pub rules: Vec<Rule>,
+    /// The numbers of race rules and call rules.
+    pub rules: Vec<u32>,
+    pub calls: Vec<&'static Call>,
     pub culprits: Vec<Account>,
     pub under: Vec<Path>,
     pub targets: Vec<Path>,

@@ -5,17 +5,19 @@ use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
 use sxn_api::methods::Mode;
 use sxn_api::text::unescape;
-use sxn_common::PROOF_USER;
 use sxn_common::limits::{NAME_BYTES, TEXT_BYTES};
 use sxn_common::races::Rule;
 use sxn_common::verdict::Action;
+use sxn_common::{PROOF_USER, calls};
 
+use crate::calls::parse::{CALLS, MACHINE, OBJECT, call, calls};
+use crate::diagnostic::Diagnostic;
 use crate::model::{Account, Containers, Exception, Path, Policy, Races, Selector};
 use crate::reader::{self, Result, Shape, Table, Value};
 
 const TOP: Shape = Shape {
     place: "at the top of the file",
-    keys: &["version", "mode", "scope", "races", "except"],
+    keys: &["version", "mode", "scope", "races", "calls", "except"],
 };
 const SCOPE: Shape = Shape {
     place: "in [scope]",
@@ -32,25 +34,45 @@ const EXCEPT: Shape = Shape {
     place: "in [[except]]",
     keys: &[
         "units", "programs", "users", "cgroups", "containers", "exclude",
-        "kind", "rules", "culprits", "under", "targets", "reason", "expires",
+        "kind", "rules", "calls", "culprits", "under", "targets", "reason", "expires",
     ],
 };
-const SHAPES: &[Shape] = &[TOP, SCOPE, RACES, EXCEPT, EXCLUDE];
+const SHAPES: &[Shape] = &[TOP, SCOPE, RACES, EXCEPT, EXCLUDE, CALLS, OBJECT, MACHINE];
 
 pub const MODES: &[(&str, Mode)] = &[("enforce", Mode::Enforce), ("audit", Mode::Audit)];
 const CONTAINERS: &[(&str, Containers)] =
     &[("host", Containers::Host), ("only", Containers::Only), ("any", Containers::Any)];
 
 pub fn parse(text: &str) -> Result<Policy> {
+    let policy = parse_template(text)?;
+    let Some(hole) = policy.calls.as_ref().and_then(|calls| calls.holes().next()) else {
+        return Ok(policy);
+    };
+    let name = hole.call.arguments[hole.position].name;
+    let error = format!("this profile is a template: `{name}` of {} is a hole", hole.call.name);
+    let help = "write its values or patterns here, or run `sxnctl profile learn --template`";
+    Err(Diagnostic::at(hole.span, error).help(help))
+}
+
+/// Like [`parse`], but takes a profile with holes.
+pub fn parse_template(text: &str) -> Result<Policy> {
     let document = reader::document(text)?;
     let top = Table::new(&document, TOP, SHAPES)?;
     top.version()?;
-    Ok(Policy {
-        mode: top.read("mode", |value| value.word(MODES))?.unwrap_or_default(),
-        scope: top.read("scope", |value| selector(&value.table(SCOPE)?))?,
-        races: top.read("races", races)?,
-        exceptions: top.read("except", exceptions)?.unwrap_or_default(),
-    })
+    let mode = top.read("mode", |value| value.word(MODES))?.unwrap_or_default();
+    let scope = top.read("scope", |value| selector(&value.table(SCOPE)?))?;
+    let races = top.read("races", races)?;
+    let calls = top.read("calls", |value| {
+        let calls = calls(value)?;
+        if scope.as_ref().is_none_or(|scope| *scope == Selector::default()) {
+            let help =
+                "say which processes it is for, as in [scope] programs = [\"/usr/sbin/nginx\"]";
+            return Err(value.error("[calls] needs a scope").help(help));
+        }
+        Ok(calls)
+    })?;
+    let exceptions = top.read("except", exceptions)?.unwrap_or_default();
+    Ok(Policy { mode, scope, races, calls, exceptions })
 }
 
 /// An empty list is refused, since it could mean "everything" as well as "nothing".
@@ -107,23 +129,30 @@ fn exceptions(value: Value) -> Result<Vec<Exception>> {
 
 fn exception(value: Value) -> Result<Exception> {
     let table = value.table(EXCEPT)?;
-    table.read("kind", |value| value.word(&[("races", ())]))?;
+    let race_rules: Vec<_> = Rule::ALL.iter().map(|rule| (rule.word(), *rule as u32)).collect();
+    let call_rules: Vec<_> =
+        calls::Rule::ALL.iter().map(|rule| (rule.word(), *rule as u32)).collect();
+    let kinds = [("races", &race_rules[..]), ("calls", &call_rules)];
+    let kind = table.read("kind", |value| value.word(&kinds))?;
+    let all_rules = [&race_rules[..], &call_rules].concat();
     table.read("reason", |value| {
         value.raw().as_str().ok_or_else(|| value.expected("text in quotes"))
     })?;
-    let rules: Vec<_> = Rule::ALL.iter().map(|rule| (rule.word(), *rule)).collect();
-    let exception = Exception {
+    let mut exception = Exception {
         selector: selector(&table)?,
-        rules: alternatives(&table, "rules", |value| value.word(&rules))?,
+        rules: alternatives(&table, "rules", |value| value.word(kind.unwrap_or(&all_rules)))?,
+        calls: alternatives(&table, "calls", call)?,
         culprits: alternatives(&table, "culprits", account)?,
         under: alternatives(&table, "under", path)?,
         targets: alternatives(&table, "targets", path)?,
         expires: None,
     };
     if exception == Exception::default() {
-        let help =
-            "narrow it with programs, units, users, cgroups, rules, culprits, under or targets";
+        let help = "narrow it with programs, units, users, cgroups, rules, calls, culprits, under or targets";
         return Err(value.error("this exception would allow everything").help(help));
+    }
+    if let Some(rules) = kind.filter(|_| exception.rules.is_empty()) {
+        exception.rules = rules.iter().map(|(_, number)| *number).collect();
     }
     Ok(Exception { expires: table.read("expires", expiry)?, ..exception })
 }
@@ -191,7 +220,7 @@ fn unit(value: Value) -> Result<String> {
     Ok(name.to_owned())
 }
 
-fn path(value: Value) -> Result<Path> {
+pub fn path(value: Value) -> Result<Path> {
     let text = value.text()?;
     if text.contains('*') {
         let help = "name a directory to mean all beneath it, or write \\x2a for a star in a name";
@@ -200,7 +229,7 @@ fn path(value: Value) -> Result<Path> {
     normal_path(value, &unescape(text))
 }
 
-fn normal_path(value: Value, bytes: &[u8]) -> Result<Path> {
+pub fn normal_path(value: Value, bytes: &[u8]) -> Result<Path> {
     if !bytes.starts_with(b"/") {
         return Err(value.error("this path is not absolute").help("start it with a slash"));
     }
@@ -235,6 +264,9 @@ mod tests {
             "/properties/races",
             "/properties/except/items",
             "/$defs/exclude",
+            "/properties/calls",
+            "/properties/calls/properties/object/items",
+            "/properties/calls/properties/machine/items",
         ];
         for (shape, pointer) in SHAPES.iter().zip(pointers) {
             let table = schema.pointer(pointer).unwrap();

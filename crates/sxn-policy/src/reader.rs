@@ -25,9 +25,16 @@ pub struct Table<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Value<'a> {
-    key: &'static str,
+    key: &'a str,
     value: &'a Spanned<DeValue<'a>>,
     shapes: &'static [Shape],
+}
+
+pub struct Entry<'a> {
+    pub name: &'a str,
+    /// Of the name.
+    pub span: Range<usize>,
+    pub value: Value<'a>,
 }
 
 pub fn document(text: &str) -> Result<DeTable<'_>> {
@@ -40,7 +47,7 @@ pub fn document(text: &str) -> Result<DeTable<'_>> {
 }
 
 /// The known word that was most likely meant.
-fn closest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub fn closest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed: String =
         typed.trim().to_lowercase().replace(['-', ' '], "_").chars().take(64).collect();
     let scored = known.into_iter().map(|word| (strsim::jaro_winkler(&typed, word), word));
@@ -50,7 +57,7 @@ fn closest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<
         .map(|(_, word)| word)
 }
 
-fn shorten(text: &str) -> String {
+pub fn shorten(text: &str) -> String {
     text.chars().take(80).collect()
 }
 
@@ -112,7 +119,11 @@ impl<'a> Value<'a> {
     }
 
     pub fn expected(self, what: &str) -> Diagnostic {
-        self.error(format!("`{}` takes {what}, not this {}", self.key, self.raw().type_str()))
+        self.error(format!(
+            "`{}` takes {what}, not this {}",
+            shorten(self.key),
+            self.raw().type_str()
+        ))
     }
 
     pub fn table(self, shape: Shape) -> Result<Table<'a>> {
@@ -121,6 +132,25 @@ impl<'a> Value<'a> {
             shape,
             self.shapes,
         )
+    }
+
+    /// The entries of a table whose keys are not fixed, in the order of the file.
+    pub fn entries(self) -> Result<Vec<Entry<'a>>> {
+        let table = self.raw().as_table().ok_or_else(|| self.expected("a table"))?;
+        let mut entries: Vec<_> = table
+            .iter()
+            .map(|(key, value)| {
+                let name = key.get_ref().as_ref();
+                Entry { name, span: key.span(), value: Self { key: name, value, ..self } }
+            })
+            .collect();
+        entries.sort_by_key(|entry| entry.span.start);
+        Ok(entries)
+    }
+
+    /// A list, or one value that stands for a list of itself.
+    pub fn one_or_more<T>(self, read: impl Fn(Self) -> Result<T>) -> Result<Vec<T>> {
+        if self.raw().is_array() { self.list(read) } else { Ok(vec![read(self)?]) }
     }
 
     /// Without the spaces around it.
@@ -159,11 +189,15 @@ impl<'a> Value<'a> {
     }
 
     pub fn list<T>(self, read: impl Fn(Self) -> Result<T>) -> Result<Vec<T>> {
+        self.list_within(LIST_ENTRIES, read)
+    }
+
+    pub fn list_within<T>(self, limit: usize, read: impl Fn(Self) -> Result<T>) -> Result<Vec<T>> {
         let items =
             self.raw().as_array().ok_or_else(|| self.expected("a list in square brackets"))?;
-        if items.len() > LIST_ENTRIES {
+        if items.len() > limit {
             let message =
-                format!("`{}` has {} entries; the limit is {LIST_ENTRIES}", self.key, items.len());
+                format!("`{}` has {} entries; the limit is {limit}", self.key, items.len());
             return Err(self.error(message));
         }
         items.iter().map(|value| read(Self { value, ..self })).collect()

@@ -8,7 +8,7 @@ use sxn_common::limits::POLICY_NAME_BYTES;
 use crate::diagnostic::Diagnostic;
 
 /// The size of one policy or of `sxnd.toml`.
-pub const FILE_BYTES: usize = 256 << 10;
+pub const FILE_BYTES: usize = 1 << 20;
 /// Entries in one list.
 pub const LIST_ENTRIES: usize = 1024;
 

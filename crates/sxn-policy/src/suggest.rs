@@ -14,10 +14,17 @@ pub struct Group {
     pub rule: String,
     pub program: String,
     pub user: String,
-    pub culprit: String,
+    pub subject: Subject,
     /// Only a service's name lasts; a session's scope is new each time.
     pub service: Option<String>,
     pub in_container: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Culprit(String),
+    /// `None` when the event is about no call that a policy can name.
+    Call(Option<String>),
 }
 
 /// An account as a policy names it: by its number where the name could be misread.
@@ -32,13 +39,24 @@ fn account(uid: u32, name: Option<&str>) -> String {
 impl Group {
     /// `None` for an event that no exception is about.
     pub fn of(event: &Event) -> Option<Self> {
-        let (process, culprit) = (event.process.as_ref()?, event.culprit.as_ref()?);
+        let process = event.process.as_ref()?;
+        let subject = match (event.kind.as_str(), &event.culprit, &event.call) {
+            (event::RACES, Some(culprit), _) => {
+                Subject::Culprit(account(culprit.uid, culprit.user.as_deref()))
+            }
+            (event::CALLS, _, None) => Subject::Call(None),
+            (event::CALLS, _, Some(call)) => {
+                let known = call.abi == "x86_64" && sxn_syscalls::by_name(&call.name).is_some();
+                Subject::Call(known.then(|| call.name.clone()))
+            }
+            _ => return None,
+        };
         let plain = |c: char| c.is_ascii_alphanumeric() || ":-_.@\\".contains(c);
-        (event.kind == event::RACES).then(|| Self {
+        Some(Self {
             rule: event.rule.clone(),
             program: process.exe.clone(),
             user: account(process.euid, process.user.as_deref()),
-            culprit: account(culprit.uid, culprit.user.as_deref()),
+            subject,
             service: process
                 .unit
                 .clone()
@@ -54,7 +72,9 @@ impl Group {
         targets: &BTreeSet<String>,
         reason: &str,
     ) -> String {
-        let mut lines = vec!["[[except]]".to_owned(), "kind = \"races\"".to_owned()];
+        let kind =
+            if matches!(self.subject, Subject::Call(_)) { event::CALLS } else { event::RACES };
+        let mut lines = vec!["[[except]]".to_owned(), format!("kind = \"{kind}\"")];
         let mut list = |key: &str, values: Vec<String>| {
             let quoted: Vec<_> = values.iter().map(|value| quote(value)).collect();
             lines.extend((!quoted.is_empty()).then(|| format!("{key} = [{}]", quoted.join(", "))));
@@ -63,7 +83,10 @@ impl Group {
         list("programs", cover(&BTreeSet::from([self.program.clone()])));
         list("users", vec![self.user.clone()]);
         list("units", self.service.iter().cloned().collect());
-        list("culprits", vec![self.culprit.clone()]);
+        match &self.subject {
+            Subject::Culprit(culprit) => list("culprits", vec![culprit.clone()]),
+            Subject::Call(call) => list("calls", call.iter().cloned().collect()),
+        }
         list("under", cover(paths));
         // A plant's target is the text of the link, which need not be a path at all.
         if targets != paths && self.rule != "plant" {
@@ -92,13 +115,13 @@ fn cover(paths: &BTreeSet<String>) -> Vec<String> {
 }
 
 /// Escapes what the parser would refuse or trim.
-fn spell(path: &str) -> String {
+pub fn spell(path: &str) -> String {
     let (kept, spaces) = path.split_at(path.trim_end().len());
     let spaces = spaces.bytes().map(|byte| format!("\\x{byte:02x}"));
     kept.replace('*', "\\x2a") + &spaces.collect::<String>()
 }
 
 /// An event's texts have no control characters, so these two are all that TOML needs escaped.
-fn quote(text: &str) -> String {
+pub fn quote(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
 }

@@ -6,7 +6,7 @@ use std::fs;
 use proptest::prelude::*;
 use sxn_api::text::escape;
 use sxn_policy::model::Races;
-use sxn_policy::suggest::Group;
+use sxn_policy::suggest::{Group, Subject};
 use sxn_policy::{BUILT_IN, config, parse, source};
 
 const CLEAN: &str = r#"version = 1
@@ -95,7 +95,7 @@ fn mistakes_are_named_at_their_line() {
 
 #[test]
 fn limits_and_encodings_are_named() {
-    assert!(source::read(std::io::repeat(b'#')).unwrap_err().message.contains("256 KiB"));
+    assert!(source::read(std::io::repeat(b'#')).unwrap_err().message.contains("1024 KiB"));
     assert!(
         source::read(&b"\n\xff\xfem\0"[..]).unwrap_err().message.contains("line 2 is not UTF-8")
     );
@@ -139,8 +139,8 @@ proptest! {
     fn a_suggested_exception_names_exactly_its_path(name in proptest::collection::vec(1..=255u8, 1..20)) {
         let path = [b"/x", &name[..]].concat().into_iter().enumerate();
         let path: Vec<_> = path.filter(|(at, byte)| *at == 0 || *byte != b'/').map(|(_, byte)| byte).collect();
-        let (rule, user, culprit) = ("symlink".into(), "root".into(), "1000".into());
-        let group = Group { rule, program: escape(&path), user, culprit, service: None, in_container: false };
+        let (rule, user, subject) = ("symlink".into(), "root".into(), Subject::Culprit("1000".into()));
+        let group = Group { rule, program: escape(&path), user, subject, service: None, in_container: false };
         let paths = BTreeSet::from([escape(&path)]);
         let policy = parse(&group.exception(&paths, &paths, "why")).unwrap();
         let [exception] = &policy.exceptions[..] else { panic!("{policy:?}") };

@@ -129,7 +129,7 @@ pub fn reset() {
 #[track_caller]
 pub fn load(name: &str, text: &str) {
     call(LoadPolicies {
-        policies: vec![PolicyText { name: name.into(), text: text.into() }],
+        policies: vec![PolicyText { name: name.into(), text: text.into(), signature: None }],
         seconds: None,
     });
 }

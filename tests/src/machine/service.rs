@@ -85,7 +85,7 @@ fn reload_fails_on_invalid_input_and_changes_nothing() {
 fn loads_policies_inside_its_sandbox() {
     let process = format!("/proc/{}/status", property("sxn", "MainPID"));
     let process = fs::read_to_string(process).unwrap();
-    for confinement in ["CapEff:\t000000c000200005\n", "NoNewPrivs:\t1\n", "Seccomp:\t2\n"] {
+    for confinement in ["CapEff:\t000000c000280005\n", "NoNewPrivs:\t1\n", "Seccomp:\t2\n"] {
         assert!(process.contains(confinement), "{process}");
     }
     let exception = "[[except]]\nkind = 'races'\nculprits = ['mallory']\nreason = 'a test'";

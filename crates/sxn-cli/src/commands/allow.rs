@@ -33,7 +33,7 @@ pub fn run(Arguments { event_id, seconds }: Arguments, context: &Context) -> Res
     let name = format!("allow-{}", event.id);
     let text = format!("# {}\nversion = 1\n\n{exception}", event.message);
     let mut changes = context.change(&LoadPolicies {
-        policies: vec![PolicyText { name: name.clone(), text }],
+        policies: vec![PolicyText { name: name.clone(), text, signature: None }],
         seconds,
     })?;
     if event.truncated.iter().any(|field| field != "argv") {

@@ -2,6 +2,7 @@ use anyhow::Result;
 use serde_json::json;
 use sxn_api::event::{Event, User};
 use sxn_api::methods::GetEvent;
+use sxn_common::calls;
 use sxn_common::races::Rule;
 
 use super::{allow, tail};
@@ -45,6 +46,35 @@ fn advice(rule: Rule) -> [&'static str; 2] {
     }
 }
 
+fn call_advice(rule: calls::Rule) -> [&'static str; 2] {
+    const WIDEN: &str = "If this is honest work, record it and learn the profile again from all \
+                         recordings, or widen the rule in the policy.";
+    let why = match rule {
+        calls::Rule::Number => "The policy denies this call, or its profile does not list it.",
+        calls::Rule::Site => {
+            "The profile lists this call, but not from this instruction. That is how injected code \
+             looks, and also a library or a path through the program that the profile has not seen."
+        }
+        calls::Rule::Argument => "The call may be made here, but not with these arguments.",
+        calls::Rule::Path => {
+            "The file that the kernel found for the call matches none of its patterns."
+        }
+        calls::Rule::Order => {
+            "The call does not follow the thread's last sensitive call in the profile."
+        }
+        calls::Rule::State => {
+            "One of the policy's state machines does not allow the call in its present state."
+        }
+        calls::Rule::Stale => {
+            return [
+                "A program or library has changed since the profile was made, so its sites are unknown.",
+                "If it was updated on purpose, run `sxnctl profile rebind` and load the result.",
+            ];
+        }
+    };
+    [why, WIDEN]
+}
+
 fn facts(event: &Event) -> Vec<(&'static str, Option<String>)> {
     let user =
         |user: &User| format!("{} (uid {})", user.user.as_deref().unwrap_or("no name"), user.uid);
@@ -57,6 +87,15 @@ fn facts(event: &Event) -> Vec<(&'static str, Option<String>)> {
         ("operation", event.operation.clone()),
         ("path", event.path.clone()),
         ("target", event.target.clone()),
+        (
+            "call",
+            event
+                .call
+                .as_ref()
+                .map(|call| format!("{}({}), {}", call.name, call.arguments.join(", "), call.abi)),
+        ),
+        ("site", event.call.as_ref().map(|call| format!("{:#x}, {}", call.address, call.origin))),
+        ("prevented", Some(if event.prevented { "yes" } else { "no" }.into())),
         (
             "program",
             process.map(|process| {
@@ -94,7 +133,9 @@ fn facts(event: &Event) -> Vec<(&'static str, Option<String>)> {
 
 pub fn run(Arguments { event_id }: Arguments, context: &Context) -> Result<Exit> {
     let event = context.call(&GetEvent { id: event_id })?.event;
-    let (advice, exception) = (Rule::from_word(&event.rule).map(advice), allow::exception(&event));
+    let advice = Rule::from_word(&event.rule).map(advice);
+    let advice = advice.or(calls::Rule::from_word(&event.rule).map(call_advice));
+    let exception = allow::exception(&event);
     if context.json {
         let mut object = json!(event);
         object["explanation"] = json!(advice.map(|advice| advice.join(" ")));

@@ -4,6 +4,8 @@ mod explain;
 mod manuals;
 mod mode;
 mod policy;
+mod profile;
+mod record;
 mod report;
 mod status;
 mod tail;
@@ -32,6 +34,11 @@ pub enum Command {
     /// Check, load and inspect policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Show or save the system calls of a command, a process or a unit
+    Record(record::Arguments),
+    /// Make call profiles, and keep them up to date
+    #[command(subcommand)]
+    Profile(profile::Command),
     /// Detach sxn from the kernel and stop sxnd; works without sxnd
     Unload,
     /// Write manual pages and shell completions
@@ -50,6 +57,8 @@ impl Command {
             Self::Explain(arguments) => explain::run(arguments, context),
             Self::Allow(arguments) => allow::run(arguments, context),
             Self::Policy(command) => command.run(context),
+            Self::Record(arguments) => record::run(arguments, context),
+            Self::Profile(command) => command.run(context),
             Self::Unload => unload::run(context),
             Self::Manuals(arguments) => manuals::run(arguments),
         }

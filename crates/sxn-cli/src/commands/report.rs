@@ -7,7 +7,7 @@ use serde_json::json;
 use sxn_api::event::Event;
 use sxn_api::filter::Filter;
 use sxn_api::methods::GetEvents;
-use sxn_policy::suggest::Group;
+use sxn_policy::suggest::{Group, Subject};
 
 use crate::context::{Context, Exit};
 use crate::output::{self, FAINT, NOTABLE, counted};
@@ -25,7 +25,8 @@ struct Summary {
     rule: String,
     program: String,
     user: String,
-    culprit: String,
+    culprit: Option<String>,
+    call: Option<String>,
     unit: Option<String>,
     count: u64,
     /// Hits by what happened, and in audit mode by what would have.
@@ -55,8 +56,12 @@ impl Summary {
     fn finish(self, group: Group) -> Self {
         let reason = format!("from sxnctl report, for event {}", self.event);
         let exception = group.exception(&self.paths, &self.targets, &reason);
-        let Group { rule, program, user, culprit, service, .. } = group;
-        Self { rule, program, user, culprit, unit: service, exception, ..self }
+        let Group { rule, program, user, subject, service, .. } = group;
+        let (culprit, call) = match subject {
+            Subject::Culprit(culprit) => (Some(culprit), None),
+            Subject::Call(call) => (None, call),
+        };
+        Self { rule, program, user, culprit, call, unit: service, exception, ..self }
     }
 }
 

@@ -3,7 +3,7 @@ use sxn_api::event;
 use sxn_api::methods::{GetStatus, Override, Protection, Status};
 use sxn_common::control::Mode;
 use sxn_host::control::Control;
-use sxn_host::{clock, pins};
+use sxn_host::{calls, clock, pins};
 
 use crate::context::{Context, Exit, require_root};
 use crate::output::{self, BAD, GOOD, NOTABLE};
@@ -33,6 +33,11 @@ pub fn gather(context: &Context) -> Result<Status> {
         }));
         let hooks = pins::LinkSet::all()?.iter().map(|set| set.links).max().unwrap_or(0);
         let (name, lever, proven) = (event::RACES.into(), "lsm".into(), pins::prove().is_ok());
+        status.protections.push(Protection { name, wanted: hooks != 0, proven, lever, hooks });
+        let hooks = pins::call_links()?;
+        let lever = if hooks == 0 { None } else { calls::prove().ok() };
+        let (name, proven, lever) =
+            (event::CALLS.into(), lever.is_some(), lever.unwrap_or_default().into());
         status.protections.push(Protection { name, wanted: hooks != 0, proven, lever, hooks });
     }
     Ok(status)
@@ -90,7 +95,7 @@ fn show(status: &Status) -> Result<()> {
                 "{name:10}{GOOD}attached{GOOD:#} ({lever}, {hooks} hooks); a test attack was just refused"
             ),
             (false, true) => say!("{name:10}{BAD}not attached{BAD:#}"),
-            (false, false) => say!("{name:10}not attached, since no policy uses it"),
+            (false, false) => say!("{name:10}not attached, since no policy uses it ({lever})"),
         }
     }
     let policies =

@@ -3,6 +3,7 @@ use jiff::Timestamp;
 use sxn_api::event::Event;
 use sxn_api::filter::Filter;
 use sxn_api::methods::GetEvents;
+use sxn_common::calls;
 use sxn_common::races::Rule;
 
 use crate::context::{Context, Exit};
@@ -26,7 +27,7 @@ pub struct Arguments {
     /// Up to this time; implies --no-follow
     #[arg(long, value_name = "TIME", value_parser = time::moment, allow_hyphen_values = true)]
     until: Option<Timestamp>,
-    #[arg(long, value_parser = ["races", "daemon"], ignore_case = true)]
+    #[arg(long, value_parser = ["races", "calls", "daemon"], ignore_case = true)]
     kind: Option<String>,
     #[arg(long, value_parser = rules(), ignore_case = true)]
     rule: Option<String>,
@@ -50,6 +51,7 @@ fn rules() -> Vec<&'static str> {
     Rule::ALL
         .iter()
         .map(|rule| rule.word())
+        .chain(calls::Rule::ALL.iter().map(|rule| rule.word()))
         .chain(["mode", "policy", "tamper", "blind", "loss"])
         .collect()
 }

@@ -1,7 +1,12 @@
 //! sxn's presence in the kernel: attaching, taking over from an earlier daemon, and repair.
 
+pub mod calls;
+mod levers;
 mod links;
 mod object;
+mod programs;
+pub mod recorder;
+mod running;
 pub mod tables;
 
 use std::collections::BTreeMap;
@@ -10,13 +15,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use aya::Btf;
 use aya::maps::MapData;
 use sxn_common::control::{Counter, Word};
 use sxn_host::control::{Control, random};
 use sxn_host::pins::{self, LinkSet, gone};
+use sxn_policy::compile::Table;
 
+use self::calls::Calls;
 use self::links::Links;
-use self::object::Object;
+use self::object::{CALLS_BYTES, Fit, Object, RACES_BYTES};
 use self::tables::Tables;
 
 /// What the race programs remember. It is true only while they have watched without a break.
@@ -27,10 +35,13 @@ const OVERLAP: Duration = Duration::from_secs(1);
 pub struct Kernel {
     pub control: Control,
     pub tables: Tables,
+    pub calls: Calls,
+    pub fit: Fit,
     object: Object,
     /// Held so that a removed pin can be put back.
     maps: BTreeMap<PathBuf, MapData>,
-    links: Option<Links>,
+    /// The race rules' programs.
+    links: Option<(LinkSet, Links)>,
     /// Exists while programs are meant to be attached.
     marker: PathBuf,
     lock: File,
@@ -62,7 +73,8 @@ impl Kernel {
                 Control::create()?
             }
         };
-        let object = Object::new(control.get(Word::Seed)?)?;
+        let (fit, seed) = (Fit::read()?, control.get(Word::Seed)?);
+        let object = Object::new(RACES_BYTES, &fit, seed)?;
         let has_maps = object.pins.values().all(|pin| pin.exists());
         let reporter = control.get(Word::Reporter)?;
         let last = LinkSet::all()?.into_iter().find(|set| set.id == reporter);
@@ -71,7 +83,10 @@ impl Kernel {
         let marker = run_dir.join(pins::EXPECTED_FILE);
         let tampered = marker.exists() && (last.is_none() || same.is_some() && !has_maps);
 
-        let links = same.filter(|_| has_maps).map(Links::adopt).transpose()?;
+        let adopt = |set: LinkSet| Links::open(set.path()).map(|links| (set, links));
+        let links = same.filter(|_| has_maps).map(adopt).transpose()?;
+        let calls = Object::new(CALLS_BYTES, &fit, seed)?;
+        let (calls, calls_tampered) = Calls::open(calls, &object, &fit, &control, run_dir)?;
         if !has_maps {
             // A set whose maps are new must never be taken over, even by the next daemon.
             same.map(|set| fs::rename(set.path(), LinkSet { object: 0, ..set }.path()))
@@ -80,9 +95,9 @@ impl Kernel {
         }
         let tables = Tables::open(&object)?;
         let maps = BTreeMap::new();
-        let mut kernel = Self { control, tables, object, maps, links, marker, lock };
+        let mut kernel = Self { control, tables, calls, fit, object, maps, links, marker, lock };
         kernel.hold_maps()?;
-        Ok((kernel, tampered))
+        Ok((kernel, tampered || calls_tampered))
     }
 
     fn hold_maps(&mut self) -> Result<()> {
@@ -106,7 +121,7 @@ impl Kernel {
         if self.prove().is_err() {
             self.attach_anew()?;
         }
-        let own = self.links.as_ref().map(|links| links.set);
+        let own = self.links.as_ref().map(|(set, _)| *set);
         LinkSet::all()?.iter().filter(|set| Some(**set) != own).try_for_each(remove_set)?;
         Ok(fs::write(&self.marker, "")?)
     }
@@ -116,8 +131,9 @@ impl Kernel {
         if !has_predecessor {
             self.forget_races()?;
         }
-        let id = random()?;
-        let links = self.object.load(id).and_then(|ebpf| Links::attach(&self.object, ebpf, id));
+        let (id, hooks) = (random()?, self.fit.race_hooks.len() as u64);
+        let set = LinkSet { object: self.object.identity, id, links: hooks };
+        let links = self.attach_set(set);
         crate::sys::release_memory();
         let mut links = links?;
         self.hold_maps()?;
@@ -128,15 +144,39 @@ impl Kernel {
         );
         if let Err(error) = proof.and_then(|()| links.pin()) {
             self.control.set(Word::Prover, prover)?;
-            remove_set(&links.set)?;
+            drop(links);
+            remove_set(&set)?;
             return Err(error);
         }
         self.control.set(Word::Reporter, id)?;
         if has_predecessor {
             std::thread::sleep(OVERLAP);
         }
-        self.links = Some(links);
+        self.links = Some((set, links));
         Ok(())
+    }
+
+    /// Verifies every program, and only then attaches them. After an error none is attached.
+    fn attach_set(&self, set: LinkSet) -> Result<Links> {
+        let (mut ebpf, mut links) = (self.object.load(set.id)?, Links::open(set.path())?);
+        programs::verify(&self.fit.race_hooks, &mut ebpf, &Btf::from_sys_fs()?)?;
+        for hook in &self.fit.race_hooks {
+            links.add(programs::name(hook), programs::attach(hook, &mut ebpf)?)?;
+        }
+        Ok(links)
+    }
+
+    /// Replaces the policies in one step. Call rules are enforced only if `on`.
+    pub fn install(&mut self, table: Table, on: bool) -> Result<()> {
+        let wanted = Some(table.calls.clone()).filter(|calls| on && calls.policies != 0);
+        if let Some(calls) = &wanted {
+            self.calls.prepare(calls)?;
+        }
+        let changed = self.tables.write_policies(table)?;
+        match &wanted {
+            Some(calls) => self.calls.enforce(calls, changed, &mut self.control),
+            None => self.calls.detach(),
+        }
     }
 
     pub fn detach(&mut self) -> Result<()> {
@@ -148,10 +188,10 @@ impl Kernel {
 
     /// Succeeds when this daemon's programs refuse a test attack.
     pub fn prove(&mut self) -> Result<()> {
-        let links = self.links.as_ref().context("the programs are not attached")?;
-        ensure!(links.is_whole(), "a program has been detached");
-        self.control.set(Word::Prover, links.set.id)?;
-        self.control.set(Word::Reporter, links.set.id)?;
+        let (set, links) = self.links.as_ref().context("the programs are not attached")?;
+        ensure!(links.count() == set.links, "a program has been detached");
+        self.control.set(Word::Prover, set.id)?;
+        self.control.set(Word::Reporter, set.id)?;
         pins::prove()
     }
 
@@ -171,7 +211,8 @@ impl Kernel {
             map.pin(pin)?;
             count += 1;
         }
-        Ok(count + self.links.as_mut().map_or(Ok(0), Links::pin)?)
+        count += self.links.as_mut().map_or(Ok(0), |(_, links)| links.pin())?;
+        Ok(count + self.calls.repin()?)
     }
 
     /// Whether `sxnctl unload` has run while this daemon did not answer.
@@ -181,27 +222,29 @@ impl Kernel {
 
     /// The pin of one of this object's maps.
     pub fn pin(&self, map: &str) -> Result<&Path> {
-        Ok(self.object.pins.get(map).context("the BPF object lacks a map")?)
+        Ok(self.object.pin(map)?)
     }
 
     /// The maps that only earlier programs used.
     pub fn stale_pins(&self) -> Result<Vec<PathBuf>> {
         let all = pins::names_in(&pins::maps())?.into_iter().map(|name| pins::maps().join(name));
-        Ok(all.filter(|pin| !self.object.pins.values().any(|own| own == pin)).collect())
+        let own: Vec<_> = self.object.pins.values().chain(self.calls.pins()).collect();
+        Ok(all.filter(|pin| !own.contains(&pin)).collect())
     }
 
     pub fn hooks(&self) -> u64 {
-        self.links.as_ref().map_or(0, |links| links.set.links)
+        self.links.as_ref().map_or(0, |(set, _)| set.links)
     }
 
     /// The program whose debug messages are to be forwarded, if they are on.
     pub fn logging_program(&self) -> Option<u32> {
-        self.links.as_ref().filter(|_| self.object.logs)?.logging_program()
+        self.links.as_ref().filter(|_| self.object.logs)?.1.program_id("lsm_file_open")
     }
 
     /// How often a hook could not tell, by cause.
     pub fn blind_spots(&self) -> Result<BTreeMap<String, u64>> {
-        let skipped = self.links.as_ref().map_or(0, Links::skipped);
+        let skipped =
+            self.links.as_ref().map_or(0, |(_, links)| links.skipped()) + self.calls.skipped();
         let mut counts = BTreeMap::from([("skipped".to_owned(), skipped)]);
         for counter in Counter::ALL.iter().filter(|counter| counter.is_blind_spot()) {
             counts.insert(counter.word().to_owned(), self.control.counter(*counter)?);

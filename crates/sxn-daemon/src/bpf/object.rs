@@ -1,4 +1,4 @@
-//! The embedded BPF object, fitted to the running kernel.
+//! The embedded BPF objects, fitted to the running kernel.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -17,43 +17,77 @@ use tracing::level_filters::LevelFilter;
 
 const CONTROL: &str = "CONTROL_V1";
 
-static BYTES: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sxn.bpf.o"));
+pub static RACES_BYTES: &[u8] =
+    aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/races.bpf.o"));
+pub static CALLS_BYTES: &[u8] =
+    aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/calls.bpf.o"));
+pub static RECORDER_BYTES: &[u8] =
+    aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/recorder.bpf.o"));
+
+/// What the running kernel is like.
+#[derive(Clone)]
+pub struct Fit {
+    /// The race rules' hooks that it has.
+    pub race_hooks: Vec<Hook>,
+    pub can_override: bool,
+    offsets: [u32; FIELDS],
+}
 
 pub struct Object {
     /// Equal for two sets of programs only when one can stand in for the other.
     pub identity: u64,
-    /// The hooks that this kernel has.
-    pub hooks: Vec<Hook>,
     /// Where each map that outlasts the daemon is pinned, the control map aside.
     pub pins: BTreeMap<String, PathBuf>,
     /// Whether the programs write debug messages.
     pub logs: bool,
-    offsets: [u32; FIELDS],
-    seed: u64,
+    pub seed: u64,
+    bytes: &'static [u8],
+    fit: Fit,
 }
 
 fn is_carried(map: &str) -> bool {
     map != CONTROL && map.rsplit_once("_V").is_some_and(|(_, number)| number.parse::<u32>().is_ok())
 }
 
-impl Object {
-    pub fn new(seed: u64) -> Result<Self> {
+fn logs() -> bool {
+    LevelFilter::current() >= LevelFilter::DEBUG
+}
+
+impl Fit {
+    pub fn read() -> Result<Self> {
         let bytes = std::fs::read(btf::PATH)?;
         let btf = Btf::parse(&bytes)?;
-        let mut hooks = Vec::new();
+        let mut race_hooks = Vec::new();
         for hook in RACES {
-            hooks.extend(btf.has(hook)?.then_some(*hook));
+            race_hooks.extend(btf.has(hook)?.then_some(*hook));
         }
+        Ok(Self { race_hooks, can_override: btf.can_override(), offsets: btf.offsets()? })
+    }
+
+    pub fn loader(&self) -> EbpfLoader<'_> {
+        let mut loader = EbpfLoader::new();
+        let log = if logs() { VerifierLogLevel::default() } else { VerifierLogLevel::STATS };
+        loader.btf(None).allow_unsupported_maps().verifier_log_level(log);
+        loader.override_global("OFFSETS", &self.offsets, true);
+        loader
+    }
+}
+
+impl Object {
+    pub fn new(bytes: &'static [u8], fit: &Fit, seed: u64) -> Result<Self> {
         // aya reuses a pinned map whatever its layout, so the layout is part of the pin's name.
-        let maps = aya_obj::Object::parse(BYTES)?.maps.into_iter();
+        let maps = aya_obj::Object::parse(bytes)?.maps.into_iter();
         let pins = maps.filter(|(name, _)| is_carried(name)).map(|(name, map)| {
             let pin =
                 format!("{name}-{}-{}-{}", map.key_size(), map.value_size(), map.max_entries());
             (name, pins::maps().join(pin))
         });
-        let logs = LevelFilter::current() >= LevelFilter::DEBUG;
-        let identity = hash::mix(hash::text(seed, BYTES), logs.into());
-        Ok(Self { identity, hooks, pins: pins.collect(), logs, offsets: btf.offsets()?, seed })
+        let identity = hash::mix(hash::text(seed, bytes), logs().into());
+        Ok(Self { identity, pins: pins.collect(), logs: logs(), seed, bytes, fit: fit.clone() })
+    }
+
+    pub fn pin(&self, map: &str) -> Result<&PathBuf> {
+        self.pins.get(map).context("the BPF object lacks a map")
     }
 
     /// Creates and pins the maps that are missing. The programs are not verified yet.
@@ -61,23 +95,17 @@ impl Object {
         let tick = Duration::from(clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?);
         let ticks_per_second = tick.as_secs_f64().recip().round() as u64;
         let log_level = if self.logs { log::Level::Debug as u8 } else { 0 };
-        let mut loader = EbpfLoader::new();
+        let mut loader = self.fit.loader();
         for (name, pin) in &self.pins {
             loader.map_pin_path(name, pin);
         }
-        let verifier_log =
-            if self.logs { VerifierLogLevel::default() } else { VerifierLogLevel::STATS };
         loader
-            .btf(None)
-            .allow_unsupported_maps()
-            .verifier_log_level(verifier_log)
             .map_pin_path(CONTROL, Control::pin_path())
-            .override_global("OFFSETS", &self.offsets, true)
             .override_global("INSTANCE", &instance, true)
             .override_global("SEED", &self.seed, true)
             .override_global("TICKS_PER_SECOND", &ticks_per_second, true)
-            .override_global(aya_log::LEVEL, &log_level, true)
-            .load(BYTES)
+            .override_global(aya_log::LEVEL, &log_level, false)
+            .load(self.bytes)
             .context("cannot create sxn's BPF maps")
     }
 }

@@ -8,6 +8,7 @@ use bytemuck::cast;
 use sxn_common::budget::Budget;
 use sxn_common::limits::MEMBERSHIPS;
 use sxn_common::table::{Header, Key, Row, membership};
+use sxn_policy::calls::compile::CallTable;
 use sxn_policy::compile::Table;
 
 use super::object::Object;
@@ -28,7 +29,7 @@ pub struct Tables {
 
 impl Tables {
     pub fn open(object: &Object) -> Result<Self> {
-        let pin = |name: &str| object.pins.get(name).context("the BPF object lacks a map");
+        let pin = |name| object.pin(name);
         let mut budgets: HashMap<MapData, u64, [u8; size_of::<Budget>()]> =
             open(pin("BUDGETS_V1")?)?;
         // The budget that culprits share once the map is full.
@@ -49,10 +50,11 @@ impl Tables {
         Ok(self.barrier.set(0, &self.barrier_entry, 0)?)
     }
 
-    /// Replaces the policies in one step. After an error the old ones stand.
-    pub fn write_policies(&mut self, table: Table) -> Result<()> {
+    /// Replaces the policies in one step. After an error the old ones stand. Gives whether they
+    /// have changed.
+    pub fn write_policies(&mut self, table: Table) -> Result<bool> {
         if self.written.as_ref().is_some_and(|written| written.rows == table.rows) {
-            return Ok(());
+            return Ok(false);
         }
         let header = self.policy.get(&cast(Key::HEADER), 0).map(cast::<_, Row>);
         let old = header.ok().and_then(|row| Some(row.held::<Header>()?.generation)).unwrap_or(0);
@@ -64,9 +66,9 @@ impl Tables {
         }
         let header = Row::holding(&Header { generation, ..table.header });
         self.policy.insert(cast::<_, [u8; _]>(Key::HEADER), cast::<_, [u8; _]>(header), 0)?;
-        self.written = Some(table);
+        self.written = Some(Table { calls: CallTable::default(), ..table });
         self.wait_for_programs()?;
-        self.keep_only(generation)
+        self.keep_only(generation).map(|()| true)
     }
 
     fn keep_only(&mut self, generation: u32) -> Result<()> {

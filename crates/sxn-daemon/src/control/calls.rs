@@ -6,7 +6,7 @@ use sxn_api::methods::*;
 use sxn_api::text::printable;
 use sxn_api::varlink::{Call, DESCRIPTION, ErrorKind, INTERFACE, Refusal, Reply};
 
-use super::{Connection, Peer, history};
+use super::{Connection, Peer, history, record};
 use crate::daemon::{Daemon, Shared};
 use crate::policies;
 
@@ -44,14 +44,17 @@ fn span(seconds: Option<u64>) -> Result<Option<u64>> {
 
 pub async fn answer(call: Call, connection: &mut Connection, daemon: &Shared) -> Result<()> {
     let (oneway, peer) = (call.oneway, connection.peer);
-    let result = if call.method == format!("{INTERFACE}.{}", GetEvents::NAME) {
-        match (call.more, parameters(call, peer)) {
-            (false, _) => Err(ErrorKind::ExpectedMore.because("GetEvents needs \"more\"").into()),
-            (true, Ok(request)) => history::stream(request, connection, daemon).await,
-            (true, Err(error)) => Err(error),
+    let result = match call.method.strip_prefix(INTERFACE).and_then(|name| name.strip_prefix('.')) {
+        Some(name @ (GetEvents::NAME | Record::NAME)) if !call.more => {
+            Err(ErrorKind::ExpectedMore.because(format!("{name} needs \"more\"")).into())
         }
-    } else {
-        carry_out(call, peer, &mut daemon.borrow_mut())
+        Some(GetEvents::NAME) => {
+            async { history::stream(parameters(call, peer)?, connection, daemon).await }.await
+        }
+        Some(Record::NAME) => {
+            async { record::stream(parameters(call, peer)?, connection, daemon).await }.await
+        }
+        _ => carry_out(call, peer, &mut daemon.borrow_mut()),
     };
     let reply = result.map_or_else(refusal, |parameters| Reply::new(parameters, false));
     let sent = if oneway { Ok(()) } else { connection.send(&reply).await };
@@ -102,7 +105,7 @@ fn carry_out(call: Call, peer: Peer, daemon: &mut Daemon) -> Result<Value> {
         ListPolicies {} => Policies { policies: daemon.policies.list() },
         GetPolicy { name } => {
             let text = daemon.policies.get(&name).ok_or_else(|| policies::unknown(&name))?.text.clone();
-            PolicyText { name, text }
+            PolicyText { name, text, signature: None }
         },
         LoadPolicies { policies, seconds } => daemon.load_policies(policies, span(seconds)?)?,
         Reload { dry_run } => daemon.reload(dry_run)?,

@@ -2,6 +2,7 @@
 
 mod calls;
 mod history;
+mod record;
 
 use std::cell::RefCell;
 use std::fs::{self, Permissions};
@@ -37,6 +38,7 @@ const CLIENTS_PER_USER: usize = 16;
 #[derive(Clone, Copy, PartialEq)]
 pub struct Peer {
     pub uid: u32,
+    pub pid: u32,
     pub right: Right,
 }
 
@@ -51,7 +53,7 @@ impl Peer {
             _ if viewers.is_some_and(looks) => Right::Look,
             _ => Right::Own,
         };
-        Ok(Self { uid: credentials.uid(), right })
+        Ok(Self { uid: credentials.uid(), pid: credentials.pid().unwrap_or(0) as u32, right })
     }
 
     /// Why there is no place for this peer beside `others`.

@@ -1,6 +1,7 @@
 //! The sentence that says who tried what.
 
-use sxn_api::event::{Event, User};
+use sxn_api::event::{CALLS, Event, KILLED, User};
+use sxn_common::calls;
 use sxn_common::races::{Operation, Rule};
 
 fn verb(operation: Option<Operation>) -> &'static str {
@@ -27,10 +28,53 @@ fn verb(operation: Option<Operation>) -> &'static str {
     }
 }
 
+fn call_story(event: &Event) -> String {
+    let path = event.path.as_deref();
+    let Some(call) = &event.call else {
+        let file = path.map_or("a program or library".into(), str::to_owned);
+        return match event.prevented {
+            true => format!("went to load {file}, a build that its profile is not bound to"),
+            false => format!(
+                "runs {file}, a build that its profile is not bound to, so only its calls' numbers are checked"
+            ),
+        };
+    };
+    let site = match (call.origin.as_str(), &event.target, call.offset) {
+        ("file", Some(file), Some(offset)) => format!(" from {file}+{offset:#x}"),
+        ("anonymous", ..) => format!(" from anonymous or written memory at {:#x}", call.address),
+        ("vdso", ..) => " from the vDSO".into(),
+        _ => format!(" from {:#x}", call.address),
+    };
+    let fault = match calls::Rule::from_word(&event.rule) {
+        Some(calls::Rule::Site) => "which is not a site of that call".into(),
+        Some(calls::Rule::Argument) => "with arguments that its policy does not allow".into(),
+        Some(calls::Rule::Path) => {
+            format!("on {}, which matches none of its patterns", path.unwrap_or_default())
+        }
+        Some(calls::Rule::Order) => "out of order".into(),
+        Some(calls::Rule::State) => "in a state that does not allow it".into(),
+        _ => "which its policy does not allow".to_owned(),
+    };
+    let called = match call.abi.as_str() {
+        "x86_64" => format!("{}({})", call.name, call.arguments.join(", ")),
+        abi => format!("{} through the {abi} entry", call.name),
+    };
+    let escaped = event.action == KILLED && !event.prevented;
+    let fate = if escaped {
+        "; nothing was sure to stop the call, so it may have taken effect"
+    } else {
+        ""
+    };
+    format!("called {called}{site}, {fault}{fate}")
+}
+
 pub fn describe(event: &Event) -> String {
     let process = event.process.clone().unwrap_or_default();
     let unit = process.unit.as_ref().map(|unit| format!(", {unit}")).unwrap_or_default();
     let who = format!("{} ({}{unit})", process.program(), process.effective_user().label());
+    if event.kind == CALLS {
+        return format!("{who} {}", call_story(event));
+    }
     let culprit = event.culprit.as_ref().map(User::label).unwrap_or_default();
     let [path, target] =
         [&event.path, &event.target].map(|text| text.as_deref().unwrap_or_default());

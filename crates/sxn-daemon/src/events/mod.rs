@@ -97,7 +97,9 @@ impl Recorder {
     }
 
     fn add_hits(&mut self, event: &mut Event, origin: &Origin, accounts: &Accounts) -> Result<()> {
-        let culprit = event.culprit.as_ref().map_or(NO_USER, |culprit| culprit.uid);
+        let culprit = event.culprit.as_ref().map(|culprit| culprit.uid);
+        let culprit =
+            culprit.or(event.process.as_ref().map(|process| process.euid)).unwrap_or(NO_USER);
         self.add(event, Some(origin), budget::account(culprit, !accounts.is_known(culprit)))
     }
 

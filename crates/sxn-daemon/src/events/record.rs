@@ -5,11 +5,13 @@ use jiff::Timestamp;
 use sxn_api::event::{self, Container, Event, Process, User, Victim};
 use sxn_api::text::{ELLIPSIS, escape, printable};
 use sxn_common::NO_USER;
+use sxn_common::calls::{self, origin};
 use sxn_common::races::{Operation, Rule};
 use sxn_common::record::{Header, PARTS, Part, VERSION};
 use sxn_common::verdict::Action;
 use sxn_host::clock;
 use sxn_policy::config::Config;
+use sxn_syscalls::ways;
 
 use super::cgroup;
 
@@ -94,26 +96,63 @@ impl<'a> Record<'a> {
             cgroup,
         };
         let cut = FIELDS.iter().enumerate().filter(|(part, _)| header.cut >> part & 1 != 0);
-        Ok(Event {
+        let event = Event {
             version: event::VERSION,
             time: timestamp(header.time),
             count: 1,
-            kind: event::RACES.into(),
-            rule: Rule::from_number(header.rule).context("its rule is unknown")?.word().into(),
             action: if prevented { outcome(header.action) } else { event::AUDITED }.into(),
             would: (!prevented).then(|| outcome(header.would).into()),
             prevented,
             policy: header.policy.split(|byte| *byte == 0).next().map(escape),
+            process: Some(process),
+            truncated: cut.map(|(_, field)| (*field).to_owned()).collect(),
+            ..Event::default()
+        };
+        if let Some(rule) = calls::Rule::from_number(header.rule) {
+            return Ok(self.about_a_call(rule, event));
+        }
+        Ok(Event {
+            kind: event::RACES.into(),
+            rule: Rule::from_number(header.rule).context("its rule is unknown")?.word().into(),
             operation: Operation::from_number(header.operation).map(|known| known.word().into()),
             path: Some(self.path(Part::Path)),
             target: Some(self.path(Part::Target)),
-            process: Some(process),
             culprit: Some(user(header.culprit)),
             victim: (header.victim_uid != NO_USER)
                 .then(|| Victim { pid: header.victim_pid, user: user(header.victim_uid) }),
-            truncated: cut.map(|(_, field)| (*field).to_owned()).collect(),
-            ..Event::default()
+            ..event
         })
+    }
+
+    fn about_a_call(&self, rule: calls::Rule, event: Event) -> Event {
+        let (index, call) = (self.header.operation, &self.header.call);
+        let origin = match call.object {
+            origin::NOT_FOUND | origin::BUSY => "unknown",
+            origin::ANONYMOUS => "anonymous",
+            origin::VDSO => "vdso",
+            _ => "file",
+        };
+        let escaped = call.escaped != 0;
+        let call = (rule != calls::Rule::Stale).then(|| event::Call {
+            name: ways::name(index, call.number),
+            number: call.number,
+            abi: ways::abi(index).into(),
+            arguments: ways::show_arguments(index, &call.arguments),
+            origin: origin.into(),
+            address: call.address,
+            offset: (origin == "file").then_some(call.offset),
+        });
+        let path = |part| Some(self.path(part)).filter(|path| !path.is_empty());
+        Event {
+            kind: event::CALLS.into(),
+            rule: rule.word().into(),
+            prevented: event.prevented && !escaped,
+            operation: call.as_ref().map(|call| call.name.clone()),
+            path: path(Part::Path),
+            target: path(Part::Target).filter(|_| call.is_some()),
+            call,
+            ..event
+        }
     }
 }
 

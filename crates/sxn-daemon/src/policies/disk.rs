@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sxn_api::methods::Source;
 use sxn_api::text::printable;
 use sxn_common::control::ModeOverride;
 use sxn_common::limits::POLICIES;
 use sxn_host::pins::{gone, names_in};
+use sxn_policy::signers::{self, Signers, signature_of};
 use sxn_policy::source::name_of;
 
 use super::set::{Entry, PolicySet};
@@ -26,6 +28,27 @@ pub struct Disk {
     pub folder: PathBuf,
     last_good: PathBuf,
     overrides: PathBuf,
+    signers: PathBuf,
+}
+
+/// Which policies `allowed_signers` lets in.
+pub enum Gate {
+    Open,
+    Signed(Signers),
+    /// The file cannot be read, for this reason.
+    Shut(String),
+}
+
+impl Gate {
+    /// The error is a sentence about `file`.
+    pub fn admit(&self, file: &str, text: &str, signature: Option<&str>) -> Result<(), String> {
+        let verdict = match self {
+            Self::Open => Ok(()),
+            Self::Signed(signers) => signers.verify(text, signature, Timestamp::now()),
+            Self::Shut(cause) => Err(format!("its signature cannot be checked: {cause}")),
+        };
+        verdict.map_err(|cause| printable(format!("{file}: {cause}")))
+    }
 }
 
 #[derive(Default)]
@@ -48,7 +71,7 @@ fn boot_id() -> Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }
 
-fn read(folder: &Path, source: Source) -> Result<Reading> {
+fn read(folder: &Path, source: Source, gate: &Gate) -> Result<Reading> {
     let mut names = names_in(folder)?;
     names.retain(|name| {
         !name.starts_with(['.', '#']) && !LEFTOVERS.iter().any(|end| name.ends_with(end))
@@ -76,7 +99,12 @@ fn read(folder: &Path, source: Source) -> Result<Reading> {
             _ if reading.policies.contains_key(&name) => {
                 Err(format!("{shown}: another file holds a policy of this name"))
             }
-            Ok(text) => Entry::new(&name, &shown, text.unwrap_or_default(), source),
+            Ok(text) => {
+                let (text, signature) =
+                    (text.unwrap_or_default(), files::read_text(&signature_of(&path)));
+                let admitted = gate.admit(&shown, &text, signature.ok().flatten().as_deref());
+                admitted.and_then(|()| Entry::new(&name, &shown, text, source))
+            }
             Err(error) => Err(error.render(&shown, "")),
         };
         reading.policies.insert(name, entry);
@@ -90,6 +118,7 @@ impl Disk {
             folder: options.config_dir.join("policy.d"),
             last_good: options.state_dir.join("last-good/policy.d"),
             overrides: options.run_dir.join("overrides/policies.json"),
+            signers: options.config_dir.join(signers::FILE),
         };
         // A read-only /etc or a full disk must not keep the built-in policies from starting.
         for (folder, mode) in [(&disk.folder, 0o755), (&disk.last_good, 0o700)] {
@@ -99,12 +128,21 @@ impl Disk {
         Ok(disk)
     }
 
+    pub fn gate(&self) -> Gate {
+        let text = files::read_text(&self.signers).map_err(|error| error.render(signers::FILE, ""));
+        match text.and_then(|text| text.as_deref().map(Signers::parse).transpose()) {
+            Ok(signers) => signers.map_or(Gate::Open, Gate::Signed),
+            Err(cause) => Gate::Shut(cause),
+        }
+    }
+
     pub fn read(&self) -> Result<Reading> {
-        read(&self.folder, Source::File)
+        read(&self.folder, Source::File, &self.gate())
     }
 
     pub fn read_last_good(&self) -> BTreeMap<String, Rc<Entry>> {
-        let policies = read(&self.last_good, Source::LastGood).unwrap_or_default().policies;
+        let policies =
+            read(&self.last_good, Source::LastGood, &Gate::Open).unwrap_or_default().policies;
         policies.into_iter().filter_map(|(name, entry)| Some((name, entry.ok()?))).collect()
     }
 

@@ -1,5 +1,6 @@
 //! Changes to the policies. Each is checked whole, and then takes effect whole.
 
+pub mod builds;
 pub mod disk;
 pub mod set;
 
@@ -15,8 +16,10 @@ use sxn_common::limits::POLICIES;
 use sxn_host::clock;
 use sxn_policy::compile::{Table, compile, kernel_mode};
 use sxn_policy::host::warnings;
+use sxn_policy::signers::signature_of;
 use tracing::warn;
 
+use self::disk::Gate;
 use self::set::{Entry, PolicySet};
 use crate::daemon::{Daemon, duration};
 use crate::events::{Topic, timestamp};
@@ -54,12 +57,12 @@ impl Daemon {
         next.complete();
         let table = self.compile(&next)?;
         let old = std::mem::replace(&mut self.policies, next);
-        let applied =
-            self.kernel.tables.write_policies(table).and_then(|()| self.attach_as_needed());
+        let applied = self.wants_calls().and_then(|on| self.kernel.install(table, on));
+        let applied = applied.and_then(|()| self.attach_races());
         if let Err(error) = applied.and_then(|()| commit()) {
             self.policies = old;
-            self.kernel.tables.write_policies(self.compile(&self.policies)?)?;
-            self.attach_as_needed()?;
+            self.install()?;
+            self.attach_races()?;
             return Err(error);
         }
         self.remember();
@@ -112,7 +115,8 @@ impl Daemon {
 
     fn warnings_about(&self, name: &str, entry: &Entry) -> Vec<String> {
         let found = warnings(&entry.policy, &self.accounts, Timestamp::now());
-        found.iter().map(|warning| format!("{name}: {warning}")).collect()
+        let stale = self.builds.changed(&entry.policy);
+        found.iter().chain(&stale).map(|warning| format!("{name}: {warning}")).collect()
     }
 
     fn announce(&mut self, changes: Vec<String>, warnings: Vec<String>) -> Changes {
@@ -130,19 +134,23 @@ impl Daemon {
         }
         let source = if seconds.is_some() { Source::Timed } else { Source::File };
         let (mut entries, mut errors, mut names) = (Vec::new(), Vec::new(), BTreeSet::new());
-        for PolicyText { name, text } in texts {
-            match Entry::new(&name, &format!("{name}.toml"), text, source) {
+        // An override needs no signature.
+        let gate = if seconds.is_some() { Gate::Open } else { self.disk.gate() };
+        for PolicyText { name, text, signature } in texts {
+            let file = format!("{name}.toml");
+            let admitted = gate.admit(&file, &text, signature.as_deref());
+            match admitted.and_then(|()| Entry::new(&name, &file, text, source)) {
                 Ok(_) if !names.insert(name.clone()) => {
                     errors.push(format!("two policies are named {name}"))
                 }
-                Ok(entry) => entries.push((name, entry)),
+                Ok(entry) => entries.push((name, entry, signature)),
                 Err(error) => errors.push(error),
             }
         }
         invalid(&errors)?;
-        let (mut next, mut staged) = (self.policies.clone(), Vec::new());
+        let (mut next, mut staged, mut outdated) = (self.policies.clone(), Vec::new(), Vec::new());
         let (mut changes, mut warnings) = (Vec::new(), Vec::new());
-        for (name, entry) in entries {
+        for (name, entry, signature) in entries {
             warnings.extend(self.warnings_about(&name, &entry));
             if let Some(seconds) = seconds {
                 changes.push(format!("policy {name} loaded for {}", duration(seconds)));
@@ -151,6 +159,10 @@ impl Daemon {
             }
             let file =
                 self.disk.file_of(&name)?.unwrap_or(self.disk.folder.join(format!("{name}.toml")));
+            match signature {
+                Some(signature) => staged.push(Staged::write(&signature_of(&file), &signature)?),
+                None => outdated.push(signature_of(&file)),
+            }
             staged.push(Staged::write(&file, &entry.text)?);
             changes.push(format!("policy {name} loaded, and kept as {}", file.display()));
             next.timed.remove(&name);
@@ -158,6 +170,7 @@ impl Daemon {
             next.lasting.insert(name, entry);
         }
         self.replace_policies(next, || staged.into_iter().try_for_each(Staged::commit))?;
+        outdated.iter().for_each(|signature| _ = std::fs::remove_file(signature));
         Ok(self.announce(changes, warnings))
     }
 
@@ -203,6 +216,7 @@ impl Daemon {
             _ => {}
         }
         self.replace_policies(next, || Ok(file.iter().try_for_each(std::fs::remove_file)?))?;
+        file.inspect(|file| _ = std::fs::remove_file(signature_of(file)));
         let back =
             if self.policies.get(name).is_some() { "; the built-in one is back" } else { "" };
         Ok(self.announce(vec![format!("policy {} removed{back}", printable(name))], Vec::new()))

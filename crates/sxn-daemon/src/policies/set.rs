@@ -6,6 +6,7 @@ use std::rc::Rc;
 use sxn_api::methods::{Mode, Override, PolicyInfo, Source};
 use sxn_common::control::{self, ModeOverride, NEVER};
 use sxn_common::races::Rule;
+use sxn_policy::calls::model::Calls;
 use sxn_policy::compile::Scheduled;
 use sxn_policy::model::Policy;
 use sxn_policy::{BUILT_IN, source};
@@ -27,6 +28,17 @@ impl Entry {
             Err(error) => Err(error.render(file, &text)),
         }
     }
+}
+
+fn contents(calls: &Calls) -> impl Iterator<Item = (String, u64)> {
+    let counts = [
+        ("allowed", calls.listed().len()),
+        ("denied", calls.deny.len()),
+        ("sites", calls.objects.iter().map(|object| object.sites.len()).sum()),
+        ("objects", calls.objects.len()),
+        ("constrained", calls.watched().len()),
+    ];
+    counts.into_iter().map(|(name, count)| (name.to_owned(), count as u64))
 }
 
 /// Times are nanoseconds since boot.
@@ -79,6 +91,10 @@ impl PolicySet {
         self.schedule().iter().any(|scheduled| scheduled.policy.uses_races())
     }
 
+    pub fn uses_calls(&self) -> bool {
+        self.schedule().iter().any(|scheduled| scheduled.policy.calls.is_some())
+    }
+
     /// Drops the overrides that have ended, and says which.
     pub fn expire(&mut self, now: u64) -> Vec<String> {
         let policies = self.timed.extract_if(.., |_, (_, until)| *until <= now);
@@ -108,6 +124,7 @@ impl PolicySet {
                 races: races
                     .map(|(rule, action)| (rule.word().into(), action.word().into()))
                     .collect(),
+                calls: entry.policy.calls.iter().flat_map(contents).collect(),
                 scoped: entry.policy.scope.is_some(),
                 exceptions: entry.policy.exceptions.len() as u64,
                 until: self.timed.get(name).map(|(_, until)| timestamp(*until)),

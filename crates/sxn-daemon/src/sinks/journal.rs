@@ -62,6 +62,10 @@ fn entry(event: &Event) -> String {
         );
         field("SXN_ARGV", optional(&process.argv.as_ref().map(|argv| argv.join(" "))));
     }
+    if let Some(call) = &event.call {
+        field("SXN_ABI", Some(&call.abi));
+        field("SXN_ORIGIN", Some(&call.origin));
+    }
     if let Some(culprit) = &event.culprit {
         field("SXN_CULPRIT_UID", Some(&culprit.uid));
         field("SXN_CULPRIT", optional(&culprit.user));

@@ -74,8 +74,8 @@ fn render(daemon: &mut Daemon) -> Result<String> {
     family("accounted_hits_total", "Hits by what became of them.", fates.collect());
     let causes = status.blind_spots.iter().map(|(cause, count)| (label("cause", cause), *count));
     family("blind_spots_total", "Moments at which a hook could not tell.", causes.collect());
-    let proven =
-        status.protections.iter().map(|one| (label("protection", &one.name), one.proven.into()));
+    let wanted = status.protections.iter().filter(|one| one.wanted);
+    let proven = wanted.map(|one| (label("protection", &one.name), one.proven.into()));
     family(
         "protection_proven",
         "Whether the kernel has just refused a test attack.",

@@ -35,6 +35,13 @@ structure! {
         number: InodeNumber as u64,
         generation: InodeGeneration as u32,
         filesystem: InodeFilesystem => Filesystem,
+        size: InodeSize as u64,
+        /// Negative while the file is being run.
+        writers: InodeWriters as u32,
+        changed: InodeChanged as u64,
+        changed_fraction: InodeChangedFraction as u32,
+        modified: InodeModified as u64,
+        modified_fraction: InodeModifiedFraction as u32,
     }
 }
 

@@ -8,8 +8,8 @@ use core::ptr;
 
 use aya_ebpf::bindings::bpf_map_type::*;
 use aya_ebpf::bindings::{
-    BPF_F_NO_PREALLOC, BPF_LOCAL_STORAGE_GET_F_CREATE, BPF_NOEXIST, BPF_RB_AVAIL_DATA,
-    BPF_RB_CONS_POS,
+    BPF_ANY, BPF_F_NO_PREALLOC, BPF_LOCAL_STORAGE_GET_F_CREATE, BPF_NOEXIST, BPF_RB_AVAIL_DATA,
+    BPF_RB_CONS_POS, BPF_RB_NO_WAKEUP,
 };
 use aya_ebpf::helpers::generated as helpers;
 use sxn_common::budget::Ring;
@@ -47,6 +47,9 @@ const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 pub type Array<V, const ENTRIES: usize> = Map<u32, V, { BPF_MAP_TYPE_ARRAY as usize }, ENTRIES, 0>;
 pub type Hash<K, V, const ENTRIES: usize> =
     Map<K, V, { BPF_MAP_TYPE_HASH as usize }, ENTRIES, ON_DEMAND>;
+/// A hash map that makes room by dropping what was used least recently.
+pub type Cache<K, V, const ENTRIES: usize> =
+    Map<K, V, { BPF_MAP_TYPE_LRU_HASH as usize }, ENTRIES, 0>;
 /// A value for each task that asks for one, freed with the task.
 pub type TaskStorage<V> = Map<i32, V, { BPF_MAP_TYPE_TASK_STORAGE as usize }, 0, ON_DEMAND>;
 
@@ -77,6 +80,12 @@ impl<K, V, const T: usize, const E: usize, const F: usize> Map<K, V, T, E, F> {
     }
 
     #[inline(always)]
+    pub fn set(&self, key: K, value: &V) {
+        // SAFETY: key and value have the map's types.
+        unsafe { helpers::bpf_map_update_elem(raw(self), raw(&key), raw(value), BPF_ANY.into()) };
+    }
+
+    #[inline(always)]
     pub fn remove(&self, key: K) -> bool {
         // SAFETY: the key has the map's type.
         unsafe { helpers::bpf_map_delete_elem(raw(self), raw(&key)) == 0 }
@@ -93,6 +102,14 @@ impl<V> TaskStorage<V> {
     #[inline(always)]
     pub fn make(&self, task: Task<true>) -> Option<&'static mut V> {
         self.storage(task, BPF_LOCAL_STORAGE_GET_F_CREATE.into())
+    }
+
+    /// Gives false when the kernel's storage is busy, in which case lookups fail too on 6.1.
+    #[inline(always)]
+    pub fn delete(&self, task: Task<true>) -> bool {
+        const EBUSY: i64 = -16;
+        // SAFETY: the task is typed, and RCU keeps the value until the program ends.
+        unsafe { helpers::bpf_task_storage_delete(raw(self), task.0 as _) != EBUSY }
     }
 
     #[inline(always)]
@@ -123,9 +140,20 @@ impl<const BYTES: usize> RingBuffer<BYTES> {
     /// Sends the first `bytes` of `value`. Fails when the ring is full.
     #[inline(always)]
     pub fn send<T>(&self, value: &T, bytes: u32) -> bool {
+        self.output(value, bytes, 0)
+    }
+
+    /// The same for a reader that comes by itself. Waking one costs more than the rest.
+    #[inline(always)]
+    pub fn leave<T>(&self, value: &T, bytes: u32) -> bool {
+        self.output(value, bytes, BPF_RB_NO_WAKEUP.into())
+    }
+
+    #[inline(always)]
+    fn output<T>(&self, value: &T, bytes: u32, flags: u64) -> bool {
         let bytes = super::memory::at_most(bytes, size_of::<T>()) as u64;
         // SAFETY: the helper reads no more than the value.
-        unsafe { helpers::bpf_ringbuf_output(raw(self), raw(value), bytes, 0) == 0 }
+        unsafe { helpers::bpf_ringbuf_output(raw(self), raw(value), bytes, flags) == 0 }
     }
 
     #[inline(always)]

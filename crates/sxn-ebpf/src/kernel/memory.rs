@@ -3,7 +3,9 @@
 use core::arch::asm;
 use core::mem::MaybeUninit;
 
-use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_probe_read_user};
+use aya_ebpf::helpers::generated::{
+    bpf_probe_read_kernel, bpf_probe_read_user, bpf_probe_read_user_str,
+};
 use sxn_common::layout::{ABSENT, FIELDS, Field};
 
 /// Declares a constant that the daemon sets at load. The verifier sees its value.
@@ -110,6 +112,23 @@ where
 pub fn copy_from_user(to: &mut [u8], address: u64) -> bool {
     // SAFETY: the helper writes exactly the slice.
     unsafe { bpf_probe_read_user(to.as_mut_ptr().cast(), to.len() as u32, address as _) == 0 }
+}
+
+/// Copies a string of the current process's, or its start. Gives its length with the zero byte, or
+/// a negative number when a page is not resident.
+#[inline(always)]
+pub fn string_from_user(to: &mut [u8], address: u64) -> i64 {
+    // SAFETY: the helper writes no more than the slice.
+    unsafe { bpf_probe_read_user_str(to.as_mut_ptr().cast(), to.len() as u32, address as _) }
+}
+
+/// A store that other CPUs see only after the ones before it. On x86 only the compiler would reorder.
+#[inline(always)]
+pub fn publish(place: &mut u64, value: u64) {
+    // SAFETY: a store to an aligned word.
+    unsafe {
+        asm!("*(u64 *)({} + 0) = {}", in(reg) core::ptr::from_mut(place), in(reg) value, options(nostack));
+    }
 }
 
 /// Copies a value too large for inline code.

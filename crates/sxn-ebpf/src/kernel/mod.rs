@@ -10,6 +10,7 @@ pub mod maps;
 #[macro_use]
 pub mod memory;
 
+pub mod code;
 pub mod fs;
 pub mod idmap;
 pub mod task;

@@ -3,19 +3,21 @@
 use core::arch::asm;
 use core::ffi::c_void;
 
-use aya_ebpf::helpers::generated::bpf_loop;
+use aya_ebpf::helpers::generated::{bpf_loop, bpf_override_return};
 
 pub const ALLOW: i32 = 0;
-/// `-EACCES`, which the kernel's own link protections return too.
-pub const REFUSE: i32 = -13;
+/// `-EACCES`, which the kernel's own link protections return too, or `-EPERM`, as is usual for a
+/// filtered call.
+pub const REFUSE: i32 = if cfg!(feature = "races") { -13 } else { -1 };
 
-/// Declares a program. Its name is its kind and hook, from which the daemon attaches it.
+/// Declares a program. Its name is its role and hook, from which the daemon attaches it.
 macro_rules! program {
-    ($(#[$meta:meta])* $kind:ident $name:ident($arguments:ident) $body:block) => {
+    ($(#[$meta:meta])* $kind:ident $(.$sleepable:ident)? $name:ident($arguments:ident) $body:block) => {
         $(#[$meta])*
         #[allow(unsafe_code)]
         #[unsafe(no_mangle)]
-        #[unsafe(link_section = concat!(stringify!($kind), "/", stringify!($name)))]
+        #[unsafe(link_section =
+            concat!(stringify!($kind), $(".", stringify!($sleepable),)? "/", stringify!($name)))]
         extern "C" fn $name(context: *mut core::ffi::c_void) -> i32 {
             #[inline(always)]
             fn run($arguments: $crate::kernel::program::Arguments) -> i32 $body
@@ -74,6 +76,13 @@ impl Arguments {
                  options(nostack, readonly));
         }
         value
+    }
+
+    /// In a kprobe: the probed function returns [`REFUSE`] without running.
+    #[inline(always)]
+    pub fn refuse_function(self) {
+        // SAFETY: the context of a kprobe is the registers that the helper takes.
+        unsafe { bpf_override_return(self.0.cast(), REFUSE as u64) };
     }
 }
 

@@ -1,9 +1,10 @@
 //! The current process.
 
 use aya_ebpf::helpers::generated as helpers;
-use sxn_common::NO_USER;
 use sxn_common::layout::Field;
+use sxn_common::{NO_USER, calls};
 
+use super::code::Vdso;
 use super::fs::{File, Walk};
 use super::memory::{has, offset, probe, read};
 
@@ -18,6 +19,8 @@ structure! {
         acting: TaskCred => Credentials,
         own: TaskRealCred => Credentials,
         pid: TaskTgid as u32,
+        tid: TaskTid as u32,
+        flags: TaskFlags as u32,
         start_time: TaskStart as u64,
         memory: TaskMemory => Memory,
         files: TaskFiles => Files,
@@ -49,6 +52,8 @@ structure! {
         program: MemoryProgram => File,
         arguments_start: MemoryArgumentsStart as u64,
         arguments_end: MemoryArgumentsEnd as u64,
+        vdso: MemoryVdso as u64,
+        vdso_image: MemoryVdsoImage => Vdso,
     }
 }
 
@@ -99,6 +104,40 @@ structure! {
         si: RegistersSi as u64,
         bx: RegistersBx as u64,
         cx: RegistersCx as u64,
+        dx: RegistersDx as u64,
+        bp: RegistersBp as u64,
+        r8: RegistersR8 as u64,
+        r9: RegistersR9 as u64,
+        r10: RegistersR10 as u64,
+        /// The address after the instruction that made the call.
+        ip: RegistersIp as u64,
+    }
+}
+
+structure! {
+    /// A `k_sigaction`.
+    Handler {
+        /// Zero and one are the default action and none.
+        address: HandlerAddress as u64,
+    }
+}
+
+impl Registers<true> {
+    #[inline(always)]
+    pub fn arguments(self, narrow: bool) -> [u64; 6] {
+        if narrow {
+            let low = |register: u64| register & u64::from(u32::MAX);
+            [
+                low(self.bx()),
+                low(self.cx()),
+                low(self.dx()),
+                low(self.si()),
+                low(self.di()),
+                low(self.bp()),
+            ]
+        } else {
+            [self.di(), self.si(), self.dx(), self.r10(), self.r8(), self.r9()]
+        }
     }
 }
 
@@ -142,15 +181,28 @@ impl Task<true> {
     }
 
     #[inline(always)]
-    fn registers(self) -> Registers<true> {
+    pub fn registers(self) -> Registers<true> {
         // SAFETY: the task is typed.
         Registers(unsafe { helpers::bpf_task_pt_regs(self.0 as _) } as u64)
     }
 
     #[inline(always)]
-    fn in_32_bit_call(self) -> bool {
+    pub fn in_32_bit_call(self) -> bool {
         const TS_COMPAT: u32 = 2;
         self.status() & TS_COMPAT != 0
+    }
+
+    #[inline(always)]
+    pub fn call_index(self, number: u32) -> u32 {
+        calls::index::of(number, self.in_32_bit_call(), || self.registers().bx())
+    }
+
+    /// False for the kernel's own threads, and for one that is on its way out.
+    #[inline(always)]
+    pub fn makes_calls(self) -> bool {
+        const EXITING: u32 = 0x4;
+        const KERNEL_THREAD: u32 = 0x20_0000;
+        self.flags() & (EXITING | KERNEL_THREAD) == 0
     }
 
     /// Stays the same throughout one system call, and tells it from other kinds of call.
@@ -196,6 +248,13 @@ pub fn kill_current() -> bool {
 pub fn now() -> u64 {
     // SAFETY: takes no arguments.
     unsafe { helpers::bpf_ktime_get_boot_ns() }
+}
+
+/// Nanoseconds of `CLOCK_MONOTONIC`, which is cheaper to read.
+#[inline(always)]
+pub fn monotonic() -> u64 {
+    // SAFETY: takes no arguments.
+    unsafe { helpers::bpf_ktime_get_ns() }
 }
 
 /// Jiffies, which cost one load.

@@ -103,7 +103,7 @@ impl Text {
 
 /// Copies a string of less than `LIMIT` bytes, or its start, and gives the length copied.
 #[inline(always)]
-fn read_string<const LIMIT: usize>(to: &mut [u8], address: u64) -> u32 {
+pub fn read_string<const LIMIT: usize>(to: &mut [u8], address: u64) -> u32 {
     let to = &mut to[..LIMIT];
     // SAFETY: the helper writes no more than the slice.
     let read =

@@ -1,6 +1,5 @@
 //! Reads policy files with the caller's own rights; the daemon only ever gets their text.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -14,9 +13,11 @@ use sxn_policy::compile::{Scheduled, compile};
 use sxn_policy::diagnostic::Diagnostic;
 use sxn_policy::host::{Host, warnings};
 use sxn_policy::model::{Account, Policy};
+use sxn_policy::signers::signature_of;
 use sxn_policy::source;
 
 use crate::context::{Context, Exit};
+use crate::files;
 use crate::output::{self, BAD, GOOD};
 
 /// Groups' members do not make a policy invalid, so they are left out.
@@ -41,12 +42,7 @@ struct Checked {
 
 impl Checked {
     fn new(path: &Path, name: Option<String>) -> Self {
-        let read = match path.to_str() {
-            Some("-") => source::read(std::io::stdin()),
-            _ => File::open(path)
-                .map_err(|error| Diagnostic::new(format!("cannot open the file: {error}")))
-                .and_then(source::read),
-        };
+        let read = files::read(path);
         let own_name = || path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let name = name.or_else(|| (path == "-").then(|| "stdin".into()));
         let name = name.or_else(|| source::name_of(path)).unwrap_or_else(own_name);
@@ -78,7 +74,12 @@ pub fn all_valid(files: &[PathBuf], name: Option<String>) -> Result<Vec<PolicyTe
     if !errors.is_empty() {
         bail!(ErrorKind::InvalidPolicy.because(errors.join("\n")));
     }
-    Ok(checked.into_iter().map(|Checked { name, text, .. }| PolicyText { name, text }).collect())
+    let signed = |(Checked { name, text, .. }, file): (_, &PathBuf)| PolicyText {
+        name,
+        text,
+        signature: files::read(&signature_of(file)).ok(),
+    };
+    Ok(checked.into_iter().zip(files).map(signed).collect())
 }
 
 pub fn run(files: &[PathBuf], name: Option<String>, context: &Context) -> Result<Exit> {

@@ -14,6 +14,15 @@ fn contents(policy: &PolicyInfo) -> String {
             rules.filter(|rule| policy.races.get(*rule).is_some_and(|set| set == action)).collect();
         parts.extend((!rules.is_empty()).then(|| format!("{action} {}", rules.join(", "))));
     }
+    for (kind, before, noun) in [
+        ("allowed", "allow ", "call"),
+        ("sites", "", "site"),
+        ("denied", "deny ", "call"),
+        ("constrained", "constrain ", "call"),
+    ] {
+        let count = policy.calls.get(kind).filter(|count| **count != 0);
+        parts.extend(count.map(|count| format!("{before}{}", output::counted(*count, noun))));
+    }
     parts.extend((policy.exceptions != 0).then(|| output::counted(policy.exceptions, "exception")));
     parts.extend(policy.scoped.then(|| "scoped".into()));
     parts.extend(policy.until.map(|until| time::until(Some(until))));

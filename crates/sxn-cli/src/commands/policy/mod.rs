@@ -1,5 +1,6 @@
 mod check;
 mod list;
+mod sign;
 
 use std::path::PathBuf;
 
@@ -52,6 +53,8 @@ pub enum Command {
         #[arg(long = "for", value_name = "DURATION", value_parser = time::seconds)]
         seconds: Option<u64>,
     },
+    /// Write FILE.sig, as `ssh-keygen -Y sign -n sxn` does; needs neither root nor sxnd
+    Sign(sign::Arguments),
     /// Print a JSON Schema of policies, for editors
     Schema,
 }
@@ -82,6 +85,7 @@ impl Command {
             Self::Mode { name, mode, seconds } => {
                 return context.show(&context.change(&SetPolicyMode { name, mode, seconds })?);
             }
+            Self::Sign(arguments) => sign::run(arguments, context)?,
             Self::Schema => say!("{}", sxn_policy::SCHEMA.trim_end()),
         }
         Ok(Exit::Success)

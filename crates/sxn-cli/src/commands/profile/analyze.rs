@@ -1,0 +1,51 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use sxn_profile::analysis::{analyze, modules_among};
+use sxn_profile::elf::root::{Root, bytes, from_bytes};
+use sxn_profile::learn::Learner;
+
+use super::learn::feed;
+use crate::context::Context;
+use crate::files::Output;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// An x86-64 ELF program
+    binary: PathBuf,
+    /// Where to write the profile, or - for standard output
+    #[arg(short, long, value_name = "POLICY")]
+    output: PathBuf,
+    /// A meta-policy: which sites and arguments must be constrained
+    #[arg(long)]
+    meta: Option<PathBuf>,
+    /// Look for all files under this folder, such as an unpacked image
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    root: PathBuf,
+    /// A library that the program loads while it runs, or that the loader would not find by itself
+    #[arg(long = "library", value_name = "FILE")]
+    libraries: Vec<PathBuf>,
+    /// Add the libraries that the program loaded in this recording
+    #[arg(long = "recording", value_name = "FILE")]
+    recordings: Vec<PathBuf>,
+}
+
+pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
+    let (meta, root) = (super::read_meta(arguments.meta.as_deref())?, Root::open(&arguments.root)?);
+    let program = root.inside(&arguments.binary)?;
+    let mut modules =
+        arguments.libraries.iter().map(|path| root.inside(path)).collect::<Result<Vec<_>>>()?;
+    if !arguments.recordings.is_empty() {
+        let program = root.elf(&program)?.path;
+        let mut learner = Learner::new([bytes(&program)]);
+        feed(&mut learner, &arguments.recordings)?;
+        modules.extend(modules_among(
+            &root,
+            &program,
+            learner.files()?.map(|path| from_bytes(path).into()).collect(),
+        ));
+    }
+    let draft = analyze(&root, &program, &modules, &meta)?;
+    let file = Output::create(&arguments.output, false)?;
+    super::deliver(&draft.text(), &draft.notes, (file, &arguments.output), context)
+}

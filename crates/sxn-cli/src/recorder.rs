@@ -1,0 +1,142 @@
+//! Runs a recording: sxnd attaches the programs, and this process reads what they write.
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+use std::{fmt, io, thread};
+
+use anyhow::{Context as _, Result, ensure};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
+use sxn_api::client::{self, Client};
+use sxn_api::methods::Record;
+use sxn_common::calls::trace;
+use sxn_host::traces::Traces;
+use sxn_profile::elf::root::shown;
+use sxn_profile::recording::tracker::Tracker;
+use sxn_profile::recording::{Line, VERSION};
+
+use crate::context::Context;
+
+const PAUSE: Duration = Duration::from_millis(10);
+/// Traces read between two looks at the command and at signals.
+const BATCH: usize = 4096;
+
+#[derive(Default)]
+pub struct Request {
+    pub command: Vec<OsString>,
+    pub pid: Option<u32>,
+    pub unit: Option<String>,
+    pub seconds: Option<u64>,
+    pub buffer_mib: u32,
+    /// Whether to end with the objects and their digests.
+    pub objects: bool,
+}
+
+/// The command could not be started.
+#[derive(Debug)]
+pub struct NotRun {
+    pub code: u8,
+    message: String,
+}
+
+impl fmt::Display for NotRun {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for NotRun {}
+
+pub struct Outcome {
+    /// The command's, as a shell gives it.
+    pub code: u8,
+    pub calls: u64,
+    pub lost: u64,
+    /// False if sxnd went away first.
+    pub complete: bool,
+}
+
+fn spawn(command: &[OsString]) -> Result<Option<Child>, NotRun> {
+    let Some((program, arguments)) = command.split_first() else { return Ok(None) };
+    Command::new(program).args(arguments).spawn().map(Some).map_err(|error| NotRun {
+        code: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 },
+        message: format!("cannot run {}: {error}", shown(program)),
+    })
+}
+
+/// Gives each line to `take`, and `None` whenever there is a lull. `started` is called once calls
+/// are being recorded.
+///
+/// It ends when every recorded process has, or on SIGINT, SIGTERM or SIGHUP. The first of those
+/// goes to a command that is still running, unless the terminal has sent it there already.
+pub fn run(
+    request: &Request,
+    context: &Context,
+    started: impl FnOnce(),
+    mut take: impl FnMut(Option<Line>) -> Result<()>,
+) -> Result<Outcome> {
+    let buffer_bytes = request.buffer_mib.next_power_of_two() << 20;
+    let record = Record { pid: request.pid, unit: request.unit.clone(), buffer_bytes };
+    let mut replies = Client::connect(&context.run_dir, None)?.stream(&record)?;
+    let maps = replies.next().ok_or(client::Error::Stopped)??;
+    ensure!(maps.version == trace::VERSION, "sxnd is of another version than sxnctl; restart it");
+    let (mut traces, mut tracker) = (Traces::open(maps.ring, maps.counters)?, Tracker::default());
+    take(Some(Line::Recording { version: VERSION, unit: request.unit.clone() }))?;
+
+    let mut child = spawn(&request.command)?;
+    let endings: SigSet = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP].into_iter().collect();
+    endings.thread_block()?;
+    let signals = SignalFd::with_flags(&endings, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    let daemon = thread::spawn(move || replies.next().is_some());
+    let deadline = request
+        .seconds
+        .and_then(|seconds| Instant::now().checked_add(Duration::from_secs(seconds)));
+    let (mut code, mut signalled) = (0, false);
+    started();
+    let mut drain = |traces: &mut Traces, limit| {
+        let more = traces.drain(limit, |trace, texts| {
+            tracker.take(trace, texts).map_or(Ok(()), |line| take(Some(line)))
+        })?;
+        if more { Ok(true) } else { take(None).map(|()| false) }
+    };
+    loop {
+        if let Some(status) = child.as_mut().map(Child::try_wait).transpose()?.flatten() {
+            (code, child) = (
+                status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8,
+                None,
+            );
+        }
+        let mut ends =
+            deadline.is_some_and(|deadline| Instant::now() >= deadline) || daemon.is_finished();
+        ends |= child.is_none() && request.unit.is_none() && !traces.has_live_threads()?;
+        if let Some(signal) = signals.read_signal()? {
+            let from_terminal = signal.ssi_code == nix::libc::SI_KERNEL;
+            match child.as_ref().filter(|_| !std::mem::replace(&mut signalled, true)) {
+                Some(_) if from_terminal => {}
+                Some(child) => kill(
+                    Pid::from_raw(child.id() as i32),
+                    Signal::try_from(signal.ssi_signo as i32)?,
+                )?,
+                None => ends = true,
+            }
+        }
+        if ends {
+            break;
+        }
+        if !drain(&mut traces, BATCH)? {
+            thread::sleep(PAUSE);
+        }
+    }
+    // What is lost from here on comes after the end.
+    let (lost, complete) = (traces.lost()?, !daemon.is_finished());
+    drain(&mut traces, buffer_bytes as usize / size_of::<trace::Trace>())?;
+    if request.objects {
+        tracker.objects().try_for_each(|line| take(Some(line)))?;
+    }
+    let calls = tracker.calls;
+    take(Some(Line::End { calls, lost, complete })).context("this recording cannot be used")?;
+    Ok(Outcome { code, calls, lost, complete })
+}

@@ -1,0 +1,245 @@
+//! The call rules in the kernel. Only the programs that the policies need are attached.
+//!
+//! A change has two halves. Before the policy table switches, the new rows and programs are put
+//! beside the old. After it, every process is judged again, and what is left over goes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use aya::Btf;
+use aya::maps::{HashMap, MapData};
+use bytemuck::Pod;
+use sxn_common::calls::rows::{Row, needs};
+use sxn_common::control::Word;
+use sxn_common::hooks::{EACH_AREA, EACH_TASK};
+use sxn_common::limits::NAME_BYTES;
+use sxn_host::control::{Control, random};
+use sxn_host::pins::{self, gone};
+use sxn_policy::calls::compile::CallTable;
+use tracing::debug;
+
+use super::levers::{Plan, override_name, with_levers};
+use super::links::Links;
+use super::object::{Fit, Object};
+use super::{programs, running, tables};
+
+pub struct Calls {
+    object: Object,
+    /// The pins of the maps that the race rules do not share.
+    own_pins: Vec<PathBuf>,
+    can_override: bool,
+    attached: Option<Attached>,
+    /// Holds the number of links while there are meant to be any.
+    marker: PathBuf,
+}
+
+struct Attached {
+    id: u64,
+    links: Links,
+    /// Held so that a removed pin can be put back.
+    maps: BTreeMap<PathBuf, MapData>,
+    /// The hooks and functions that this kernel turned out to lack.
+    lacking: BTreeSet<String>,
+    /// What the maps hold, if this daemon wrote it, and whether all processes are bound by it.
+    written: CallTable,
+    settled: bool,
+    count: u64,
+}
+
+fn folder(object: &Object, id: u64) -> PathBuf {
+    pins::root().join(format!("calls-{:016x}-{id:016x}", object.identity))
+}
+
+/// Writes the entries of `new` that `old` lacks.
+fn add<V: Pod + PartialEq, const N: usize>(
+    pin: &Path,
+    old: &BTreeMap<u64, V>,
+    new: &BTreeMap<u64, V>,
+) -> Result<()> {
+    let mut map: HashMap<MapData, u64, [u8; N]> = tables::open(pin)?;
+    let mut changed = new.iter().filter(|(key, value)| old.get(key) != Some(value));
+    Ok(changed
+        .try_for_each(|(key, value)| map.insert(key, bytemuck::cast::<V, [u8; N]>(*value), 0))?)
+}
+
+fn keep_only<V, const N: usize>(pin: &Path, wanted: &BTreeMap<u64, V>) -> Result<()> {
+    let mut map: HashMap<MapData, u64, [u8; N]> = tables::open(pin)?;
+    let keys = map.keys().collect::<Result<Vec<_>, _>>()?;
+    Ok(keys.iter().filter(|key| !wanted.contains_key(key)).try_for_each(|key| map.remove(key))?)
+}
+
+impl Attached {
+    fn open(object: &Object, id: u64) -> Result<Self> {
+        let links = Links::open(folder(object, id))?;
+        let (maps, lacking, written) = Default::default();
+        Ok(Self { id, count: links.count(), links, maps, lacking, written, settled: false })
+    }
+
+    fn attach_missing(&mut self, plan: &Plan, object: &Object) -> Result<()> {
+        let missing = |name: &String| !self.links.has(name) && !self.lacking.contains(name);
+        let missing: BTreeSet<_> = plan.names().into_iter().filter(missing).collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let (mut ebpf, btf) = (object.load(self.id)?, Btf::from_sys_fs()?);
+        let is_missing = |hook: &&_| missing.contains(&programs::name(hook));
+        let hooks: Vec<_> = plan.hooks.iter().filter(is_missing).copied().collect();
+        programs::verify(&hooks, &mut ebpf, &btf)?;
+        let mut keep = |name, link| match link {
+            Some(link) => self.links.add(name, link),
+            None => Ok(_ = self.lacking.insert(name)),
+        };
+        for hook in plan.guards.iter().filter(is_missing) {
+            keep(programs::name(hook), programs::attach_guard(hook, &mut ebpf, &btf)?)?;
+        }
+        for function in
+            plan.overrides.iter().filter(|function| missing.contains(&override_name(function)))
+        {
+            // A call that this kernel leaves out has nothing to stop.
+            let link = programs::attach_override(function, &mut ebpf);
+            keep(
+                override_name(function),
+                link.inspect_err(|error| debug!("{function}: {error:#}")).ok(),
+            )?;
+        }
+        for hook in &hooks {
+            keep(programs::name(hook), Some(programs::attach(hook, &mut ebpf)?))?;
+        }
+        self.settled = false;
+        self.links.pin().map(drop)
+    }
+
+    /// Has every process judged again at its next call. One that is forked meanwhile may get a
+    /// number that the first pass has left behind.
+    fn review_processes(&self, table: &CallTable, seed: u64) -> Result<()> {
+        let run = |hook| fs::read(self.links.folder.join(programs::name(&hook)));
+        for _ in 0..2 {
+            if table.needs & needs::SITES != 0 {
+                running::identify_files(|name| table.builds.contains_key(&name), seed);
+                run(EACH_AREA).context("cannot look at the running processes' code")?;
+            }
+            run(EACH_TASK).context("cannot look at the running processes")?;
+        }
+        Ok(())
+    }
+}
+
+impl Calls {
+    /// Attaches nothing new. Also gives whether pins were removed while no daemon ran.
+    pub fn open(
+        object: Object,
+        races: &Object,
+        fit: &Fit,
+        control: &Control,
+        run_dir: &Path,
+    ) -> Result<(Self, bool)> {
+        let id = control.get(Word::Judge)?;
+        let is_whole = object.pins.values().all(|pin| pin.exists());
+        let attached =
+            (is_whole && folder(&object, id).exists()).then(|| Attached::open(&object, id));
+        let own = object.pins.iter().filter(|(name, _)| !races.pins.contains_key(*name));
+        let own_pins = own.map(|(_, pin)| pin.clone()).collect();
+        let marker = run_dir.join(pins::EXPECTED_CALLS_FILE);
+        let expected = fs::read_to_string(&marker).ok().and_then(|count| count.parse().ok());
+        let found = pins::call_links()?;
+        let attached = attached.transpose()?;
+        let calls = Self { object, own_pins, can_override: fit.can_override, attached, marker };
+        Ok((calls, expected.is_some_and(|expected: u64| found < expected)))
+    }
+
+    /// The first half of a change.
+    pub fn prepare(&mut self, table: &CallTable) -> Result<()> {
+        let attached = match &mut self.attached {
+            Some(attached) => attached,
+            none => none.insert(Attached::open(&self.object, random()?)?),
+        };
+        let outcome = attached.attach_missing(&Plan::new(table, self.can_override), &self.object);
+        crate::sys::release_memory();
+        attached.count = attached.links.count();
+        outcome?;
+        for pin in &self.own_pins {
+            if !attached.maps.contains_key(pin) {
+                attached.maps.insert(pin.clone(), MapData::from_pin(pin)?);
+            }
+        }
+        let new = with_levers(table, self.object.seed, |name| attached.links.has(name));
+        if new != attached.written {
+            let old = std::mem::take(&mut attached.written);
+            attached.settled = false;
+            add::<_, { size_of::<Row>() }>(self.object.pin("CALLS_V1")?, &old.rows, &new.rows)?;
+            add::<_, NAME_BYTES>(self.object.pin("PATTERNS_V1")?, &old.patterns, &new.patterns)?;
+            attached.written = new;
+        }
+        Ok(())
+    }
+
+    /// The second half. `changed` says that the policy table is a new one.
+    pub fn enforce(
+        &mut self,
+        table: &CallTable,
+        changed: bool,
+        control: &mut Control,
+    ) -> Result<()> {
+        let attached = self.attached.as_mut().context("the call rules are not attached")?;
+        if attached.settled && !changed {
+            return Ok(());
+        }
+        // What the last daemon's programs judge goes on until these know the processes. Only a prover
+        // has its files identified, and a first try makes it one.
+        _ = sxn_host::calls::prove();
+        attached.review_processes(table, self.object.seed)?;
+        let judge = control.get(Word::Judge)?;
+        control.set(Word::Judge, attached.id)?;
+        if let Err(error) = sxn_host::calls::prove() {
+            control.set(Word::Judge, judge)?;
+            return Err(error.context("the call rules are attached but do not run"));
+        }
+        for other in pins::call_sets()?.iter().filter(|other| **other != attached.links.folder) {
+            fs::remove_dir_all(other)?;
+        }
+        keep_only::<_, { size_of::<Row>() }>(self.object.pin("CALLS_V1")?, &attached.written.rows)?;
+        keep_only::<_, NAME_BYTES>(self.object.pin("PATTERNS_V1")?, &attached.written.patterns)?;
+        let wanted = Plan::new(table, self.can_override).names();
+        attached.links.retain(|name| wanted.contains(name))?;
+        (attached.count, attached.settled) = (attached.links.count(), true);
+        Ok(fs::write(&self.marker, attached.count.to_string())?)
+    }
+
+    pub fn detach(&mut self) -> Result<()> {
+        gone(fs::remove_file(&self.marker))?;
+        self.attached = None;
+        pins::call_sets()?.iter().try_for_each(|folder| pins::remove_links(folder))?;
+        Ok(self.own_pins.iter().try_for_each(|pin| gone(fs::remove_file(pin)))?)
+    }
+
+    /// Gives the lever with which this daemon's programs have just stopped a test call.
+    pub fn prove(&mut self, control: &mut Control) -> Result<&'static str> {
+        let attached = self.attached.as_mut().context("the programs are not attached")?;
+        ensure!(attached.links.count() == attached.count, "a program has been detached");
+        ensure!(attached.settled, "the running processes have not been looked at");
+        control.set(Word::Judge, attached.id)?;
+        sxn_host::calls::prove()
+    }
+
+    /// Puts back the pins that have been removed, and gives how many.
+    pub fn repin(&mut self) -> Result<usize> {
+        let Some(attached) = &mut self.attached else { return Ok(0) };
+        let loose: Vec<_> = attached.maps.iter().filter(|(pin, _)| !pin.exists()).collect();
+        loose.iter().try_for_each(|(pin, map)| map.pin(pin))?;
+        Ok(loose.len() + attached.links.pin()?)
+    }
+
+    pub fn pins(&self) -> &[PathBuf] {
+        &self.own_pins
+    }
+
+    pub fn hooks(&self) -> u64 {
+        self.attached.as_ref().map_or(0, |attached| attached.links.count())
+    }
+
+    pub fn skipped(&self) -> u64 {
+        self.attached.as_ref().map_or(0, |attached| attached.links.skipped())
+    }
+}

@@ -1,0 +1,227 @@
+//! Each process's table of where its code lies.
+//!
+//! The kernel's own areas cannot be read while another thread changes them, so the ranges that
+//! matter are noted as they are made. The kernel is asked only about a call that seems wrong.
+
+use sxn_common::calls::judge::Call;
+use sxn_common::calls::origin;
+use sxn_common::calls::rows::{self, needs};
+use sxn_common::control::Counter;
+use sxn_common::limits::RANGES;
+
+use super::case::{self, Case};
+use super::files;
+use super::state::{Identity, Process, Range, THREADS_V1, exists};
+use crate::control::{self, SEED};
+use crate::kernel::code::{Area, EXECUTABLE, WRITABLE, find_area};
+use crate::kernel::memory::{at_most, compare_and_swap, publish};
+use crate::kernel::program::{ALLOW, repeat};
+use crate::kernel::task::Task;
+
+/// How often to ask for an area while a thread on another CPU changes them.
+const TRIES: u32 = 2048;
+
+global! {
+    /// Fills in where the instruction at `address` lies.
+    pub fn locate(process: &mut Process, call: &mut Call; address: u64) -> u32 {
+        for (index, range) in process.ranges.iter().enumerate() {
+            if address < range.end && range.start <= address {
+                (call.object, call.offset) = (range.identity.object, address - range.base);
+                return 0;
+            }
+            if index as u32 >= process.used {
+                break;
+            }
+        }
+        let memory = Task::current_untyped().memory();
+        if address.wrapping_sub(memory.vdso()) < memory.vdso_image().size() {
+            call.object = origin::VDSO;
+        }
+        0
+    }
+}
+
+global! {
+    pub fn forget(process: &mut Process; start: u64, end: u64) -> u32 {
+        let used = process.used;
+        for (index, range) in process.ranges.iter_mut().enumerate() {
+            if index as u32 >= used {
+                break;
+            }
+            if range.start < end && start < range.end {
+                range.end = 0;
+            }
+        }
+        0
+    }
+}
+
+global! {
+    /// Replaces what the table says of `new`'s addresses. Other threads may be reading it.
+    fn enter_range(process: &mut Process, new: &mut Range;) -> u32 {
+        for range in &mut process.ranges {
+            let same = (range.start ^ new.start) | (range.end ^ new.end) | (range.base ^ new.base);
+            if same | (range.identity.object ^ new.identity.object) == 0 {
+                range.identity.name = new.identity.name;
+                return 0;
+            }
+        }
+        forget(process, new.start, new.end);
+        let index = claim_range(process);
+        process.used = process.used.max(index + 1);
+        let range = &mut process.ranges[at_most(index, RANGES - 1)];
+        (range.start, range.base, range.identity) = (new.start, new.base, new.identity);
+        publish(&mut range.end, new.end);
+        0
+    }
+}
+
+global! {
+    /// A range that ends at 1 is taken, and holds no address.
+    fn claim_range(process: &mut Process;) -> u32 {
+        for (index, range) in process.ranges.iter_mut().enumerate() {
+            if range.end == 0 && compare_and_swap(&mut range.end, 0, 1) {
+                return index as u32;
+            }
+        }
+        publish(&mut process.ranges[RANGES - 1].end, 1);
+        RANGES as u32 - 1
+    }
+}
+
+#[inline(always)]
+fn range_of(area: Area, identity: Identity) -> Range {
+    let start = area.start();
+    Range { start, end: area.end(), base: start.wrapping_sub(area.offset()), identity }
+}
+
+global! {
+    /// Whether an object has sites, or makes some profile stale.
+    fn matters(; object: u64, name: u64) -> u32 {
+        let seed = SEED.load();
+        let stale = || exists(rows::name(seed, name)) && !exists(rows::current(name, object));
+        u32::from(exists(rows::has_sites(seed, object)) || stale())
+    }
+}
+
+global! {
+    /// The origin of an area that no `mmap` has just made, unless its file is known.
+    fn doubt(; area: u64) -> u64 {
+        const TMPFS: u64 = 0x0102_1994;
+        let area = Area::<false>(area);
+        if area.file().is_null() || area.flags() & WRITABLE != 0 || area.copies() != 0 {
+            return origin::ANONYMOUS;
+        }
+        // Shared anonymous memory and a memfd are files on tmpfs that never had a name.
+        let inode = area.file().inode();
+        match files::recall(inode) {
+            Some(identity) if identity.object != origin::OTHER_FILE || identity.name != 0 => 0,
+            _ if inode.links() == 0 && inode.filesystem().magic() == TMPFS => origin::ANONYMOUS,
+            Some(_) => 0,
+            None => origin::UNIDENTIFIED,
+        }
+    }
+}
+
+program! {
+    /// The kernel tells perf of each area that it makes or whose protection it changes.
+    fentry fentry_perf_event_mmap(arguments) {
+        let area = Area::<true>(arguments.get::<0>());
+        if area.flags() & EXECUTABLE == 0 {
+            return ALLOW;
+        }
+        let Some(process) = Process::current() else { return ALLOW };
+        let area = area.untyped();
+        let (inode, mut mapped) = (area.file().inode(), None);
+        if let Some(thread) = THREADS_V1.of(Task::current()) && thread.call.mapping.object != 0 {
+            mapped = Some(thread.call.mapping).filter(|_| !area.file().is_null());
+            thread.call.mapping.object = 0;
+        }
+        let (identity, kept) = if let Some(identity) = mapped {
+            files::remember(process, inode.0, identity.object, identity.name);
+            (identity, area.flags() & WRITABLE == 0 && matters(identity.object, identity.name) != 0)
+        } else {
+            // Lest it be taken for a file that was there before sxn.
+            let unknown = process.needs & needs::SITES != 0 && doubt(area.0) == origin::UNIDENTIFIED;
+            (Identity { object: origin::OTHER_FILE, name: 0 }, unknown)
+        };
+        let mut range = range_of(area, identity);
+        if kept {
+            enter_range(process, &mut range);
+        } else {
+            forget(process, range.start, range.end);
+        }
+        ALLOW
+    }
+}
+
+program! {
+    /// The daemon runs this after a change of policies, when it has had the files identified.
+    iter each_task_vma(arguments) {
+        let (task, area) = (Task::<true>(arguments.get::<1>()), Area::<true>(arguments.get::<2>()));
+        if task.is_null() || area.is_null() || area.flags() & (EXECUTABLE | WRITABLE) != EXECUTABLE {
+            return ALLOW;
+        }
+        let area = area.untyped();
+        if !area.file().is_null()
+            && let Some(identity) = files::recall(area.file().inode())
+            && matters(identity.object, identity.name) != 0
+            && let Some(process) = Process::marked(task.leader())
+        {
+            enter_range(process, &mut range_of(area, identity));
+            publish(&mut process.review, 1);
+        }
+        ALLOW
+    }
+}
+
+global! {
+    /// Asks the kernel where the case's call comes from, and names that file as its target.
+    pub fn relocate(process: &mut Process, case: &mut Case;) -> u32 {
+        if case.call.object == origin::VDSO {
+            return 0;
+        }
+        let (address, tries) = (case.hit.header.call.address, if case.call.object == origin::NOT_FOUND { TRIES } else { 2 });
+        let (inner, again) = (&mut *process, &mut *case);
+        let found = repeat(tries, move |_| try_area(inner, again, address) == 0);
+        if !found && case.call.object == origin::NOT_FOUND {
+            case.call.object = origin::BUSY;
+            if process.needs & (needs::SITES | needs::STALE) == needs::SITES {
+                control::count(Counter::SiteBusy);
+            }
+        }
+        0
+    }
+}
+
+global! {
+    fn try_area(process: &mut Process, case: &mut Case; address: u64) -> u32 {
+        case.area = 0;
+        let inner = &mut *case;
+        if !find_area(address, move |area| _ = read_area(inner, area.0)) {
+            return 0;
+        }
+        let noted = case.call.object == origin::OTHER_FILE && case.range.identity.object == origin::UNIDENTIFIED;
+        if case.area != 0 && !noted {
+            case.call.object = case.range.identity.object;
+            case.call.offset = address.wrapping_sub(case.range.base);
+            if case.call.object >= origin::OTHER_FILE && process.needs & needs::SITES != 0 {
+                enter_range(process, &mut case.range);
+            }
+        }
+        1
+    }
+}
+
+global! {
+    fn read_area(case: &mut Case; area: u64) -> u32 {
+        let (area, object) = (Area::<false>(area), doubt(area));
+        let known = if object == 0 { files::recall(area.file().inode()) } else { None };
+        (case.area, case.range) = (1, range_of(area, known.unwrap_or(Identity { object, name: 0 })));
+        if !area.file().is_null() {
+            let place = area.file().visible_place();
+            case::name_site(case, place.dentry.0, place.mount.0);
+        }
+        0
+    }
+}

@@ -1,0 +1,289 @@
+//! Judges each call of a bound process as it enters the kernel.
+
+use sxn_common::calls::judge::{self, Call, Facts, PASSES, WATCHED};
+use sxn_common::calls::rows::{self, Row, flag, needs};
+use sxn_common::calls::{Rule, index, machines, order, origin};
+use sxn_common::control::{Counter, Mode, Word};
+use sxn_common::limits::BINDINGS;
+use sxn_common::verdict::Action;
+
+use super::case::{self, Case};
+use super::state::{self, PROCESSES_V1, Process, THREADS_V1, Thread, doom};
+use super::{code, files, levers, scope};
+use crate::control::{self, INSTANCE};
+use crate::kernel::memory::{at_most, compare_and_swap};
+use crate::kernel::program::ALLOW;
+use crate::kernel::task::{Handler, Registers, Task, kill_current, now};
+
+pub struct Kernel;
+
+impl Facts for Kernel {
+    #[inline(always)]
+    fn row(&self, key: u64) -> Option<&Row> {
+        state::row(key)
+    }
+
+    #[inline(always)]
+    fn admits(&self, key: u64) -> bool {
+        admits(key) != 0
+    }
+}
+
+global! {
+    fn admits(; key: u64) -> u32 {
+        let (task, Some(row)) = (Task::current(), state::row(key)) else { return 0 };
+        let arguments = task.registers().arguments(task.in_32_bit_call());
+        judge::admits(key, row, &arguments, state::exists).into()
+    }
+}
+
+program! {
+    tp_btf trace_sys_enter(arguments) {
+        let task = Task::current();
+        let leader = task.leader();
+        if leader.storage() == 0 {
+            return ALLOW;
+        }
+        let Some(process) = PROCESSES_V1.of(leader) else {
+            if !PROCESSES_V1.delete(leader) {
+                control::count(Counter::NoStorage);
+            }
+            return ALLOW;
+        };
+        let registers = Registers::<true>(arguments.get::<0>());
+        let mut call = Call { index: task.call_index(arguments.get::<1>() as u32), ..Call::default() };
+        if process.review | process.armed | process.prover != 0 {
+            attend(process, call.index);
+        }
+        if process.needs & needs::SITES != 0 {
+            code::locate(process, &mut call, registers.ip().wrapping_sub(2));
+        }
+        let finding = if process.count == 1 {
+            judge::judge(&process.bindings[0], &call, &Kernel)
+        } else {
+            judge_all(process, &mut call)
+        };
+        if finding != PASSES && control::holds(Word::Judge) {
+            deliberate(process, &mut call, finding);
+        }
+        if matches!(call.index, index::MUNMAP | index::MREMAP | index::SIGRETURN) {
+            follow(process, call.index);
+        }
+        ALLOW
+    }
+}
+
+global! {
+    /// Ends the thread's last call, and brings the process's bindings up to date.
+    fn attend(process: &mut Process; index: u32) -> u32 {
+        if process.armed != 0
+            && let Some(thread) = THREADS_V1.of(Task::current())
+            && thread.armed_by != 0
+            && (thread.armed_by == INSTANCE.load() || control::holds(Word::Judge))
+        {
+            if thread.call.doom == doom::AT_ENTRY {
+                control::count(Counter::OverrideSkipped);
+                kill_current();
+            }
+            if thread.call.undecided != 0 && let Some(case) = case::CALL_CASES.of(Task::current()) {
+                case::close(case);
+            }
+            thread.disarm(process);
+        }
+        if process.review != 0 && let Some(case) = scope::review(process, false) && case.newly_stale != 0 {
+            files::grow_stale(process, case, case.newly_stale, Action::Audit as u32);
+        }
+        if process.prover != 0 {
+            levers::prove(process, index);
+        }
+        0
+    }
+}
+
+global! {
+    fn judge_one(process: &mut Process, call: &mut Call; slot: u32) -> u32 {
+        judge::judge(process.binding(slot), call, &Kernel)
+    }
+}
+
+global! {
+    fn judge_all(process: &mut Process, call: &mut Call;) -> u32 {
+        let mut findings = PASSES;
+        for slot in 0..process.count.min(BINDINGS as u32) {
+            findings |= judge_one(process, call, slot);
+        }
+        findings
+    }
+}
+
+/// Set in a word of findings, a byte for each slot, by anything but [`WATCHED`].
+const VIOLATIONS: u64 = u64::MAX / 0xff * 0xfe;
+
+global! {
+    /// For a call that does not simply pass. `suspicion` is above [`WATCHED`] if it seems wrong.
+    fn deliberate(process: &mut Process, call: &mut Call; suspicion: u32) -> u32 {
+        let mut findings = 0;
+        if suspicion == WATCHED {
+            findings = settle_all(process, call);
+            if findings & VIOLATIONS == 0 {
+                return 0;
+            }
+        }
+        let Some(case) = case::open() else {
+            // Nothing can be asked or reported, and the call must not get away with it.
+            return u32::from(control::mode(now()) == Mode::Enforce as u32 && kill_current());
+        };
+        let same_rules = case::reopen(process, case, 1) != 0;
+        case.call = *call;
+        code::relocate(process, case);
+        if case.call.object == origin::UNIDENTIFIED && process.adopted != 0 {
+            doubt_sites(process, case);
+        }
+        if suspicion != WATCHED || !same_rules {
+            findings = settle_all(process, &mut case.call);
+        }
+        case::begin(case);
+        for slot in 0..BINDINGS as u32 {
+            accuse_slot(process, case, slot, (findings >> (8 * slot)) as u32 & 0xff);
+        }
+        if case.verdict.refuses() {
+            levers::condemn(process, case);
+        }
+        case::close(case)
+    }
+}
+
+global! {
+    fn accuse_slot(process: &mut Process, case: &mut Case; slot: u32, finding: u32) -> u32 {
+        if finding > WATCHED {
+            case::accuse(case, finding, process.binding(slot));
+        }
+        0
+    }
+}
+
+/// A process that was taken hold of while running calls from a file that could not be read. That
+/// may be any build of one of its objects.
+#[inline(always)]
+fn doubt_sites(process: &mut Process, case: &mut Case) {
+    let slots = fresh_sites(process);
+    if slots != 0 {
+        case.query.path = case.query.target;
+        files::grow_stale(process, case, slots, Action::Audit as u32);
+    }
+}
+
+global! {
+    /// A bit for each slot whose sites are checked.
+    fn fresh_sites(process: &mut Process;) -> u32 {
+        let checked = |needs: u32| u32::from(needs & (needs::SITES | needs::STALE) == needs::SITES);
+        let slots = process.bindings.iter().rev().fold(0, |all, binding| all << 1 | checked(binding.needs));
+        slots & ((1 << (process.count % 16)) - 1)
+    }
+}
+
+global! {
+    fn settle_all(process: &mut Process, call: &mut Call;) -> u64 {
+        let mut findings = 0;
+        for slot in 0..process.count.min(BINDINGS as u32) {
+            findings |= u64::from(settle(process, call, slot)) << (8 * slot);
+        }
+        findings
+    }
+}
+
+global! {
+    /// Judges the call for one binding, and moves that binding's order and machines on.
+    fn settle(process: &mut Process, call: &mut Call; slot: u32) -> u32 {
+        let finding = judge_one(process, call, slot);
+        if finding != WATCHED {
+            return finding;
+        }
+        let Some(row) = state::row(rows::call(process.binding(slot).profile, call.index)) else { return PASSES };
+        let Some(thread) = Thread::needed(Task::current()) else { return Rule::State as u32 };
+        if row.flags & (flag::PATTERNS | flag::PATTERNS << 1) != 0 {
+            thread.arm(process).watched = call.index + 1;
+        }
+        if row.flags & flag::ORDERED != 0 {
+            let before = thread.order(process).advance(slot, row.place);
+            if !order::allows(row.follows, row.place, before) {
+                // A refused call did not happen. Otherwise a second try would follow the first.
+                thread.order(process).advance(slot, before);
+                return Rule::Order as u32;
+            }
+        }
+        if row.flags & flag::MACHINES == 0 {
+            return PASSES;
+        }
+        for _ in 0..4 {
+            let states = &mut process.binding(slot).states;
+            let before = *states;
+            let after = step(before, call.index, process.binding(slot).profile);
+            if after == machines::REFUSED {
+                break;
+            }
+            if compare_and_swap(&mut process.binding(slot).states, before, after) {
+                thread.steps[at_most(slot, BINDINGS - 1)] = [before as u32, after as u32];
+                thread.arm(process).stepped |= 1 << (slot % 8);
+                return PASSES;
+            }
+        }
+        Rule::State as u32
+    }
+}
+
+global! {
+    fn step(; states: u64, index: u32, profile: u64) -> u64 {
+        state::row(rows::call(profile, index)).map_or(states, |row| machines::step(states, &row.steps))
+    }
+}
+
+global! {
+    /// Keeps up with the calls that end a range of code or a signal handler.
+    fn follow(process: &mut Process; index: u32) -> u32 {
+        const FIXED: u64 = 2;
+        let (task, at) = (Task::current(), Task::current().registers());
+        if index == index::SIGRETURN {
+            let judges = process.needs & needs::ORDER != 0 && control::holds(Word::Judge);
+            if judges && let Some(thread) = THREADS_V1.of(task) {
+                thread.order(process).leave_handler();
+            }
+            return 0;
+        }
+        code::forget(process, at.di(), at.di().wrapping_add(at.si()));
+        if index == index::MREMAP && at.r10() & FIXED != 0 {
+            code::forget(process, at.r8(), at.r8().wrapping_add(at.dx()));
+        }
+        0
+    }
+}
+
+program! {
+    tp_btf trace_signal_deliver(arguments) {
+        if Handler::<true>(arguments.get::<2>()).address() > 1
+            && let Some(process) = Process::current()
+            && control::holds(Word::Judge)
+            && let Some(thread) = THREADS_V1.of(Task::current())
+        {
+            thread.order(process).enter_handler();
+        }
+        ALLOW
+    }
+}
+
+program! {
+    /// A call that fails, or that is going to be restarted, moves no machine.
+    tp_btf trace_sys_exit(arguments) {
+        if (-4095..0).contains(&(arguments.get::<1>() as i64))
+            && let Some(thread) = Thread::armed()
+            && let Some(process) = Process::current()
+        {
+            for (slot, (binding, [before, after])) in process.bindings.iter_mut().zip(&thread.steps).enumerate() {
+                if thread.call.stepped >> slot & 1 != 0 {
+                    compare_and_swap(&mut binding.states, (*after).into(), (*before).into());
+                }
+            }
+        }
+        ALLOW
+    }
+}

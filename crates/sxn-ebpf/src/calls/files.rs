@@ -1,0 +1,178 @@
+//! Tells which object a file is, by its SHA-256, when it is mapped as code.
+
+use sxn_common::calls::rows::{self, needs};
+use sxn_common::calls::{self, NameHasher, Rule, origin};
+use sxn_common::control::{Counter, Word};
+use sxn_common::hash::mix;
+use sxn_common::limits::{BINDINGS, KNOWN_FILES, TEXT_BYTES};
+use sxn_common::verdict::Action;
+
+use super::case::{self, Case};
+use super::state::{Identity, Process, Thread, exists};
+use crate::control::{self, SEED};
+use crate::kernel::code::EXECUTABLE;
+use crate::kernel::fs::{File, Inode};
+use crate::kernel::maps::Cache;
+use crate::kernel::memory::at_most;
+use crate::kernel::program::{ALLOW, REFUSE, repeat};
+use crate::kernel::task::Task;
+
+map! {
+    static FILES_V1: Cache<u64, Known, KNOWN_FILES>;
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Known {
+    /// A hash of the change time, which no user can set. While it holds, the digest does.
+    changed: u64,
+    /// A hash of the size and the time of the last write. A file that is still mapped when an update
+    /// unlinks it keeps these.
+    written: u64,
+    identity: Identity,
+}
+
+global! {
+    fn key(; inode: u64) -> u64 {
+        let inode = Inode::<false>(inode);
+        let instance = u64::from(inode.filesystem().device()) << 32 | u64::from(inode.generation());
+        mix(mix(SEED.load(), inode.number()), instance)
+    }
+}
+
+global! {
+    fn changed(; inode: u64) -> u64 {
+        let inode = Inode::<false>(inode);
+        mix(mix(written(inode.0), inode.changed()), inode.changed_fraction().into())
+    }
+}
+
+global! {
+    fn written(; inode: u64) -> u64 {
+        let inode = Inode::<false>(inode);
+        mix(mix(mix(0, inode.size()), inode.modified()), inode.modified_fraction().into())
+    }
+}
+
+/// What a file was when it was last mapped, if it has not been written since.
+#[inline(always)]
+pub fn recall(inode: Inode) -> Option<Identity> {
+    let written = written(inode.0);
+    FILES_V1.get(key(inode.0)).filter(|known| known.written == written).map(|known| known.identity)
+}
+
+global! {
+    /// Keeps an identity for `inode`, which may lie under the overlay whose file was hashed.
+    ///
+    /// A user's own mounts can give any file any name, so only the daemon's word for that is kept.
+    pub fn remember(process: &mut Process; inode: u64, object: u64, name: u64) -> u32 {
+        let (key, changed, written) = (key(inode), changed(inode), written(inode));
+        let old = FILES_V1.get(key).map(|known| *known);
+        let name = if process.prover != 0 { name } else { old.map_or(0, |old| old.identity.name) };
+        let same = old.is_some_and(|old| {
+            old.changed == changed && old.identity.object == object && old.identity.name == name
+        });
+        if !same && Inode::<false>(inode).writers() as i32 <= 0 {
+            FILES_V1.set(key, &Known { changed, written, identity: Identity { object, name } });
+        }
+        0
+    }
+}
+
+global! {
+    pub fn is_stale(; profile: u64, object: u64, name: u64) -> u32 {
+        u32::from(exists(rows::name(profile, name)) && !exists(rows::build(profile, object)))
+    }
+}
+
+#[inline(always)]
+fn identify(file: File<true>, inode: Inode) -> u64 {
+    let (seed, before) = (SEED.load(), changed(inode.0));
+    let known = FILES_V1.get(key(inode.0)).filter(|known| known.changed == before);
+    let known = known.map_or(0, |known| known.identity.object);
+    if known & origin::OBJECT != 0 {
+        return known;
+    }
+    if !exists(rows::size(seed, inode.size())) {
+        return origin::OTHER_FILE;
+    }
+    let Some(digest) = file.sha256() else {
+        control::count(Counter::NoDigest);
+        return origin::OTHER_FILE;
+    };
+    if changed(inode.0) == before { calls::object(seed, digest) } else { origin::OTHER_FILE }
+}
+
+global! {
+    /// The hash of the name of the case's path.
+    fn name_of(case: &mut Case;) -> u64 {
+        case.name = NameHasher::new(SEED.load());
+        let length = case.load_path();
+        let inner = &mut *case;
+        repeat(length, move |index| {
+            inner.name.add(inner.path_bytes[at_most(index, TEXT_BYTES - 1)]);
+            true
+        });
+        case.name.finish()
+    }
+}
+
+program! {
+    lsm.s lsm_mmap_file(arguments) {
+        let (file, task) = (File::<true>(arguments.get::<0>()), Task::current());
+        if arguments.get::<2>() & EXECUTABLE == 0 || file.is_null() {
+            return ALLOW;
+        }
+        let Some(process) = Process::current() else { return ALLOW };
+        if process.needs & needs::SITES == 0 && process.prover == 0 {
+            return ALLOW;
+        }
+        let object = identify(file, file.inode().untyped());
+        let (Some(case), Some(thread)) = (case::CALL_CASES.make(task), Thread::needed(task)) else {
+            return REFUSE;
+        };
+        let place = file.place();
+        case::name_path(case, place.dentry.0, place.mount.0);
+        let name = name_of(case);
+        remember(process, file.inode().untyped().0, object, name);
+        thread.arm(process).mapping = Identity { object, name };
+        let mut stale = 0;
+        for slot in 0..BINDINGS as u32 {
+            if slot < process.count {
+                stale |= is_stale(process.binding(slot).profile, object, name) << slot;
+            }
+        }
+        if stale == 0 || case::reopen(process, case, stale) == 0 {
+            return ALLOW;
+        }
+        // An exec is past the point at which it could fail.
+        let is_program = file.untyped() == task.untyped().memory().program();
+        grow_stale(process, case, stale, if is_program { Action::Kill } else { Action::Deny } as u32) as i32
+    }
+}
+
+global! {
+    /// Checks the bindings in `slots` by numbers from now on, and reports that. Where `on_stale`
+    /// refuses, the action is `refusal`. Gives whether to refuse.
+    pub fn grow_stale(process: &mut Process, case: &mut Case; slots: u32, refusal: u32) -> u32 {
+        case::begin(case);
+        for slot in 0..BINDINGS as u32 {
+            if slots >> slot & 1 != 0 {
+                let binding = *process.binding(slot);
+                let denies = binding.needs & needs::STALE_DENIES != 0;
+                let action = if denies { refusal } else { Action::Audit as u32 };
+                case::accuse_of(case, Rule::Stale as u32, binding.policy, action);
+            }
+        }
+        let refuses = case.verdict.refuses();
+        for slot in 0..BINDINGS as u32 {
+            if slots >> slot & 1 != 0 && !refuses {
+                process.binding(slot).needs |= needs::STALE;
+            }
+        }
+        if refuses || control::holds(Word::Judge) {
+            case::close(case);
+        }
+        refuses.into()
+    }
+}

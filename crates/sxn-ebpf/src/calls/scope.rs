@@ -1,0 +1,183 @@
+//! Binds processes to policies. Whatever may change a process's scopes only marks it, and it is
+//! judged at its own next call. So other processes' calls cost two loads.
+
+use sxn_common::NO_USER;
+use sxn_common::calls::machines;
+use sxn_common::calls::rows::{Binding, needs};
+use sxn_common::control::Counter;
+use sxn_common::hash::mix;
+use sxn_common::limits::{BINDINGS, POLICIES, RANGES};
+use sxn_common::table::scope_bit;
+
+use super::case::{self, Case};
+use super::files;
+use super::state::{PROCESSES_V1, Process, THREADS_V1, Thread};
+use crate::kernel::memory::{assign, at_most, publish};
+use crate::kernel::program::{ALLOW, REFUSE, repeat};
+use crate::kernel::task::Task;
+use crate::{control, policy};
+
+global! {
+    /// Binds the process by the open table. `fresh` says that its program is just starting.
+    pub fn bind(process: &mut Process, case: &mut Case; fresh: u32) -> u32 {
+        if fresh == 0 && process.count != 0 {
+            case.hit.header.container = process.container;
+        }
+        process.container = case.hit.header.container;
+        (case.query.rule, case.query.culprit) = (NO_USER, NO_USER);
+        case.query.select(&mut case.hit);
+        case.bound = Binding::default();
+        let (inner, again) = (&mut *process, &mut *case);
+        repeat(again.query.table.policies.min(POLICIES as u32), move |index| {
+            !again.query.selects(scope_bit(index)) || bind_policy(inner, again, index, fresh) == 0
+        });
+        // Other threads go on reading meanwhile, so the count comes last.
+        (process.needs, process.count) = (case.bound.needs, case.bound.policy);
+        process.adopted |= u32::from(fresh == 0 && process.stamp != case.bound.profile);
+        (process.stamp, process.generation) = (case.bound.profile, case.query.table.generation);
+        0
+    }
+}
+
+global! {
+    fn bind_policy(process: &mut Process, case: &mut Case; index: u32, fresh: u32) -> u32 {
+        let Some(policy) = case.query.policy(index).filter(|policy| policy.profile != 0) else { return 0 };
+        let (mut profile, mut needs, mut slot) = (policy.profile, policy.call_needs, case.bound.policy);
+        if slot >= BINDINGS as u32 {
+            // With no rows, this refuses every call.
+            control::count(Counter::TooManyPolicies);
+            (profile, needs, slot) = (!profile, needs::CLOSED, BINDINGS as u32 - 1);
+        }
+        if needs & needs::SITES != 0 && runs_other_builds(process, profile) != 0 {
+            needs |= needs::STALE;
+        }
+        let binding = process.binding(slot);
+        let same = binding.profile == profile && slot < case.slots_before;
+        if needs & needs::STALE != 0 && !(same && binding.needs & needs::STALE != 0) {
+            case.newly_stale |= 1 << (slot % 8);
+        }
+        let kept = if same { binding.states } else { machines::UNKNOWN };
+        let states = if fresh != 0 { machines::START } else { kept };
+        *binding = Binding { profile, policy: index, needs, states };
+        case.bound = Binding {
+            profile: mix(case.bound.profile, profile),
+            policy: slot + 1,
+            needs: case.bound.needs | needs,
+            states: 0,
+        };
+        0
+    }
+}
+
+global! {
+    fn runs_other_builds(process: &mut Process; profile: u64) -> u32 {
+        let used = process.used.min(RANGES as u32);
+        // A round after the last range, since an end in the very last round does not show.
+        repeat(used + 1, move |index| {
+            let range = &process.ranges[at_most(index, RANGES - 1)];
+            index >= used || range.end == 0 || files::is_stale(profile, range.identity.object, range.identity.name) == 0
+        })
+        .into()
+    }
+}
+
+/// Binds the current process, and gives its case unless it is in no scope.
+#[inline(always)]
+pub fn review(process: &mut Process, fresh: bool) -> Option<&'static mut Case> {
+    let case = case::open()?;
+    publish(&mut process.review, 0);
+    (case.slots_before, case.newly_stale) = (process.count, 0);
+    if case.query.open() {
+        bind(process, case, fresh.into());
+    }
+    if process.count != 0 || process.prover != 0 {
+        return Some(case);
+    }
+    release(process.generation);
+    None
+}
+
+global! {
+    /// Frees all of an unbound process's state, which the race rules' first test would stumble on.
+    fn release(; generation: u32) -> u32 {
+        let task = Task::current();
+        case::CALL_CASES.delete(task);
+        THREADS_V1.delete(task);
+        PROCESSES_V1.delete(task.leader());
+        // The daemon may have marked the process while it was being judged.
+        if policy::header().is_some_and(|table| table.generation != generation) {
+            Process::marked(task.leader());
+        }
+        0
+    }
+}
+
+program! {
+    /// The program and the credentials are the new ones, and nothing is mapped yet.
+    lsm lsm_bprm_committed_creds(_arguments) {
+        let task = Task::current();
+        let Some(process) = Process::marked(task) else { return ALLOW };
+        (process.used, process.adopted, process.prover) = (0, 0, 0);
+        process.ranges.iter_mut().for_each(|range| range.end = 0);
+        if review(process, true).is_some() && process.needs & needs::ORDER != 0
+            && let Some(thread) = Thread::needed(task)
+        {
+            thread.start_order(process);
+        }
+        ALLOW
+    }
+}
+
+program! {
+    lsm lsm_task_alloc(arguments) {
+        const THREAD: u64 = 0x1_0000;
+        const NEW_PIDS_OR_CGROUP: u64 = 0x2000_0000 | 0x2_0000_0000;
+        let (child, flags) = (Task::<true>(arguments.get::<0>()), arguments.get::<1>());
+        let Some(parent) = Process::current() else {
+            if flags & NEW_PIDS_OR_CGROUP != 0 && flags & THREAD == 0 {
+                Process::marked(child);
+            }
+            return ALLOW;
+        };
+        let failure = if parent.count != 0 { REFUSE } else { ALLOW };
+        if flags & THREAD == 0 {
+            let Some(copy) = Process::marked(child) else { return failure };
+            assign(copy, parent);
+            (copy.armed, copy.prover) = (0, 0);
+            copy.review |= flags & NEW_PIDS_OR_CGROUP | u64::from(copy.count == 0);
+        }
+        if parent.needs & needs::ORDER != 0 {
+            let Some(thread) = Thread::needed(child) else { return failure };
+            thread.start_order(parent);
+        }
+        ALLOW
+    }
+}
+
+program! {
+    lsm lsm_task_fix_setuid(_arguments) {
+        Process::marked(Task::current().leader());
+        ALLOW
+    }
+}
+
+program! {
+    tp_btf trace_cgroup_attach_task(arguments) {
+        let task = Task::<true>(arguments.get::<2>());
+        if task.makes_calls() {
+            Process::marked(task.leader());
+        }
+        ALLOW
+    }
+}
+
+program! {
+    /// The daemon runs this after a change of policies.
+    iter each_task(arguments) {
+        let task = Task::<true>(arguments.get::<1>());
+        if !task.is_null() && task.makes_calls() {
+            Process::marked(task.leader());
+        }
+        ALLOW
+    }
+}

@@ -1,0 +1,193 @@
+//! Checks the text of a `[calls]` table.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use sxn_common::calls::order::{FIRST_CALL, PLACES};
+use sxn_common::limits::{MACHINES, STATES};
+use sxn_common::verdict::Action;
+use sxn_syscalls::Call;
+
+use super::arguments::constraints;
+use super::model::*;
+use crate::diagnostic::Diagnostic;
+use crate::parse::path;
+use crate::reader::{Entry, Result, Shape, Value, closest, shorten};
+
+#[rustfmt::skip]
+pub const CALLS: Shape = Shape {
+    place: "in [calls]",
+    keys: &[
+        "deny", "allow", "on_violation", "on_stale", "jit", "io_uring", "source", "arguments", "order",
+        "machine", "object",
+    ],
+};
+pub const OBJECT: Shape =
+    Shape { place: "in [[calls.object]]", keys: &["path", "sha256", "size", "sites"] };
+pub const MACHINE: Shape = Shape { place: "in [[calls.machine]]", keys: &["start", "states"] };
+
+const ACTIONS: &[(&str, Action)] =
+    &[("deny", Action::Deny), ("audit", Action::Audit), ("kill", Action::Kill)];
+const ON_STALE: &[(&str, OnStale)] =
+    &[("numbers", OnStale::Numbers), ("audit", OnStale::Audit), ("deny", OnStale::Deny)];
+const SOURCES: &[(&str, Source)] =
+    &[("analysis", Source::Analysis), ("recording", Source::Recording)];
+/// In one object.
+const SITES: usize = 8192;
+
+pub fn calls(value: Value) -> Result<Calls> {
+    let (table, usual) = (value.table(CALLS)?, Calls::default());
+    let allow = table.read("allow", |value| match value.list(call)? {
+        none if none.is_empty() && table.get("object").is_none() => {
+            let error = value.error("an empty `allow` could mean all or none");
+            Err(error.help("list something, or remove the key to mean all"))
+        }
+        calls => Ok(calls),
+    })?;
+    let arguments = |entry: Entry| {
+        let call = key_call(&entry)?;
+        Ok((call, constraints(call, entry.value.entries()?, false)?))
+    };
+    let arguments =
+        table.read("arguments", |value| value.entries()?.into_iter().map(arguments).collect())?;
+    let machines = table.read("machine", |value| tables(value)?.list_within(MACHINES, machine))?;
+    let calls = Calls {
+        on_violation: table
+            .read("on_violation", |value| value.word(ACTIONS))?
+            .unwrap_or(usual.on_violation),
+        on_stale: table.read("on_stale", |value| value.word(ON_STALE))?.unwrap_or(usual.on_stale),
+        source: table.read("source", |value| value.word(SOURCES))?,
+        jit: table.read("jit", Value::boolean)?.unwrap_or_default(),
+        io_uring: table.read("io_uring", Value::boolean)?.unwrap_or_default(),
+        deny: table.read("deny", |value| value.list(call))?.into_iter().flatten().collect(),
+        allow: allow.into_iter().flatten().collect(),
+        arguments: arguments.unwrap_or_default(),
+        order: table.read("order", order)?.unwrap_or_default(),
+        machines: machines.unwrap_or_default(),
+        objects: table.read("object", |value| objects(tables(value)?))?.unwrap_or_default(),
+    };
+    Ok(calls)
+}
+
+fn tables(value: Value) -> Result<Value> {
+    match value.raw().is_table() {
+        true => Err(value.error("each of these tables starts with its name in double brackets")),
+        false => Ok(value),
+    }
+}
+
+fn named_call(name: &str, span: Range<usize>) -> Result<&'static Call> {
+    sxn_syscalls::by_name(&name.trim().to_lowercase()).ok_or_else(|| {
+        let error = format!("x86-64 Linux has no system call \"{}\"", shorten(name));
+        let near = closest(name, sxn_syscalls::all().iter().map(|call| call.name));
+        let help = near.map(|meant| format!("did you mean \"{meant}\"?"));
+        Diagnostic { help, ..Diagnostic::at(span, error) }
+    })
+}
+
+pub fn call(value: Value) -> Result<&'static Call> {
+    named_call(value.text()?, value.span())
+}
+
+/// Keys are lower case, or two could name one call.
+pub fn key_call(entry: &Entry) -> Result<&'static Call> {
+    match named_call(entry.name, entry.span.clone())? {
+        call if call.name == entry.name => Ok(call),
+        call => {
+            Err(Diagnostic::at(entry.span.clone(), format!("write this key as `{}`", call.name)))
+        }
+    }
+}
+
+fn order(value: Value) -> Result<BTreeMap<&'static Call, BTreeSet<Before>>> {
+    let entries = value.entries()?;
+    let limit = (PLACES - FIRST_CALL) as usize;
+    if entries.len() > limit {
+        return Err(
+            value.error(format!("this orders {} calls; the limit is {limit}", entries.len()))
+        );
+    }
+    let ordered = entries.iter().map(key_call).collect::<Result<Vec<_>>>()?;
+    let before = |value: Value| match value.text()?.to_lowercase().as_str() {
+        "start" => Ok(Before::Start),
+        "signal" => Ok(Before::Signal),
+        _ => match call(value)? {
+            call if ordered.contains(&call) => Ok(Before::Call(call)),
+            call => Err(value
+                .error(format!("{} has no place in this order", call.name))
+                .help("give it a line of its own, which says what it may follow")),
+        },
+    };
+    let lists =
+        entries.iter().map(|entry| Ok(entry.value.one_or_more(before)?.into_iter().collect()));
+    Ok(ordered.iter().copied().zip(lists.collect::<Result<Vec<_>>>()?).collect())
+}
+
+fn machine(value: Value) -> Result<Machine> {
+    let table = value.table(MACHINE)?;
+    let states = table.get("states").ok_or_else(|| value.error("this machine has no `states`"))?;
+    let mut entries = states.entries()?;
+    if !(1..=STATES).contains(&entries.len()) {
+        return Err(states.error(format!("a machine has from 1 to {STATES} states")));
+    }
+    let position = |entries: &[Entry], value: Value| {
+        let name = value.text()?;
+        entries.iter().position(|entry| entry.name == name).ok_or_else(|| {
+            let names: Vec<_> = entries.iter().map(|entry| shorten(entry.name)).collect();
+            value
+                .error(format!("this machine has no state \"{}\"", shorten(name)))
+                .help(format!("its states are {}", names.join(", ")))
+        })
+    };
+    let start = table.read("start", |value| position(&entries, value))?;
+    entries.swap(0, start.unwrap_or(0));
+    let step = |step: Entry| Ok((key_call(&step)?, position(&entries, step.value)?));
+    let state = |state: &Entry| state.value.entries()?.into_iter().map(step).collect();
+    entries.iter().map(state).collect::<Result<_>>().map(Machine)
+}
+
+fn objects(value: Value) -> Result<Vec<Object>> {
+    let objects = value.list(|value| Ok((object(value)?, value)))?;
+    let mut seen = BTreeMap::new();
+    for (object, value) in &objects {
+        if seen.insert(object.sha256, &object.sites).is_some_and(|sites| *sites != object.sites) {
+            return Err(value.error("an earlier object has this SHA-256, and other sites"));
+        }
+    }
+    Ok(objects.into_iter().map(|(object, _)| object).collect())
+}
+
+fn natural(value: Value, bits: u32) -> Result<u64> {
+    let number = u64::try_from(value.integer()?).ok().filter(|number| number >> bits == 0);
+    number.ok_or_else(|| value.error("this is not a position in a file"))
+}
+
+fn object(value: Value) -> Result<Object> {
+    let table = value.table(OBJECT)?;
+    let needed =
+        |key| table.get(key).ok_or_else(|| value.error(format!("this object has no `{key}`")));
+    let (digest, mut sha256) = (needed("sha256")?, [0; 32]);
+    hex::decode_to_slice(digest.text()?, &mut sha256)
+        .map_err(|_| digest.error("a SHA-256 is 64 hexadecimal digits"))?;
+    let mut sites = Sites::new();
+    let listed = table.read("sites", |value| value.list_within(SITES, site))?;
+    for (key, site) in listed.unwrap_or_default() {
+        sites.entry(key).and_modify(|earlier| earlier.widen(&site)).or_insert(site);
+    }
+    Ok(Object { path: path(needed("path")?)?, sha256, size: natural(needed("size")?, 48)?, sites })
+}
+
+fn site(value: Value) -> Result<((&'static Call, u64), Site)> {
+    let mut entries = value.entries()?;
+    let mut take =
+        |key| entries.extract_if(.., |entry| entry.name == key).next().map(|entry| entry.value);
+    let (name, offset, symbol) = (take("call"), take("at"), take("in"));
+    let (name, offset) =
+        name.zip(offset).ok_or_else(|| value.error("a site needs `call` and `at`"))?;
+    let call = call(name)?;
+    let symbol = symbol.map(|symbol| symbol.text().map(str::to_owned)).transpose()?;
+    Ok((
+        (call, natural(offset, 48)?),
+        Site { symbol, arguments: constraints(call, entries, true)? },
+    ))
+}

@@ -1,0 +1,182 @@
+//! Finds the libraries that a program loads, as the loader would.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use sxn_api::text::escape;
+
+use crate::elf::Target;
+use crate::elf::root::{Found, Root, from_bytes, shown};
+
+const OBJECTS: usize = 1024;
+const USUAL_FOLDERS: [&str; 6] = [
+    "/lib/x86_64-linux-gnu",
+    "/usr/lib/x86_64-linux-gnu",
+    "/lib64",
+    "/usr/lib64",
+    "/lib",
+    "/usr/lib",
+];
+/// The loader takes a library from the first of these that suits the CPU, so each may be the one.
+const VARIANTS: [&str; 4] =
+    ["glibc-hwcaps/x86-64-v4", "glibc-hwcaps/x86-64-v3", "glibc-hwcaps/x86-64-v2", ""];
+/// The beginnings of the functions through which glibc loads a name service's module.
+#[rustfmt::skip]
+const NAME_LOOKUPS: &[&str] = &[
+    "getaddrinfo", "getgr", "gethost", "getlogin", "getnameinfo", "getnet", "getproto", "getpw",
+    "getserv", "getsp", "glob", "initgroups", "wordexp",
+];
+/// And those through which it loads the unwinder.
+const UNWINDING: &[&str] = &["backtrace", "pthread_cancel", "pthread_exit"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Program,
+    Loader,
+    Needed,
+    /// Loaded at run time, so any of its functions may be called.
+    Module,
+}
+
+pub struct Loaded {
+    pub found: Found,
+    pub role: Role,
+    name: Option<Vec<u8>>,
+    /// Where it and what it loads look first.
+    inherited: Vec<PathBuf>,
+}
+
+struct Search<'a> {
+    root: &'a Root,
+    folders: Vec<PathBuf>,
+    loaded: Vec<Loaded>,
+    /// How many of them have had their own needs met.
+    done: usize,
+}
+
+fn configured_folders(root: &Root, file: &Path, depth: u32) -> Vec<PathBuf> {
+    let folders = |line: String| {
+        let Some(pattern) = line.strip_prefix("include").filter(|_| depth < 8) else {
+            return vec![line.into()];
+        };
+        let pattern = file.with_file_name(pattern.trim());
+        let glob =
+            globset::Glob::new(&pattern.to_string_lossy()).map(|glob| glob.compile_matcher());
+        let mut files = root.entries(pattern.parent().unwrap_or(file));
+        files.retain(|file| glob.as_ref().is_ok_and(|glob| glob.is_match(file)));
+        files.iter().flat_map(|file| configured_folders(root, file, depth + 1)).collect()
+    };
+    root.lines(file).into_iter().flat_map(folders).collect()
+}
+
+fn search_path(list: Option<&[u8]>, object: &Path) -> Vec<PathBuf> {
+    let origin = object.parent().unwrap_or(object);
+    let folder = |entry: &[u8]| match [&b"$ORIGIN"[..], b"${ORIGIN}"]
+        .iter()
+        .find_map(|name| entry.strip_prefix(*name))
+    {
+        Some(rest) => origin.join(from_bytes(rest.strip_prefix(b"/").unwrap_or(rest))),
+        None => from_bytes(entry).to_owned(),
+    };
+    list.into_iter().flat_map(|list| list.split(|byte| *byte == b':')).map(folder).collect()
+}
+
+impl Search<'_> {
+    fn add(&mut self, found: Found, role: Role, mut inherited: Vec<PathBuf>) {
+        if let Some(known) = self.loaded.iter_mut().find(|known| known.found.path == found.path) {
+            known.role = if known.role == Role::Needed { role } else { known.role };
+            return;
+        }
+        let dynamic = found.elf.dynamic();
+        inherited.splice(..0, search_path(dynamic.inherited_path, &found.path));
+        let name = dynamic.name.map(Vec::from);
+        self.loaded.push(Loaded { found, role, name, inherited });
+    }
+
+    /// Gives whether there is such a library. One for another architecture is passed over.
+    fn load(&mut self, name: &[u8], role: Role, first: &[PathBuf], inherited: &[PathBuf]) -> bool {
+        if role == Role::Needed
+            && self.loaded.iter().any(|known| known.name.as_deref() == Some(name))
+        {
+            return true;
+        }
+        let variants = |folder: &PathBuf| {
+            let paths = VARIANTS.map(|variant| folder.join(variant).join(from_bytes(name)));
+            Some(paths.iter().filter_map(|path| self.root.elf(path).ok()).collect::<Vec<_>>())
+        };
+        let found =
+            first.iter().chain(&self.folders).filter_map(variants).find(|found| !found.is_empty());
+        found
+            .map(|all| all.into_iter().for_each(|one| self.add(one, role, inherited.to_vec())))
+            .is_some()
+    }
+
+    fn meet_needs(&mut self) -> Result<()> {
+        while let Some(next) = self.loaded.get(self.done) {
+            ensure!(
+                self.loaded.len() <= OBJECTS,
+                "it loads more than the limit of {OBJECTS} libraries"
+            );
+            let (dynamic, path, inherited) =
+                (next.found.elf.dynamic(), next.found.path.clone(), next.inherited.clone());
+            let first = if dynamic.own_path.is_some() {
+                search_path(dynamic.own_path, &path)
+            } else {
+                inherited.clone()
+            };
+            for name in dynamic.needed.into_iter().map(Vec::from).collect::<Vec<_>>() {
+                self.load(&name, Role::Needed, &first, &inherited).then_some(()).with_context(|| {
+                    let (path, name) = (shown(&path), escape(&name));
+                    format!("{path} needs {name}, which is missing or damaged; if it is elsewhere, give it with --library")
+                })?;
+            }
+            self.done += 1;
+        }
+        Ok(())
+    }
+
+    /// Whether something besides the C library imports a function that begins with one of `names`.
+    fn imports(&self, names: &[&str]) -> bool {
+        let is_wanted = |target: &Target| match target {
+            Target::Import(name) | Target::Symbol(name) => {
+                names.iter().any(|start| name.starts_with(start.as_bytes()))
+            }
+            Target::Address(_) => false,
+        };
+        let mut others = self.loaded.iter().filter(|one| one.name.as_deref() != Some(b"libc.so.6"));
+        others.any(|one| one.found.elf.dynamic().relocations.values().any(is_wanted))
+    }
+}
+
+/// The program first. `modules` are what it is known to load at run time.
+pub fn closure(root: &Root, program: &Path, modules: &[PathBuf]) -> Result<Vec<Loaded>> {
+    let mut folders = configured_folders(root, "/etc/ld.so.conf".as_ref(), 0);
+    folders.extend(USUAL_FOLDERS.map(PathBuf::from));
+    let mut search = Search { root, folders, loaded: Vec::new(), done: 0 };
+    let program = root.elf(program)?;
+    let loader = program.elf.interpreter.clone();
+    search.add(program, Role::Program, Vec::new());
+    if let Some(loader) = &loader {
+        search.add(root.elf(from_bytes(loader))?, Role::Loader, Vec::new());
+        for line in root.lines("/etc/ld.so.preload".as_ref()) {
+            line.split([' ', ':'])
+                .for_each(|name| _ = search.load(name.as_bytes(), Role::Module, &[], &[]));
+        }
+    }
+    for module in modules {
+        search.add(root.elf(module)?, Role::Module, Vec::new());
+    }
+    search.meet_needs()?;
+    if search.imports(NAME_LOOKUPS) {
+        for line in root.lines("/etc/nsswitch.conf".as_ref()) {
+            for service in line.split_once(':').unwrap_or_default().1.split_whitespace() {
+                search.load(format!("libnss_{service}.so.2").as_bytes(), Role::Module, &[], &[]);
+            }
+        }
+    }
+    if search.imports(UNWINDING) {
+        search.load(b"libgcc_s.so.1", Role::Module, &[], &[]);
+    }
+    search.meet_needs()?;
+    Ok(search.loaded)
+}

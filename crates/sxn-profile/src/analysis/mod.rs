@@ -1,0 +1,189 @@
+//! Makes a profile from a program and its libraries, without running them.
+
+mod code;
+mod libraries;
+mod values;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use iced_x86::Register::{self, R8, R9, R10, RAX, RDI, RDX, RSI};
+use sxn_policy::calls::meta::Meta;
+use sxn_policy::calls::model::*;
+use sxn_syscalls::{Call, Kind, groups};
+
+use self::code::{Address, Code, split};
+use self::libraries::Role;
+use self::values::Value;
+use crate::Draft;
+use crate::elf::Elf;
+use crate::elf::root::{Root, bytes, shown};
+
+const ARGUMENTS: [Register; 6] = [RDI, RSI, RDX, R10, R8, R9];
+/// An argument with more values than this is left free.
+const VALUES: usize = 16;
+
+/// One `syscall` instruction.
+pub struct Instruction {
+    pub offset: u64,
+    pub symbol: Option<String>,
+    pub calls: CallSet,
+    /// It may make other calls too.
+    pub is_open: bool,
+}
+
+fn calls_at(code: &Code, site: Address) -> (CallSet, bool) {
+    let values = values::at(code, site, RAX, false);
+    let call = |value: &Value| match value {
+        Value::Number(number, _) => sxn_syscalls::by_number(*number as u32 as u64),
+        Value::Pointer(_) => None,
+    };
+    (values.found.iter().filter_map(call).collect(), values.is_open)
+}
+
+/// All the instructions of one object, whatever reaches them. A wrapper that is given the number
+/// has no calls.
+pub fn instructions(elf: &Elf) -> Vec<Instruction> {
+    let (code, symbols) = (Code::around_sites(elf), elf.symbols());
+    let instruction = |site: &Address| {
+        let (calls, is_open) = calls_at(&code, *site);
+        Some(Instruction {
+            offset: elf.offset(*site)?,
+            symbol: symbols.at(*site).map(str::to_owned),
+            calls,
+            is_open,
+        })
+    };
+    code.sites.iter().filter_map(instruction).collect()
+}
+
+/// What an argument is limited to at a site, if it is a constant on every way there.
+fn constants(code: &Code, site: Address, call: &Call, position: usize) -> Option<Constraint> {
+    let kind = call.arguments[position].kind;
+    let values = values::at(code, site, ARGUMENTS[position], true);
+    let values = Some(values.found).filter(|found| !values.is_open && !found.is_empty())?;
+    if matches!(kind, Kind::Path) {
+        let pattern = |value: &Value| {
+            let (elf, address) = match value {
+                Value::Pointer(address) => (code.elf(*address)?, split(*address).1),
+                Value::Number(number, set_at) => {
+                    (code.elf(*set_at).filter(|elf| elf.is_fixed)?, *number)
+                }
+            };
+            let path = elf.constant_string(address).filter(|path| path.starts_with(b"/"))?;
+            let plain = !path.starts_with(b"/proc/") && !path.windows(3).any(|part| part == b"/..");
+            plain.then(|| Pattern { bytes: path.to_vec(), wild: false })
+        };
+        return values.iter().map(pattern).collect::<Option<_>>().map(Constraint::Paths);
+    }
+    let number = |value: &Value| {
+        if let Value::Number(number, _) = value { Some(number & kind.mask()) } else { None }
+    };
+    let values: BTreeSet<_> = values.iter().map(number).collect::<Option<_>>()?;
+    let is_sure = kind.mask() <= u32::MAX.into() && values.len() <= VALUES;
+    is_sure.then_some(Constraint::Values { mask: kind.mask(), negated: false, values })
+}
+
+/// What the meta-policy demands of a call's argument, from all its sites; a hole if one leaves it free.
+fn demanded(code: &Code, sites: &[Address], call: &Call, position: usize) -> Constraint {
+    let join = |all, site: &Address| match (all, constants(code, *site, call, position)?) {
+        (None, first) => Some(Some(first)),
+        (Some(Constraint::Paths(all)), Constraint::Paths(more)) => {
+            Some(Some(Constraint::Paths(&all | &more)))
+        }
+        (
+            Some(Constraint::Values { values: all, .. }),
+            Constraint::Values { mask, negated, values },
+        ) => Some(Some(Constraint::Values { mask, negated, values: &all | &values })),
+        _ => None,
+    };
+    sites.iter().try_fold(None, join).flatten().unwrap_or(Constraint::Hole(0..0))
+}
+
+/// Those of `files` that nothing is linked against, so that the program must load them itself.
+pub fn modules_among(root: &Root, program: &Path, mut files: Vec<PathBuf>) -> Vec<PathBuf> {
+    let linked = |file: &Path| {
+        let loaded = libraries::closure(root, file, &[]).unwrap_or_default();
+        loaded.into_iter().skip(1).map(|one| one.found.path).collect::<Vec<_>>()
+    };
+    let own = linked(program);
+    files.retain(|file| !own.contains(file) && file != program);
+    let needed: Vec<_> = files.iter().flat_map(|file| linked(file)).collect();
+    files.retain(|file| !needed.contains(file));
+    files
+}
+
+/// `modules` are the libraries that the program loads at run time. Paths are within `root`.
+pub fn analyze(root: &Root, program: &Path, modules: &[PathBuf], meta: &Meta) -> Result<Draft> {
+    let loaded = libraries::closure(root, program, modules)?;
+    let objects: Vec<_> = loaded.iter().map(|one| (&one.found.elf, one.role)).collect();
+    let code = Code::reachable(&objects);
+    let mut sites: BTreeMap<_, _> =
+        code.sites.iter().map(|site| (*site, calls_at(&code, *site))).collect();
+    for (site, (calls, _)) in &mut sites {
+        // The loader can run a program, but only when it is itself run as one.
+        calls.retain(|call| loaded[split(*site).0].role != Role::Loader || call.name != "execve");
+    }
+    let set_ids: CallSet = sites
+        .values()
+        .flat_map(|(calls, _)| calls)
+        .filter(|call| call.is_in(groups::SET_IDS))
+        .copied()
+        .collect();
+
+    let mut draft = Draft { programs: vec![bytes(&loaded[0].found.path)], ..Draft::default() };
+    draft.calls.source = Some(Source::Analysis);
+    let mut by_call = BTreeMap::<_, Vec<_>>::new();
+    for (index, one) in loaded.iter().enumerate() {
+        let elf = &one.found.elf;
+        let own: Vec<_> = sites.iter().filter(|(site, _)| split(**site).0 == index).collect();
+        let symbols = if own.is_empty() { Default::default() } else { elf.symbols() };
+        let sets_ids = own.iter().any(|(_, (calls, _))| !calls.is_disjoint(&set_ids));
+        let (path, sha256, size) = (bytes(&one.found.path), elf.sha256(), elf.bytes.len() as u64);
+        let mut object = Object { path, sha256, size, sites: Sites::new() };
+        for (site, (calls, is_open)) in own {
+            let (Some(offset), symbol) = (elf.offset(split(*site).1), symbols.at(split(*site).1))
+            else {
+                continue;
+            };
+            let is_wrapper = symbol == Some("syscall");
+            let repeats_ids = calls.is_empty() && *is_open && sets_ids && !is_wrapper;
+            if is_wrapper && *is_open {
+                draft.notes.push(format!(
+                    "some numbers that reach syscall() in {} are not constants; if the program makes such calls, list them in `allow`",
+                    shown(&one.found.path)
+                ));
+            }
+            for call in if repeats_ids { &set_ids } else { calls } {
+                by_call.entry(*call).or_default().push(*site);
+                let selectors = call.arguments.iter().enumerate().filter(|(_, argument)| {
+                    calls.len() == 1
+                        && matches!(argument.kind, Kind::Selector(_))
+                        && !argument.name.ends_with("dirfd")
+                });
+                let arguments =
+                    selectors.filter_map(|(at, _)| Some((at, constants(&code, *site, call, at)?)));
+                let found =
+                    Site { symbol: symbol.map(str::to_owned), arguments: arguments.collect() };
+                object.sites.insert((call, offset), found);
+            }
+        }
+        draft.calls.objects.push(object);
+    }
+    for (call, positions) in &meta.arguments {
+        if let Some(sites) = by_call.get(call) {
+            let rules = positions
+                .iter()
+                .map(|position| (*position, demanded(&code, sites, call, *position)));
+            draft.calls.arguments.insert(call, rules.collect());
+        }
+    }
+    draft.free_sites(meta);
+    if by_call.keys().any(|call| call.name == "io_uring_setup") {
+        draft.notes.push(
+            "it can use io_uring, which stays refused unless you add `io_uring = true`".into(),
+        );
+    }
+    Ok(draft)
+}

@@ -1,0 +1,43 @@
+//! A profile as a seccomp filter, which stops any call by its number before it starts.
+
+use serde_json::{Value, json};
+use sxn_policy::calls::model::{CallSet, Calls};
+use sxn_syscalls::{by_name, groups};
+
+/// Whether the calls are the allowed ones, and their names.
+fn filter(calls: &Calls) -> (bool, Vec<&'static str>) {
+    let names = |calls: CallSet| calls.iter().map(|call| call.name).collect();
+    if !calls.is_closed() {
+        return (false, names(calls.denied()));
+    }
+    // A filter cannot tell the vDSO from other code, and it is in force when the program is started.
+    let implied: CallSet = groups::VDSO.iter().filter_map(|name| by_name(name)).collect();
+    let mut allowed = &(&calls.listed() | &implied) - &calls.denied();
+    allowed.extend(by_name("execve"));
+    (true, names(allowed))
+}
+
+/// A drop-in for a service.
+pub fn systemd(calls: &Calls) -> String {
+    let (allows, names) = filter(calls);
+    let line = |names: &[&str]| {
+        format!("SystemCallFilter={}{}\n", if allows { "" } else { "~" }, names.join(" "))
+    };
+    let lines: String = names.chunks(8).map(line).collect();
+    format!("[Service]\nSystemCallArchitectures=native\nSystemCallErrorNumber=EPERM\n{lines}")
+}
+
+/// The `linux.seccomp` object of an OCI runtime's configuration, which Docker and Podman take too.
+pub fn oci(calls: &Calls) -> Value {
+    const EPERM: u32 = 1;
+    let (allows, names) = filter(calls);
+    let architectures = ["SCMP_ARCH_X86_64"];
+    if allows {
+        let rule = json!({ "names": names, "action": "SCMP_ACT_ALLOW" });
+        json!({ "defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": EPERM, "architectures": architectures, "syscalls": [rule] })
+    } else {
+        let rules = (!names.is_empty())
+            .then(|| json!({ "names": names, "action": "SCMP_ACT_ERRNO", "errnoRet": EPERM }));
+        json!({ "defaultAction": "SCMP_ACT_ALLOW", "architectures": architectures, "syscalls": rules.as_slice() })
+    }
+}
