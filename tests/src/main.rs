@@ -4,6 +4,7 @@
 #[macro_use]
 mod harness;
 
+mod calls;
 mod daemon;
 mod demo;
 mod machine;
@@ -28,8 +29,9 @@ fn main() -> ExitCode {
     }
     let trials = match suite.as_str() {
         "main" => [races::trials(), daemon::trials()].into_iter().flatten().collect(),
+        "calls" => calls::trials(),
         "no-lsm" => daemon::start::without_lsm(),
-        _ => panic!("the suites are main, no-lsm, machine and demo"),
+        _ => panic!("the suites are main, calls, no-lsm, machine and demo"),
     };
     if !arguments.list {
         harness::guest::prepare();

@@ -37,7 +37,7 @@ pub fn for_guests(sh: &Shell) -> Result<PathBuf> {
     build().arg("--features=sxn-daemon/other-layout").run()?;
     sh.copy_file(release.join("sxnd"), folder.join("sxnd-other-layout"))?;
     build().run()?;
-    for program in ["sxnd", "sxnctl", "suite", "guest-bench"] {
+    for program in ["sxnd", "sxnctl", "suite", "subject", "guest-bench"] {
         sh.copy_file(release.join(program), &folder)?;
     }
     Ok(folder)

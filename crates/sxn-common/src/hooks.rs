@@ -119,7 +119,9 @@ pub const CALLS: &[Hook] = &[
     CALL_START,
     EACH_TASK,
 ];
-pub const SITES: &[Hook] = &[lsm("mmap_file"), NEW_AREA, EACH_AREA];
+/// Of two programs at one hook, the kernel runs the later first.
+pub const SITES: &[Hook] =
+    &[lsm("mmap_file"), Hook { role: "sha256", ..lsm("mmap_file") }, NEW_AREA, EACH_AREA];
 pub const ORDER: &[Hook] = &[SIGNAL];
 pub const MACHINES: &[Hook] = &[CALL_END];
 

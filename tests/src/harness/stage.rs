@@ -229,3 +229,26 @@ pub fn simple_attack() -> bool {
     fs::write("etc/config", CONFIG).unwrap();
     harmed
 }
+
+/// Replaces an ELF file, as a package manager does, with a build that works the same but has all
+/// its code one page further into the file.
+pub fn update_build(path: &str) {
+    const PAGE: usize = 4096;
+    let mut elf = fs::read(path).unwrap();
+    let word = |elf: &[u8], at: usize| usize::from_le_bytes(elf[at..][..8].try_into().unwrap());
+    let count = |at: usize| usize::from(u16::from_le_bytes([elf[at], elf[at + 1]]));
+    // Where the file gives an offset: for each segment, each section, and the table of sections.
+    let segments = (0..count(56)).map(|index| word(&elf, 32) + 56 * index + 8);
+    let sections = (0..count(60)).map(|index| word(&elf, 40) + 64 * index + 24);
+    let is_code = |at: &usize| elf[at - 8] == 1 && elf[at - 4] & 1 != 0;
+    let code = word(&elf, segments.clone().find(is_code).unwrap());
+    for at in segments.chain(sections).chain([40]).collect::<Vec<_>>() {
+        let offset = word(&elf, at);
+        elf[at..][..8]
+            .copy_from_slice(&(offset + if offset >= code { PAGE } else { 0 }).to_le_bytes());
+    }
+    elf.splice(code..code, [0; PAGE]);
+    file(format!("{path}.new"), "", ROOT, 0o755);
+    fs::write(format!("{path}.new"), elf).unwrap();
+    fs::rename(format!("{path}.new"), path).unwrap();
+}

@@ -47,7 +47,7 @@ pub fn attached_links() -> usize {
     aya::programs::loaded_links().count()
 }
 
-fn is_running() -> bool {
+pub fn is_running() -> bool {
     DAEMON.lock().unwrap().as_mut().is_some_and(|child| child.try_wait().unwrap().is_none())
 }
 

@@ -15,6 +15,7 @@ macro_rules! trials_after {
 mod boot;
 mod containers;
 mod package;
+mod profiles;
 mod servers;
 mod service;
 mod system;
@@ -33,6 +34,7 @@ pub fn run(suite: &str, arguments: &Arguments) -> ExitCode {
             tools::trials(),
             servers::trials(),
             containers::trials(),
+            profiles::trials(),
             service::trials(),
         ],
         "machine-off" => vec![boot::switched_off()],

@@ -136,17 +136,19 @@ impl Calls {
         run_dir: &Path,
     ) -> Result<(Self, bool)> {
         let id = control.get(Word::Judge)?;
-        let is_whole = object.pins.values().all(|pin| pin.exists());
-        let attached =
-            (is_whole && folder(&object, id).exists()).then(|| Attached::open(&object, id));
         let own = object.pins.iter().filter(|(name, _)| !races.pins.contains_key(*name));
         let own_pins = own.map(|(_, pin)| pin.clone()).collect();
         let marker = run_dir.join(pins::EXPECTED_CALLS_FILE);
         let expected = fs::read_to_string(&marker).ok().and_then(|count| count.parse().ok());
         let found = pins::call_links()?;
+        let tampered = expected.is_some_and(|expected: u64| found < expected);
+        // A set that lacks some links is not patched, since their order matters.
+        let is_whole = !tampered && object.pins.values().all(|pin| pin.exists());
+        let attached =
+            (is_whole && folder(&object, id).exists()).then(|| Attached::open(&object, id));
         let attached = attached.transpose()?;
         let calls = Self { object, own_pins, can_override: fit.can_override, attached, marker };
-        Ok((calls, expected.is_some_and(|expected: u64| found < expected)))
+        Ok((calls, tampered))
     }
 
     /// The first half of a change.

@@ -51,7 +51,8 @@ impl Recorder {
         }
         let mut name = [0; NAME_BYTES];
         name.iter_mut().zip(unit.bytes()).for_each(|(to, byte)| *to = byte);
-        Array::<_, [u8; NAME_BYTES]>::try_from(ebpf.map_mut("UNIT").context("no map")?)?.set(0, name, 0)?;
+        Array::<_, [u8; NAME_BYTES]>::try_from(ebpf.map_mut("UNIT").context("no map")?)?
+            .set(0, name, 0)?;
 
         let (hooks, mut links) = ([hooks::PATHS, hooks::RECORDER].concat(), Vec::new());
         programs::verify(&hooks, &mut ebpf, &Btf::from_sys_fs()?)?;

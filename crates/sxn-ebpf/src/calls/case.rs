@@ -44,6 +44,7 @@ pub struct Case {
     /// Set when `range` holds the area of the call's site.
     pub area: u64,
     pub range: Range,
+    pub site_place: Place,
     pub name: NameHasher,
     pub glob: Glob,
     pub matched: u64,
@@ -111,9 +112,9 @@ global! {
 }
 
 #[inline(always)]
-pub fn name_site(case: &mut Case, dentry: u64, mount: u64) {
+pub fn name_site(case: &mut Case) {
     case.site.clear();
-    let span = case.site.path(Place { dentry: Dentry(dentry), mount: Mount(mount) });
+    let span = case.site.path(case.site_place);
     case.query.target = case.site.bytes(span);
 }
 

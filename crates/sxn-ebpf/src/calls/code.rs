@@ -104,22 +104,20 @@ global! {
     }
 }
 
-global! {
-    /// The origin of an area that no `mmap` has just made, unless its file is known.
-    fn doubt(; area: u64) -> u64 {
-        const TMPFS: u64 = 0x0102_1994;
-        let area = Area::<false>(area);
-        if area.file().is_null() || area.flags() & WRITABLE != 0 || area.copies() != 0 {
-            return origin::ANONYMOUS;
-        }
-        // Shared anonymous memory and a memfd are files on tmpfs that never had a name.
-        let inode = area.file().inode();
-        match files::recall(inode) {
-            Some(identity) if identity.object != origin::OTHER_FILE || identity.name != 0 => 0,
-            _ if inode.links() == 0 && inode.filesystem().magic() == TMPFS => origin::ANONYMOUS,
-            Some(_) => 0,
-            None => origin::UNIDENTIFIED,
-        }
+/// The origin of an area that no `mmap` has just made, or zero if its file is known.
+#[inline(always)]
+fn doubt(area: Area) -> u64 {
+    const TMPFS: u64 = 0x0102_1994;
+    if area.file().is_null() || area.flags() & WRITABLE != 0 || area.copies() != 0 {
+        return origin::ANONYMOUS;
+    }
+    // Shared anonymous memory and a memfd are files on tmpfs that never had a name.
+    let inode = area.file().inode();
+    match files::recall(inode) {
+        Some(identity) if identity.object != origin::OTHER_FILE || identity.name != 0 => 0,
+        _ if inode.links() == 0 && inode.filesystem().magic() == TMPFS => origin::ANONYMOUS,
+        Some(_) => 0,
+        None => origin::UNIDENTIFIED,
     }
 }
 
@@ -142,7 +140,7 @@ program! {
             (identity, area.flags() & WRITABLE == 0 && matters(identity.object, identity.name) != 0)
         } else {
             // Lest it be taken for a file that was there before sxn.
-            let unknown = process.needs & needs::SITES != 0 && doubt(area.0) == origin::UNIDENTIFIED;
+            let unknown = process.needs & needs::SITES != 0 && doubt(area) == origin::UNIDENTIFIED;
             (Identity { object: origin::OTHER_FILE, name: 0 }, unknown)
         };
         let mut range = range_of(area, identity);
@@ -182,8 +180,12 @@ global! {
             return 0;
         }
         let (address, tries) = (case.hit.header.call.address, if case.call.object == origin::NOT_FOUND { TRIES } else { 2 });
+        case.site_place.dentry.0 = 0;
         let (inner, again) = (&mut *process, &mut *case);
         let found = repeat(tries, move |_| try_area(inner, again, address) == 0);
+        if !case.site_place.dentry.is_null() {
+            case::name_site(case);
+        }
         if !found && case.call.object == origin::NOT_FOUND {
             case.call.object = origin::BUSY;
             if process.needs & (needs::SITES | needs::STALE) == needs::SITES {
@@ -215,12 +217,12 @@ global! {
 
 global! {
     fn read_area(case: &mut Case; area: u64) -> u32 {
-        let (area, object) = (Area::<false>(area), doubt(area));
+        let area = Area::<false>(area);
+        let object = doubt(area);
         let known = if object == 0 { files::recall(area.file().inode()) } else { None };
         (case.area, case.range) = (1, range_of(area, known.unwrap_or(Identity { object, name: 0 })));
         if !area.file().is_null() {
-            let place = area.file().visible_place();
-            case::name_site(case, place.dentry.0, place.mount.0);
+            case.site_place = area.file().visible_place();
         }
         0
     }

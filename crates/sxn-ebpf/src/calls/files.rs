@@ -79,10 +79,32 @@ global! {
     }
 }
 
+#[inline(always)]
+pub fn is_stale(profile: u64, identity: Identity) -> bool {
+    exists(rows::name(profile, identity.name)) && !exists(rows::build(profile, identity.object))
+}
+
 global! {
-    pub fn is_stale(; profile: u64, object: u64, name: u64) -> u32 {
-        u32::from(exists(rows::name(profile, name)) && !exists(rows::build(profile, object)))
+    /// A bit for each slot that this file makes stale.
+    fn stale_slots(process: &mut Process; object: u64, name: u64) -> u32 {
+        let mut slots = 0;
+        for slot in 0..process.count.min(BINDINGS as u32) {
+            slots |= stale_slot(process, slot, object, name);
+        }
+        slots
     }
+}
+
+global! {
+    fn stale_slot(process: &mut Process; slot: u32, object: u64, name: u64) -> u32 {
+        u32::from(is_stale(process.binding(slot).profile, Identity { object, name })) << (slot % 8)
+    }
+}
+
+/// Tells one file, as it is now, from any other.
+#[inline(always)]
+fn version(inode: Inode) -> u64 {
+    mix(key(inode.0), changed(inode.0))
 }
 
 #[inline(always)]
@@ -118,7 +140,24 @@ global! {
 }
 
 program! {
-    lsm.s lsm_mmap_file(arguments) {
+    /// Hashing sleeps, and a program that may sleep cannot get at its process's storage. So this one
+    /// runs just before the next, and leaves the result with the thread.
+    lsm.s sha256_mmap_file(arguments) {
+        let (file, task) = (File::<true>(arguments.get::<0>()), Task::current());
+        if arguments.get::<2>() & EXECUTABLE == 0 || file.is_null() || task.leader().storage() == 0 {
+            return ALLOW;
+        }
+        let inode = file.inode().untyped();
+        let hashed = [version(inode), identify(file, inode)];
+        if hashed[1] & origin::OBJECT != 0 && let Some(thread) = Thread::needed(task) {
+            thread.hashed = hashed;
+        }
+        ALLOW
+    }
+}
+
+program! {
+    lsm lsm_mmap_file(arguments) {
         let (file, task) = (File::<true>(arguments.get::<0>()), Task::current());
         if arguments.get::<2>() & EXECUTABLE == 0 || file.is_null() {
             return ALLOW;
@@ -127,21 +166,16 @@ program! {
         if process.needs & needs::SITES == 0 && process.prover == 0 {
             return ALLOW;
         }
-        let object = identify(file, file.inode().untyped());
         let (Some(case), Some(thread)) = (case::CALL_CASES.make(task), Thread::needed(task)) else {
             return REFUSE;
         };
-        let place = file.place();
+        let (place, inode, [hashed, object]) = (file.place(), file.inode().untyped(), thread.hashed);
+        let object = if hashed == version(inode) { object } else { origin::OTHER_FILE };
         case::name_path(case, place.dentry.0, place.mount.0);
         let name = name_of(case);
-        remember(process, file.inode().untyped().0, object, name);
+        remember(process, inode.0, object, name);
         thread.arm(process).mapping = Identity { object, name };
-        let mut stale = 0;
-        for slot in 0..BINDINGS as u32 {
-            if slot < process.count {
-                stale |= is_stale(process.binding(slot).profile, object, name) << slot;
-            }
-        }
+        let stale = stale_slots(process, object, name);
         if stale == 0 || case::reopen(process, case, stale) == 0 {
             return ALLOW;
         }

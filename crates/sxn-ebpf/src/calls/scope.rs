@@ -75,7 +75,7 @@ global! {
         // A round after the last range, since an end in the very last round does not show.
         repeat(used + 1, move |index| {
             let range = &process.ranges[at_most(index, RANGES - 1)];
-            index >= used || range.end == 0 || files::is_stale(profile, range.identity.object, range.identity.name) == 0
+            index >= used || range.end == 0 || !files::is_stale(profile, range.identity)
         })
         .into()
     }

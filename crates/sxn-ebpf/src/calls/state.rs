@@ -123,6 +123,8 @@ pub struct Thread {
     order: Order,
     /// For each slot in `call.stepped`, its states before the call and after.
     pub steps: [[u32; 2]; BINDINGS],
+    /// The version of the object that it last went to map, and that object's identity.
+    pub hashed: [u64; 2],
 }
 
 /// What lasts until the thread's next call.

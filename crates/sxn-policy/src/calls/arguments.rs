@@ -102,8 +102,9 @@ fn values(kind: Kind, value: Value) -> Result<Constraint> {
         }
         ([None, None, None, Some(without)], None) => (bits(without)?, false, [0].into()),
         _ => {
-            return Err(value
-                .error("give `is` or `not`, with a `mask` if you like; or `within`; or `without`"));
+            return Err(value.error(
+                "give `is` or `not`, with a `mask` if you like; or `within`; or `without`",
+            ));
         }
     };
     if mask == 0 {

@@ -1,0 +1,75 @@
+//! Programs and libraries that change under their profile.
+
+use super::subject::*;
+use crate::harness::prelude::*;
+
+pub fn trials() -> Vec<Trial> {
+    call_trials![
+        a_changed_program_is_held_to_numbers_until_rebind,
+        on_stale_can_refuse_a_program_or_a_library,
+        a_change_in_place_with_the_same_size_and_time,
+    ]
+}
+
+/// Holds a copy of the program, with a copy of zlib, to the usual profile.
+fn install(on_stale: &str) {
+    must("cp /usr/bin/subject .; cp -L /usr/lib/x86_64-linux-gnu/libz.so.1 .");
+    let zlib = must("realpath /usr/lib/x86_64-linux-gnu/libz.so.1");
+    let text =
+        profile().replace(SUBJECT, &full("subject")).replace(zlib.trim(), &full("libz.so.1"));
+    fs::write("copy.toml", text.replace("\"numbers\"", &format!("'{on_stale}'"))).unwrap();
+    sxnctl("policy load copy.toml").exits(0);
+    assert_eq!(quietly(|| copy("dlopen:./libz.so.1")), "ok");
+    sxnctl("status").exits(0);
+}
+
+fn copy(steps: &str) -> String {
+    results(command("./subject").args(steps.split(' ')))
+}
+
+fn rules(steps: &str) -> (String, Vec<String>) {
+    let (results, events) = watch(|| copy(steps));
+    (results, events.into_iter().map(|event| event.rule).collect())
+}
+
+fn a_changed_program_is_held_to_numbers_until_rebind() {
+    install("numbers");
+    let old = Paused::of(command("./subject").args([
+        "getppid:1",
+        "wait",
+        "libc:mkdir:old",
+        "stray:mkdir:harm",
+    ]));
+    update_build("subject");
+    let (results, found) = rules("libc:mkdir:new unlink:etc/secret anonymous:mkdir:harm");
+    assert_eq!((&*results, &*found.join(" ")), ("ok EPERM EPERM", "stale number site"));
+    sxnctl("status").exits(4).says("rebind");
+
+    sxnctl("profile rebind copy.toml").exits(0).says(&full("subject"));
+    sxnctl("policy load copy.toml").exits(0);
+    sxnctl("status").exits(0);
+    assert_eq!(
+        rules("libc:mkdir:newer stray:mkdir:harm"),
+        ("ok EPERM".into(), vec!["site".into()])
+    );
+    assert_eq!(old.resume(), "ok EPERM");
+    assert!(!exists("harm") && exists("etc/secret"));
+}
+
+fn on_stale_can_refuse_a_program_or_a_library() {
+    install("deny");
+    update_build("libz.so.1");
+    assert_eq!(rules("dlopen:./libz.so.1"), ("ELIBACC".into(), vec!["stale".into()]));
+    update_build("subject");
+    assert_eq!(rules("libc:mkdir:harm"), (String::new(), vec!["stale".into()]));
+    assert!(!exists("harm"));
+}
+
+fn a_change_in_place_with_the_same_size_and_time() {
+    install("deny");
+    must(
+        "touch -r subject then; printf x | dd of=subject bs=1 seek=15 conv=notrunc; touch -r then subject",
+    );
+    assert_eq!(rules("libc:mkdir:harm"), (String::new(), vec!["stale".into()]));
+    sxnctl("status").exits(4);
+}

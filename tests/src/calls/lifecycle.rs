@@ -1,0 +1,95 @@
+//! Processes that come under rules and leave them, and daemons that come and go.
+
+use nix::sys::signal::Signal;
+
+use super::subject::*;
+use crate::harness::prelude::*;
+
+pub fn trials() -> Vec<Trial> {
+    call_trials![
+        a_profile_follows_fork_and_changes_at_exec,
+        a_running_process_is_taken_hold_of_and_let_go,
+        rules_follow_a_move_to_a_unit_and_a_change_of_user,
+        the_rules_outlast_the_daemon_and_an_upgrade,
+        nothing_is_attached_without_call_rules,
+    ]
+}
+
+fn a_profile_follows_fork_and_changes_at_exec() {
+    hold_to_profile();
+    refused("fork fork libc:mkdir:own stray:mkdir:harm", "ok ok ok EPERM", "site");
+    must("cp /usr/bin/subject other");
+    hold_to("deny = ['mkdir']");
+    sxnd::load(
+        "other",
+        &format!("scope.programs = ['{}']\ncalls.deny = ['socket']", full("other")),
+    );
+    let steps = "libc:mkdir:harm socket:1 exec:./other libc:mkdir:new socket:1";
+    assert_eq!(run(steps), "EPERM ok ok EPERM");
+    assert!(!exists("harm"));
+}
+
+fn a_running_process_is_taken_hold_of_and_let_go() {
+    let text = profile();
+    sxnctl("policy remove ballast").exits(0);
+    let [early, late] = ["early", "late"].map(|name| {
+        Paused::before(&format!("libc:mkdir:{name} dlopen:libz.so.1 stray:mkdir:{name}/stray"))
+    });
+    sxnd::load("subject", text);
+    let (results, events) = watch(|| early.resume());
+    assert_eq!((&*results, events.len()), ("ok ok EPERM", 1), "{events:#?}");
+    sxnctl("policy remove subject").exits(0);
+    assert_eq!(quietly(|| late.resume()), "ok ok ok");
+}
+
+fn rules_follow_a_move_to_a_unit_and_a_change_of_user() {
+    sxnd::load("unit", "scope.units = ['held.service']\ncalls.deny = ['mkdir']");
+    sxnd::load("user", "scope.users = ['mallory']\ncalls.deny = ['mkdir']");
+    let (moved, group) =
+        (Paused::before("libc:mkdir:harm"), "/sys/fs/cgroup/system.slice/held.service");
+    must(&format!("mkdir -p {group}; echo {} > {group}/cgroup.procs", moved.pid()));
+    assert_eq!(moved.resume(), "EPERM");
+    assert!(
+        !act(MALLORY, || fs::create_dir("drop/harm")) && act(PEER, || fs::create_dir("drop/new"))
+    );
+}
+
+fn the_rules_outlast_the_daemon_and_an_upgrade() {
+    hold_to_profile();
+    let through = Paused::before("libc:mkdir:own stray:mkdir:harm");
+    let (_, events) = watch(|| {
+        sxnd::stop(Signal::SIGKILL);
+        assert_eq!(run("stray:mkdir:harm"), "EPERM");
+        sxnd::start();
+    });
+    assert_eq!(events.len(), 1, "{events:#?}");
+
+    let (tries, events) = watch(|| {
+        sxnd::stop(Signal::SIGTERM);
+        sxnd::launch(&mut command("sxnd-other-layout"));
+        let mut tries = 0;
+        while !exists(sxnd::SOCKET) || sxnctl("status").code != 0 {
+            assert!(sxnd::is_running(), "{}", sxnd::log());
+            assert_eq!(run("getppid:1 stray:mkdir:harm"), "ok EPERM");
+            tries += 1;
+        }
+        tries
+    });
+    assert!(tries > 0 && events.iter().all(|event| event.rule == "site"), "{events:#?}");
+    assert_eq!(events.iter().map(|event| event.count).sum::<u64>(), tries);
+    assert_eq!(through.resume(), "ok EPERM");
+    refused("stray:mkdir:harm", "EPERM", "site");
+}
+
+fn nothing_is_attached_without_call_rules() {
+    assert!(protection().proven && protection().hooks > 0);
+    sxnctl("policy remove ballast").exits(0);
+    assert!(!protection().wanted && !protection().proven);
+    let races = sxnd::status().protections[0].hooks as usize;
+    eventually("only the race rules are left", || attached_links() == races);
+
+    hold_to("deny = ['mkdir']");
+    sxnctl("unload").exits(0);
+    sxnd::wait_for_exit();
+    assert!(attached_links() == 0 && run("libc:mkdir:new") == "ok");
+}
