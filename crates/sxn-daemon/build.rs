@@ -46,6 +46,8 @@ fn build(work: &Path, features: &str) -> Vec<u8> {
         // Rust ships no `core` for BPF, and building one is unstable.
         .env("RUSTC_BOOTSTRAP", "1")
         .env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"))
+        // An incremental build inlines less, and then the verifier gives up.
+        .env("CARGO_INCREMENTAL", "0")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .expect("cargo runs");

@@ -144,6 +144,7 @@ proptest! {
         let paths = BTreeSet::from([escape(&path)]);
         let policy = parse(&group.exception(&paths, &paths, "why")).unwrap();
         let [exception] = &policy.exceptions[..] else { panic!("{policy:?}") };
-        prop_assert_eq!([&exception.under, &exception.selector.programs], [&vec![path]; 2]);
+        let paths = vec![path];
+        prop_assert_eq!([&exception.under, &exception.selector.programs], [&paths; 2]);
     }
 }

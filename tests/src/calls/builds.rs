@@ -19,12 +19,12 @@ fn install(on_stale: &str) {
         profile().replace(SUBJECT, &full("subject")).replace(zlib.trim(), &full("libz.so.1"));
     fs::write("copy.toml", text.replace("\"numbers\"", &format!("'{on_stale}'"))).unwrap();
     sxnctl("policy load copy.toml").exits(0);
-    assert_eq!(quietly(|| copy("dlopen:./libz.so.1")), "ok");
+    assert_eq!(quietly(|| copy("dlopen:libz.so.1")), "ok");
     sxnctl("status").exits(0);
 }
 
 fn copy(steps: &str) -> String {
-    results(command("./subject").args(steps.split(' ')))
+    results(command("./subject").env("LD_LIBRARY_PATH", full("")).args(steps.split(' ')))
 }
 
 fn rules(steps: &str) -> (String, Vec<String>) {
@@ -59,7 +59,7 @@ fn a_changed_program_is_held_to_numbers_until_rebind() {
 fn on_stale_can_refuse_a_program_or_a_library() {
     install("deny");
     update_build("libz.so.1");
-    assert_eq!(rules("dlopen:./libz.so.1"), ("ELIBACC".into(), vec!["stale".into()]));
+    assert_eq!(rules("dlopen:libz.so.1"), ("ELIBACC".into(), vec!["stale".into()]));
     update_build("subject");
     assert_eq!(rules("libc:mkdir:harm"), (String::new(), vec!["stale".into()]));
     assert!(!exists("harm"));

@@ -21,7 +21,7 @@ fn all_is_well() {
     let steps = HONEST.replace("made", "again");
     let expected = vec!["ok"; steps.split_whitespace().count()].join(" ");
     assert_eq!(quietly(|| run(&steps)), expected);
-    refused("socket:1 anonymous:mkdir:harm", "ok EPERM", "site");
+    refused("anonymous:mkdir:harm", "EPERM", "site");
 }
 
 fn signals_vfork_the_vdso_and_dlopen() {

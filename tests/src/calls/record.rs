@@ -48,7 +48,8 @@ fn the_calls_are_those_that_strace_sees() {
     let [strace, sxn] =
         ["strace.txt", "sxn.txt"].map(|file| essentials(&fs::read_to_string(file).unwrap()));
     assert!(strace.len() > 100 && strace.iter().any(|call| call.contains("ENOENT")), "{strace:#?}");
-    assert_eq!(sxn, strace);
+    sxn.iter().zip(&strace).for_each(|(sxn, strace)| assert_eq!(sxn, strace));
+    assert_eq!(sxn.len(), strace.len());
 }
 
 fn a_file_has_children_threads_and_sites_but_no_data() {

@@ -46,7 +46,7 @@ fn hold_to_paths() {
         "[calls.arguments]
          openat.path = ['/etc/ld.so.cache', '/usr/lib/**', '/proc/*/maps', '{stage}etc/con?ig', '{stage}drop/*']
          mkdir.path = '{stage}drop/**/*.d'
-         rename.newpath = '{stage}drop/*'
+         rename.to = '{stage}drop/*'
          execve.path = '/usr/bin/true'"
     ));
 }
