@@ -17,6 +17,8 @@ const MOUNTS: &str = "
     mkdir -p proc sys dev run tmp srv var/lib/nginx var/log/nginx
     for folder in proc sys dev; do mount --rbind /$folder $folder; done
     mount -t tmpfs -o mode=755 none run; mount -t tmpfs -o mode=755 none srv; mount -t tmpfs none tmp
+    # While a guest waits for its disk, a clock that counts instructions jumps to the next timeout.
+    for folder in etc/sxn var/lib/sxn; do mkdir -p $folder; mount -t tmpfs -o mode=755 none $folder; done
     ip link set lo up
     echo 0 > /proc/sys/fs/protected_symlinks
     printf 'root:x:0:0::/:/bin/sh\nwww-data:x:33:33::/:/bin/sh\n' > etc/passwd
@@ -58,13 +60,16 @@ pub fn prepare() -> Result<()> {
 pub enum Confinement {
     None,
     AppArmor,
+    /// Run by this command.
+    Under(&'static str),
 }
 
 /// Runs workloads in a new process, and gives the cost of each.
 pub fn measure(parts: &[&str], confinement: Confinement) -> Result<Vec<(String, f64)>> {
     let enter = "printf 'exec bench' > /proc/self/attr/apparmor/exec;";
     let enter = if confinement == Confinement::AppArmor { enter } else { "" };
-    let script = format!("{enter} exec guest-bench measure {}", parts.join(" "));
+    let runner = if let Confinement::Under(runner) = confinement { runner } else { "" };
+    let script = format!("{enter} exec {runner} guest-bench measure {}", parts.join(" "));
     let mut command = Command::new("/bin/sh");
     command
         .args(["-ec", &script])

@@ -2,6 +2,7 @@
 //! one boot. `cargo xtask bench` runs it in a guest whose clock counts instructions.
 
 mod machine;
+mod profiles;
 mod scale;
 mod workloads;
 
@@ -18,8 +19,8 @@ fn main() -> Result<()> {
         return workloads::run(parts);
     }
     machine::prepare()?;
-    let (scaling, compared): (Vec<_>, Vec<_>) =
-        parts.iter().map(String::as_str).partition(|part| *part == "scale");
+    let (own, compared): (Vec<_>, Vec<_>) =
+        parts.iter().map(String::as_str).partition(|part| ["profiles", "scale"].contains(part));
     let bare = measure(&compared, Confinement::None)?;
     let apparmor = measure(&compared, Confinement::AppArmor)?;
     let daemon = machine::start_sxnd()?;
@@ -34,8 +35,11 @@ fn main() -> Result<()> {
             |cost: &f64| format!("{:+.0} ({:+.2}%)", cost - bare, 100.0 * (cost - bare) / bare);
         println!("| {name} | {bare:.0} | {} | {} |", more(sxn), more(apparmor));
     }
-    println!("\nIdle memory: {idle}");
-    if !scaling.is_empty() {
+    println!("\nIdle memory: {idle}\nAfterwards: {}", machine::memory(&daemon)?);
+    if own.contains(&"profiles") {
+        profiles::run()?;
+    }
+    if own.contains(&"scale") {
         scale::run(&daemon)?;
     }
     Ok(())

@@ -40,6 +40,10 @@ fn opens(path: &str) -> bool {
     open(path, OFlag::O_RDONLY, Mode::empty()).is_ok()
 }
 
+fn getppid() -> Result<()> {
+    call("getppid", || Ok(ensure!(nix::unistd::getppid().as_raw() != 0)))
+}
+
 fn open_and_close() -> Result<()> {
     call("open+close", || Ok(ensure!(opens("/srv/bench/file"))))
 }
@@ -53,6 +57,8 @@ pub fn run(parts: &[String]) -> Result<()> {
         match part.as_str() {
             "calls" => calls()?,
             "programs" => programs()?,
+            "checks" => getppid().and_then(|()| open_and_close())?,
+            "tools" => tools()?,
             "denial" => open_and_close().and_then(|()| denial())?,
             _ => bail!("there is no workload {part}"),
         }
@@ -62,7 +68,7 @@ pub fn run(parts: &[String]) -> Result<()> {
 
 fn calls() -> Result<()> {
     let file = File::options().read(true).write(true).open("/srv/bench/file")?;
-    call("getppid", || Ok(ensure!(nix::unistd::getppid().as_raw() != 0)))?;
+    getppid()?;
     call("read", || Ok(file.read_exact_at(&mut [0], 0)?))?;
     call("write", || Ok(file.write_all_at(b"d", 0)?))?;
     open_and_close()?;
@@ -90,6 +96,14 @@ pub fn foreign_link(target: &str) -> Result<()> {
 fn denial() -> Result<()> {
     foreign_link("/srv/bench/file")?;
     call("a denial", || Ok(ensure!(open("/tmp/link", OFlag::O_WRONLY, Mode::empty()).is_err())))
+}
+
+fn tools() -> Result<()> {
+    time("gzip", 3, 1, || sh("gzip < /lib/x86_64-linux-gnu/libc.so.6 > /srv/bench/libc.gz"))?;
+    time("tar", 3, 1, || sh("tar -C /usr -cf /srv/bench/gcc.tar include lib/gcc"))?;
+    time("C compile", 3, 1, || {
+        sh("gcc -w -O2 -o /srv/bench/gun /usr/share/doc/zlib1g-dev/examples/gun.c -lz")
+    })
 }
 
 const NGINX: &str = "

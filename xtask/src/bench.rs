@@ -1,5 +1,7 @@
 //! Runs the benchmarks of `benches/`.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
@@ -9,7 +11,8 @@ use crate::{build, cache, setup};
 
 /// The workloads run from an ext4 disk with these on it: the host's files, over 9p, would make
 /// every baseline slow and sxn's share small.
-const PACKAGES: &str = "dash,coreutils,libc-bin,gcc,libc6-dev,make,zlib1g-dev,nginx,apparmor";
+const PACKAGES: &str =
+    "dash,coreutils,gzip,tar,strace,libc-bin,gcc,libc6-dev,make,zlib1g-dev,nginx,apparmor";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -24,17 +27,20 @@ pub struct Options {
     parts: Vec<String>,
 }
 
-const PARTS: [&str; 4] = ["calls", "programs", "scale", "daemon"];
+const PARTS: [&str; 6] = ["calls", "programs", "profiles", "scale", "analysis", "daemon"];
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     setup::all(sh)?;
-    let (on_host, in_guest): (Vec<_>, Vec<_>) =
-        options.parts.iter().cloned().partition(|part| part == "daemon");
+    let (on_host, in_guest): (Vec<_>, Vec<_>) = options
+        .parts
+        .iter()
+        .map(String::as_str)
+        .partition(|part| ["analysis", "daemon"].contains(part));
+    let programs = build::for_guests(sh)?;
+    let files =
+        cache::entry(sh, &cache::keyed("bench", PACKAGES), |folder| unpack(sh, PACKAGES, folder))?;
     if !in_guest.is_empty() {
-        let program = build::for_guests(sh)?.join("guest-bench");
-        let files = cache::entry(sh, &cache::keyed("bench", PACKAGES), |folder| {
-            unpack(sh, PACKAGES, folder)
-        })?;
+        let program = programs.join("guest-bench");
         let guest = || Guest::new(sh, &options.kernel, "bench".into(), 90)?.with_files(sh, &files);
         let script = |unit| format!("{} {unit} {}", quote(&program), in_guest.join(" "));
         guest()?.counting_instructions().run(&script("instructions"), |line| println!("{line}"))?;
@@ -42,7 +48,12 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             guest()?.run(&script("nanoseconds"), |line| println!("{line}"))?;
         }
     }
-    if !on_host.is_empty() {
+    if on_host.contains(&"analysis") {
+        let (sxnctl, start) = (programs.join("sxnctl"), Instant::now());
+        cmd!(sh, "{sxnctl} profile analyze --root {files} /usr/sbin/nginx -o /dev/null").run()?;
+        println!("Analysing nginx took {:.2} s", start.elapsed().as_secs_f64());
+    }
+    if on_host.contains(&"daemon") {
         cmd!(sh, "cargo bench --locked --package sxn-benches --bench daemon").run()?;
     }
     Ok(())

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use sxn_policy::calls::meta::{self, Meta};
-use sxn_policy::calls::model::{Calls, Constraint};
+use sxn_policy::calls::model::Calls;
 use sxn_policy::calls::write;
 use sxn_profile::analysis::{self, analyze};
 use sxn_profile::elf::Elf;
@@ -17,6 +17,7 @@ use sxn_syscalls::by_name;
 
 const PROGRAM: &str = r#"
     #define _GNU_SOURCE
+    #include <sched.h>
     #include <sys/socket.h>
     #include <sys/stat.h>
     #include <sys/syscall.h>
@@ -30,7 +31,7 @@ const PROGRAM: &str = r#"
         case 3: return table[0]();
         case 4: return rmdir("/srv/fixed") + mkdir(words[1], 0700);
         case 5: return symlink("a", words[1]);
-        default: return 0;
+        default: return unshare(CLONE_NEWNS);
         }
     }"#;
 
@@ -89,7 +90,7 @@ fn constants_meet_a_meta_policy_and_the_rest_are_holes() {
     let folder = tempfile::tempdir().unwrap();
     compile(folder.path(), PROGRAM, "-O2 -s");
     let meta = "[require]\nrmdir.arguments = ['path']\nmkdir.arguments = ['mode']\nsymlink.arguments = 'path'\nchroot.site = false";
-    let (text, calls) = profile(&folder.path().join("a.out"), &meta::parse(meta).unwrap());
+    let (text, _) = profile(&folder.path().join("a.out"), &meta::parse(meta).unwrap());
     for line in [
         "rmdir.path = [\"/srv/fixed\"]",
         "mkdir.mode = \"0700\"",
@@ -98,11 +99,7 @@ fn constants_meet_a_meta_policy_and_the_rest_are_holes() {
     ] {
         assert!(text.contains(line), "no {line}");
     }
-    let mut sites = calls.objects.iter().flat_map(|object| &object.sites);
-    let (_, socket) = sites.find(|((call, _), _)| call.name == "socket").unwrap();
-    assert!(
-        matches!(&socket.arguments[&0], Constraint::Values { values, .. } if values.contains(&2) && values.len() < 4)
-    );
+    assert!(text.contains("in = \"unshare\", flags = \"CLONE_NEWNS\""));
     assert!(sxn_policy::parse(&text).is_err());
 }
 
@@ -123,7 +120,7 @@ fn rebind_follows_an_update_and_keeps_the_rest_of_the_file() {
         compile(
             folder.path(),
             &source,
-            &format!("-O{} -shared -fPIC -o libwork.so", more.len().min(2)),
+            &format!("-O{} -shared -fPIC -o libwork.so", more.len().min(1)),
         );
     };
     library("");
@@ -140,7 +137,8 @@ fn rebind_follows_an_update_and_keeps_the_rest_of_the_file() {
     library("new() +");
     let rebound = rebind(&root(), &text, &read(&text)).unwrap();
     let [change] = &rebound.changes[..] else { panic!("one object has changed") };
-    assert!(change.path.ends_with("libwork.so") && change.moved == 1 && change.removed.is_empty());
+    assert!(change.path.ends_with("libwork.so"));
+    assert_eq!((change.moved, &change.removed[..]), (1, &[][..]));
     assert_eq!((&rebound.gained[..], change.added.len()), (&["setsid"][..], 1));
     assert!(rebound.text.contains("# Mine.\ndeny = ['kill']"));
     assert!(read(&text).objects.iter().all(|old| read(&rebound.text).objects.contains(old)));

@@ -16,9 +16,13 @@ pub fn add(elf: &Elf, sites: &mut Sites) {
     for instruction in analysis::instructions(elf) {
         // glibc's wrappers have one site for a process with threads and another for one without.
         let siblings = sites.iter().filter(|((call, _), site)| {
-            site.symbol.is_some() && site.symbol == instruction.symbol && instruction.calls.contains(call)
+            site.symbol.is_some()
+                && site.symbol == instruction.symbol
+                && instruction.calls.contains(call)
         });
-        for (call, site) in siblings.map(|((call, _), site)| (*call, site.clone())).collect::<Vec<_>>() {
+        for (call, site) in
+            siblings.map(|((call, _), site)| (*call, site.clone())).collect::<Vec<_>>()
+        {
             sites.entry((call, instruction.offset)).or_insert(site);
         }
         let symbol = instruction.symbol.as_deref().unwrap_or_default();
