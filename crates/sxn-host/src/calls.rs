@@ -5,7 +5,7 @@
 
 use std::fs;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::sys::stat::Mode;
 use nix::unistd::{Pid, getpgid, mkdir};
@@ -17,18 +17,24 @@ use crate::pins;
 pub const OVERRIDE: &str = "override";
 pub const LSM_AND_SIGNAL: &str = "lsm+signal";
 
+/// The same call to the kernel and to any other filter, but not to sxn.
+const CONTROL: u32 = PROOF ^ 1 << 16;
+
 /// Gives the strongest lever that has just stopped a call.
 pub fn prove() -> Result<&'static str> {
     let folder = pins::root().join(format!("proof-{}", std::process::id()));
-    for _ in 0..2 {
-        match mkdir(&folder, Mode::from_bits_retain(PROOF)) {
-            Ok(()) | Err(Errno::EEXIST) => fs::remove_dir(&folder)?,
-            Err(Errno::EPERM) => {
-                let overridden = getpgid(Some(Pid::from_raw(PROOF as i32))) == Err(Errno::EPERM);
-                return Ok(if overridden { OVERRIDE } else { LSM_AND_SIGNAL });
-            }
-            Err(error) => return Err(error).context("cannot try a test call"),
-        }
+    let mkdir_is_refused = |mode| match mkdir(&folder, Mode::from_bits_retain(mode)) {
+        Ok(()) | Err(Errno::EEXIST) => fs::remove_dir(&folder).map(|()| false),
+        Err(Errno::EPERM) => Ok(true),
+        Err(error) => Err(error.into()),
+    };
+    let mkdir_is_refused = |mode| mkdir_is_refused(mode).context("cannot try a test call");
+    let getpgid_is_refused =
+        |pid: u32| getpgid(Some(Pid::from_raw(pid as i32))) == Err(Errno::EPERM);
+    if mkdir_is_refused(PROOF)? || mkdir_is_refused(PROOF)? {
+        ensure!(!mkdir_is_refused(CONTROL)?, "something else refuses the test call");
+        let overridden = getpgid_is_refused(PROOF) && !getpgid_is_refused(CONTROL);
+        return Ok(if overridden { OVERRIDE } else { LSM_AND_SIGNAL });
     }
     bail!("the kernel let a test call through")
 }

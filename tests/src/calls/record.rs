@@ -36,7 +36,8 @@ fn essentials(trace: &str) -> Vec<String> {
             rest.split('"').nth(1).filter(|_| ["openat", "access", "execve"].contains(&name));
         let result =
             rest.rsplit_once(" = ")?.1.split([' ', '<']).take_while(|word| !word.is_empty());
-        let varies = ["brk", "mmap", "set_tid_address", "getpid"].contains(&name);
+        // strace spells out the flags that fcntl returns.
+        let varies = ["brk", "mmap", "set_tid_address", "getpid", "fcntl"].contains(&name);
         Some(format!("{name} {path:?} {:?}", result.filter(|_| !varies).collect::<Vec<_>>()))
     };
     trace.lines().filter_map(essential).collect()

@@ -87,4 +87,5 @@ impl NameHasher {
 }
 
 /// As the mode of `mkdir` or the pid of `getpgid`, this asks for a refusal. See `sxn_host::calls`.
-pub const PROOF: u32 = 0x7378_6e00;
+/// As a mode it has no set-id bit, which the service's seccomp filter would refuse.
+pub const PROOF: u32 = 0x7378_6000;
