@@ -14,6 +14,9 @@ const DOC: &str = "usr/share/doc/sxn";
 /// From the checkout to the package.
 const FILES: &[(&str, &str)] = &[
     ("packaging/sxn.service", "usr/lib/systemd/system/sxn.service"),
+    ("packaging/sxn-tx.socket", "usr/lib/systemd/system/sxn-tx.socket"),
+    ("packaging/sxn-tx@.service", "usr/lib/systemd/system/sxn-tx@.service"),
+    ("packaging/sxn-tx-recover.service", "usr/lib/systemd/system/sxn-tx-recover.service"),
     ("packaging/sxnd.toml", "etc/sxn/sxnd.toml"),
     ("packaging/logrotate", "etc/logrotate.d/sxn"),
     ("packaging/debian/conffiles", "DEBIAN/conffiles"),

@@ -7,11 +7,14 @@ pub const VERSION: u32 = 1;
 
 pub const RACES: &str = "races";
 pub const CALLS: &str = "calls";
+pub const TX: &str = "tx";
 pub const DAEMON: &str = "daemon";
 
 pub const AUDITED: &str = "audited";
 pub const DENIED: &str = "denied";
 pub const KILLED: &str = "killed";
+pub const COMMITTED: &str = "committed";
+pub const ABORTED: &str = "aborted";
 /// Only in `would`: enforce mode would have let it through too.
 pub const ALLOWED: &str = "allowed";
 
@@ -39,6 +42,8 @@ pub struct Event {
     /// The system call that broke a call rule.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub call: Option<Call>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transaction: Option<crate::tx::Transaction>,
     /// For `plant`: the process that had seen the name missing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub victim: Option<Victim>,

@@ -7,6 +7,7 @@ pub mod event;
 pub mod filter;
 pub mod methods;
 pub mod text;
+pub mod tx;
 pub mod varlink;
 
 pub const RUN_DIR: &str = "/run/sxn";

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::event::Event;
 use crate::filter::Filter;
+use crate::tx::Transaction;
 
 /// Who may call a method.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,6 +70,15 @@ methods! {
         unit: Option<String>,
         buffer_bytes: u32,
     } -> Recording;
+    /// Without a name, the transaction is aborted when the client's process ends.
+    Change BeginTransaction {
+        name: Option<String>,
+        program: Option<String>,
+        /// Escaped as in events, absolute, and without links.
+        #[serde(default)] passthrough: Vec<String>,
+        #[serde(default)] no_sync: bool,
+    } -> OneTransaction;
+    Look ListTransactions {} -> Transactions;
     /// Detaches everything and stops the daemon.
     Change Unload {} -> Changes;
 }
@@ -193,4 +203,14 @@ pub struct Status {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct OneEvent {
     pub event: Event,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OneTransaction {
+    pub transaction: Transaction,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Transactions {
+    pub transactions: Vec<Transaction>,
 }

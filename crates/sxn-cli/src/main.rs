@@ -5,6 +5,7 @@
 #[macro_use]
 mod output;
 
+mod child;
 mod commands;
 mod context;
 mod files;
@@ -37,10 +38,13 @@ const EXIT_CODES: &str = "Exit codes:
   2  wrong usage or an invalid policy
   3  sxnd is not running
   4  something that a policy asks for is not enforced
-`record` exits as its command does; with 125 if it cannot record, 126 or 127 if it cannot run it.";
+ 75  a transaction met a change from outside; trying again may work
+ 76  a transaction committed, but an --after command failed
+`record`, `tx run` and `tx exec` exit as their command does; with 124 if it timed out, 125 if they
+fail themselves, and 126 or 127 if they cannot run it.";
 
 fn exit_for(error: &anyhow::Error) -> Exit {
-    if let Some(recorder::NotRun { code, .. }) = error.downcast_ref() {
+    if let Some(child::NotRun { code, .. }) = error.downcast_ref() {
         return Exit::Command(*code);
     }
     let refusal = match error.downcast_ref() {

@@ -1,10 +1,9 @@
 //! Runs a recording: sxnd attaches the programs, and this process reads what they write.
 
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command};
+use std::process::Child;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fmt, io, thread};
 
 use anyhow::{Context as _, Result, ensure};
 use nix::sys::signal::{SigSet, Signal, kill};
@@ -14,10 +13,10 @@ use sxn_api::client::{self, Client};
 use sxn_api::methods::Record;
 use sxn_common::calls::trace;
 use sxn_host::traces::Traces;
-use sxn_profile::elf::root::shown;
 use sxn_profile::recording::tracker::Tracker;
 use sxn_profile::recording::{Line, VERSION};
 
+use crate::child;
 use crate::context::Context;
 
 const PAUSE: Duration = Duration::from_millis(10);
@@ -35,21 +34,6 @@ pub struct Request {
     pub objects: bool,
 }
 
-/// The command could not be started.
-#[derive(Debug)]
-pub struct NotRun {
-    pub code: u8,
-    message: String,
-}
-
-impl fmt::Display for NotRun {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for NotRun {}
-
 pub struct Outcome {
     /// The command's, as a shell gives it.
     pub code: u8,
@@ -57,14 +41,6 @@ pub struct Outcome {
     pub lost: u64,
     /// False if sxnd went away first.
     pub complete: bool,
-}
-
-fn spawn(command: &[OsString]) -> Result<Option<Child>, NotRun> {
-    let Some((program, arguments)) = command.split_first() else { return Ok(None) };
-    Command::new(program).args(arguments).spawn().map(Some).map_err(|error| NotRun {
-        code: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 },
-        message: format!("cannot run {}: {error}", shown(program)),
-    })
 }
 
 /// Gives each line to `take`, and `None` whenever there is a lull. `started` is called once calls
@@ -86,7 +62,8 @@ pub fn run(
     let (mut traces, mut tracker) = (Traces::open(maps.ring, maps.counters)?, Tracker::default());
     take(Some(Line::Recording { version: VERSION, unit: request.unit.clone() }))?;
 
-    let mut child = spawn(&request.command)?;
+    let mut child =
+        (!request.command.is_empty()).then(|| child::spawn(&request.command)).transpose()?;
     let endings: SigSet = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP].into_iter().collect();
     endings.thread_block()?;
     let signals = SignalFd::with_flags(&endings, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
@@ -104,10 +81,7 @@ pub fn run(
     };
     loop {
         if let Some(status) = child.as_mut().map(Child::try_wait).transpose()?.flatten() {
-            (code, child) = (
-                status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8,
-                None,
-            );
+            (code, child) = (child::code(status), None);
         }
         let mut ends =
             deadline.is_some_and(|deadline| Instant::now() >= deadline) || daemon.is_finished();

@@ -26,6 +26,7 @@ use crate::policies::disk::Disk;
 use crate::policies::set::PolicySet;
 use crate::settings::Settings;
 use crate::store::History;
+use crate::transactions::Transactions;
 use crate::upkeep::Upkeep;
 use crate::{Options, files};
 
@@ -47,6 +48,7 @@ pub struct Daemon {
     pub notes: BTreeMap<&'static str, String>,
     pub folder_warnings: Vec<String>,
     pub builds: Builds,
+    pub transactions: Transactions,
     /// Each recording holds a copy.
     pub recordings: Rc<()>,
     /// Set once sxn has left the kernel, after which nothing may be repaired.
@@ -105,10 +107,12 @@ impl Daemon {
             notes: BTreeMap::new(),
             folder_warnings: Vec::new(),
             builds: Builds::default(),
+            transactions: Transactions::default(),
             recordings: Rc::default(),
             unloaded: false,
             stop: Rc::default(),
         };
+        _ = daemon.recover_transactions().inspect_err(|error| warn!("{error:#}"));
         daemon.take_charge()?;
         if tampered {
             let message = "sxn's pins were removed while sxnd was not running; its programs are attached again";

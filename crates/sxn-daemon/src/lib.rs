@@ -17,6 +17,7 @@ mod status;
 pub mod store;
 #[allow(unsafe_code)]
 mod sys;
+pub mod transactions;
 mod upkeep;
 
 pub use service::serve;

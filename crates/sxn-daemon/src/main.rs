@@ -2,13 +2,18 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use sxn_api::varlink::{ErrorKind, Refusal};
-use sxn_daemon::{Options, logging, serve};
+use sxn_daemon::{Options, logging, serve, transactions};
 
 fn main() -> ExitCode {
     let options = Options::parse();
-    let log = logging::start();
-    let result = serve(options);
-    log.finish();
+    let result = if let Some(helper) = &options.helper {
+        transactions::help(helper, &options)
+    } else {
+        let log = logging::start();
+        let result = serve(options);
+        log.finish();
+        result
+    };
     let Err(error) = result else { return ExitCode::SUCCESS };
     eprintln!("sxnd: {error:#}");
     match error.downcast_ref() {

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 /// SIGHUP reloads the configuration and the policies. RUST_LOG=debug shows more, including the
 /// kernel programs' own messages.
 #[derive(Clone, Debug, clap::Parser)]
-#[command(name = "sxnd", version)]
+#[command(name = "sxnd", version, disable_help_subcommand = true)]
 pub struct DaemonOptions {
     /// Holds sxnd.toml and policy.d/
     #[arg(long, value_name = "DIR", default_value = "/etc/sxn")]
@@ -19,4 +19,17 @@ pub struct DaemonOptions {
     /// Holds the control socket and what ends at reboot
     #[arg(long, value_name = "DIR", default_value = "/run/sxn")]
     pub run_dir: PathBuf,
+    #[command(subcommand)]
+    pub helper: Option<Helper>,
+}
+
+/// The daemon's helper processes, which its unit's sandbox must not hold.
+#[derive(Clone, Debug, clap::Subcommand)]
+pub enum Helper {
+    /// Keep the transaction that is ordered over standard input
+    #[command(hide = true)]
+    TxKeep,
+    /// Finish or drop the transactions whose keepers have gone
+    #[command(hide = true)]
+    TxRecover,
 }

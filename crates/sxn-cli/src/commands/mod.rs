@@ -9,6 +9,7 @@ mod record;
 mod report;
 mod status;
 mod tail;
+mod tx;
 mod unload;
 
 use anyhow::Result;
@@ -39,6 +40,9 @@ pub enum Command {
     /// Make call profiles, and keep them up to date
     #[command(subcommand)]
     Profile(profile::Command),
+    /// Make file changes happen whole or not at all
+    #[command(subcommand)]
+    Tx(tx::Command),
     /// Detach sxn from the kernel and stop sxnd; works without sxnd
     Unload,
     /// Write manual pages and shell completions
@@ -59,6 +63,7 @@ impl Command {
             Self::Policy(command) => command.run(context),
             Self::Record(arguments) => record::run(arguments, context),
             Self::Profile(command) => command.run(context),
+            Self::Tx(command) => command.run(context),
             Self::Unload => unload::run(context),
             Self::Manuals(arguments) => manuals::run(arguments),
         }

@@ -9,10 +9,11 @@ use sxn_api::varlink::ErrorKind;
 use sxn_profile::recording::Line;
 use sxn_profile::recording::print::{Printer, Summary};
 
+use crate::child::NotRun;
 use crate::context::{Context, Exit};
 use crate::files::Output;
 use crate::output::{self, BAD, FAINT, counted};
-use crate::recorder::{self, NotRun, Request};
+use crate::recorder::{self, Request};
 use crate::time;
 
 #[derive(clap::Args)]

@@ -27,7 +27,7 @@ pub struct Arguments {
     /// Up to this time; implies --no-follow
     #[arg(long, value_name = "TIME", value_parser = time::moment, allow_hyphen_values = true)]
     until: Option<Timestamp>,
-    #[arg(long, value_parser = ["races", "calls", "daemon"], ignore_case = true)]
+    #[arg(long, value_parser = ["races", "calls", "tx", "daemon"], ignore_case = true)]
     kind: Option<String>,
     #[arg(long, value_parser = rules(), ignore_case = true)]
     rule: Option<String>,
@@ -44,15 +44,25 @@ pub struct Arguments {
     path: Option<String>,
 }
 
-const ACTIONS: [&str; 8] =
-    ["audited", "denied", "killed", "changed", "rejected", "repaired", "allowed", "lost"];
+const ACTIONS: [&str; 10] = [
+    "audited",
+    "denied",
+    "killed",
+    "committed",
+    "aborted",
+    "changed",
+    "rejected",
+    "repaired",
+    "allowed",
+    "lost",
+];
 
 fn rules() -> Vec<&'static str> {
     Rule::ALL
         .iter()
         .map(|rule| rule.word())
         .chain(calls::Rule::ALL.iter().map(|rule| rule.word()))
-        .chain(["mode", "policy", "tamper", "blind", "loss"])
+        .chain(["transaction", "conflict", "recovery", "mode", "policy", "tamper", "blind", "loss"])
         .collect()
 }
 

@@ -8,7 +8,7 @@ use sxn_api::varlink::{Call, DESCRIPTION, ErrorKind, INTERFACE, Refusal, Reply};
 
 use super::{Connection, Peer, history, record};
 use crate::daemon::{Daemon, Shared};
-use crate::policies;
+use crate::{policies, transactions};
 
 const SERVICE: &str = "org.varlink.service";
 /// A year. Longer changes belong in a file.
@@ -53,6 +53,12 @@ pub async fn answer(call: Call, connection: &mut Connection, daemon: &Shared) ->
         }
         Some(Record::NAME) => {
             async { record::stream(parameters(call, peer)?, connection, daemon).await }.await
+        }
+        Some(BeginTransaction::NAME) => {
+            async {
+                Ok(json!(transactions::begin(parameters(call, peer)?, peer.pid, daemon).await?))
+            }
+            .await
         }
         _ => carry_out(call, peer, &mut daemon.borrow_mut()),
     };
@@ -111,6 +117,7 @@ fn carry_out(call: Call, peer: Peer, daemon: &mut Daemon) -> Result<Value> {
         Reload { dry_run } => daemon.reload(dry_run)?,
         RemovePolicy { name } => daemon.remove_policy(&name)?,
         SetPolicyMode { name, mode, seconds } => daemon.set_policy_mode(&name, mode, span(seconds)?)?,
+        ListTransactions {} => Transactions { transactions: daemon.transactions.open.values().cloned().collect() },
         Unload {} => daemon.unload()?,
     }
 }

@@ -12,6 +12,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use sxn_api::event::{self, Event, Planted, User};
 use sxn_api::text::printable;
+use sxn_api::tx::{State, Transaction};
 use sxn_common::races::Rule;
 use sxn_common::record::{Tally, TallyKey};
 use sxn_common::{NO_USER, budget};
@@ -108,6 +109,23 @@ impl Recorder {
         if let Err(error) = self.add(&mut own_event(topic, message), None, 0) {
             warn!("cannot store the event \"{}\": {error:#}", printable(message));
         }
+    }
+
+    /// Stores the end of a transaction.
+    pub fn transaction(&mut self, transaction: Transaction) -> Result<()> {
+        let rule = match (transaction.recovered, transaction.conflict) {
+            (true, _) => "recovery",
+            (_, true) => "conflict",
+            _ => "transaction",
+        };
+        let action =
+            if transaction.state == State::Applied { event::COMMITTED } else { event::ABORTED };
+        let event = own_event(Topic(rule, action), &transaction.sentence());
+        self.add(
+            &mut Event { kind: event::TX.into(), transaction: Some(transaction), ..event },
+            None,
+            0,
+        )
     }
 
     /// Stores a record from the kernel.

@@ -1,0 +1,36 @@
+//! A command that sxnctl runs for its user.
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitStatus};
+use std::{fmt, io};
+
+use sxn_profile::elf::root::shown;
+
+/// The command could not be started.
+#[derive(Debug)]
+pub struct NotRun {
+    pub code: u8,
+    message: String,
+}
+
+impl fmt::Display for NotRun {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for NotRun {}
+
+/// `command` has at least the program.
+pub fn spawn(command: &[OsString]) -> Result<Child, NotRun> {
+    Command::new(&command[0]).args(&command[1..]).spawn().map_err(|error| NotRun {
+        code: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 },
+        message: format!("cannot run {}: {error}", shown(&command[0])),
+    })
+}
+
+/// As a shell gives it.
+pub fn code(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}

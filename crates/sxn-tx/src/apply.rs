@@ -1,0 +1,98 @@
+//! Takes a journal's steps. A commit and its recovery are the same code.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::{Mode, RenameFlags, chmod, mkdirat, renameat, renameat_with};
+use rustix::io::Errno;
+
+use crate::content;
+use crate::journal::{Attach, Detach, Rewrite, Steps};
+use crate::node::{Cursor, Node, shown};
+
+/// `stepped` is called after each step, and stops the work if it fails.
+pub fn apply(
+    steps: &Steps,
+    root: &Node,
+    store: &Node,
+    mut stepped: impl FnMut() -> Result<()>,
+) -> Result<()> {
+    let mut real = Cursor::new(root);
+    for step in &steps.detach {
+        detach(step, &mut real, store)
+            .with_context(|| format!("cannot take away {}", shown(&*step.path)))?;
+        stepped()?;
+    }
+    let (mut real, mut stored) = (Cursor::new(root), Cursor::new(store));
+    for step in &steps.attach {
+        attach(step, &mut stored, &mut real, root)
+            .with_context(|| format!("cannot put {} in place", shown(&*step.path)))?;
+        stepped()?;
+    }
+    for step in &steps.rewrite {
+        let name = step.data.as_ref().unwrap_or(&step.stored);
+        rewrite(step, store, &mut stored)
+            .with_context(|| format!("cannot write back {}", shown(&**name)))?;
+        stepped()?;
+    }
+    for step in &steps.folders {
+        let given = real.find(&step.path).and_then(|found| {
+            found.filter(Node::is_folder).map_or(Ok(()), |folder| step.attributes.give(&folder))
+        });
+        given.with_context(|| format!("cannot set the attributes of {}", shown(&*step.path)))?;
+        stepped()?;
+    }
+    Ok(())
+}
+
+/// A folder can be back at its old path already. It is then taken away and put back once more.
+fn detach(step: &Detach, real: &mut Cursor, store: &Node) -> io::Result<()> {
+    let Some((folder, name)) = real.locate(&step.path)? else { return Ok(()) };
+    if folder.child(name)?.is_none_or(|found| found.inode() != step.inode) {
+        return Ok(());
+    }
+    match renameat_with(folder, name, store, &*step.stored, RenameFlags::NOREPLACE) {
+        Err(Errno::EXIST) => Ok(()),
+        moved => Ok(moved?),
+    }
+}
+
+fn attach(step: &Attach, stored: &mut Cursor, real: &mut Cursor, root: &Node) -> io::Result<()> {
+    let Some((from, old)) = stored.locate(&step.stored)? else { return Ok(()) };
+    if real.locate(&step.path)?.is_none() && from.child(old)?.is_some() {
+        restore_folders(root, &step.path)?;
+    }
+    let Some((to, new)) = real.locate(&step.path)? else { return Ok(()) };
+    match renameat(from, old, to, new) {
+        Err(Errno::NOENT) if from.child(old)?.is_none() => Ok(()),
+        moved => Ok(moved?),
+    }
+}
+
+/// Someone has removed a folder in the middle of the commit, which must lose nothing by that.
+fn restore_folders(root: &Node, path: &Path) -> io::Result<()> {
+    let mut parent = PathBuf::new();
+    for name in path.parent().unwrap_or(path) {
+        match mkdirat(root.descendant(&parent)?.ok_or(Errno::NOENT)?, name, Mode::RWXU) {
+            Ok(()) | Err(Errno::EXIST) => parent.push(name),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+fn rewrite(step: &Rewrite, store: &Node, stored: &mut Cursor) -> io::Result<()> {
+    let (file, wanted) = (store.child(&*step.stored)?.ok_or(Errno::NOENT)?, &step.attributes);
+    if let Some(data) = &step.data {
+        // Meanwhile it gives only the rights that it has both before and after.
+        let (mode, owners) =
+            (u32::from(file.stat.stx_mode) & 0o7777, (file.stat.stx_uid, file.stat.stx_gid));
+        let common = if owners == (wanted.uid, wanted.gid) { mode & wanted.mode } else { 0 };
+        if common != mode {
+            chmod(file.link(), Mode::from_raw_mode(common))?;
+        }
+        content::overwrite(&file, &stored.find(data)?.ok_or(Errno::NOENT)?)?;
+    }
+    wanted.give(&file)
+}

@@ -1,0 +1,85 @@
+//! A file's owner, mode, times and extended attributes, ACLs among them.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+
+use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
+use serde::{Deserialize, Serialize};
+use sxn_api::text::{escape, unescape};
+
+use crate::node::{Node, moment};
+
+const OVERLAYFS: &str = "trusted.overlay.";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attributes {
+    pub uid: u32,
+    pub gid: u32,
+    pub mode: u32,
+    /// Of the last access and the last write, in seconds and nanoseconds. `None` leaves them.
+    pub times: Option<[(i64, u32); 2]>,
+    /// Names and values are escaped as in events.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub xattrs: BTreeMap<String, String>,
+}
+
+impl Attributes {
+    pub fn of(node: &Node) -> io::Result<Self> {
+        let (mut xattrs, stat) = (BTreeMap::new(), &node.stat);
+        for name in xattr::list_deref(node.link())? {
+            let value = xattr::get_deref(node.link(), &name)?;
+            xattrs.extend(value.map(|value| (escape(name.as_bytes()), escape(&value))));
+        }
+        let (mode, times) = (u32::from(stat.stx_mode) & 0o7777, [stat.stx_atime, stat.stx_mtime]);
+        Ok(Self {
+            uid: stat.stx_uid,
+            gid: stat.stx_gid,
+            mode,
+            times: Some(times.map(moment)),
+            xattrs,
+        })
+    }
+
+    /// Takes out what overlayfs keeps for itself, by the ends of the names.
+    pub fn take_marks(&mut self) -> BTreeMap<String, Vec<u8>> {
+        let marks = self.xattrs.extract_if(.., |name, _| name.starts_with(OVERLAYFS));
+        marks.map(|(name, value)| (name[OVERLAYFS.len()..].to_owned(), unescape(&value))).collect()
+    }
+
+    pub fn same_rights(&self, other: &Self) -> bool {
+        (self.uid, self.gid, self.mode, &self.xattrs)
+            == (other.uid, other.gid, other.mode, &other.xattrs)
+    }
+
+    /// In this order, since a new owner costs a file its capabilities and its set-id bits.
+    pub fn give(&self, node: &Node) -> io::Result<()> {
+        let link = node.link();
+        if (node.stat.stx_uid, node.stat.stx_gid) != (self.uid, self.gid) {
+            std::os::unix::fs::chown(&link, Some(self.uid), Some(self.gid))?;
+        }
+        let present = Self::of(node)?.xattrs;
+        for name in present.keys().filter(|name| !self.xattrs.contains_key(*name)) {
+            xattr::remove_deref(&link, OsStr::from_bytes(&unescape(name)))?;
+        }
+        for (name, value) in
+            self.xattrs.iter().filter(|(name, value)| present.get(*name) != Some(value))
+        {
+            xattr::set_deref(&link, OsStr::from_bytes(&unescape(name)), &unescape(value))?;
+        }
+        if node.kind() != FileType::Symlink
+            && u32::from(node.again()?.stat.stx_mode) & 0o7777 != self.mode
+        {
+            rustix::fs::chmod(&link, Mode::from_raw_mode(self.mode))?;
+        }
+        self.times.map_or(Ok(()), |times| set_times(node, times))
+    }
+}
+
+pub fn set_times(node: &Node, times: [(i64, u32); 2]) -> io::Result<()> {
+    let [last_access, last_modification] =
+        times.map(|(tv_sec, nanoseconds)| Timespec { tv_sec, tv_nsec: nanoseconds.into() });
+    let times = Timestamps { last_access, last_modification };
+    Ok(rustix::fs::utimensat(CWD, node.link(), &times, AtFlags::empty())?)
+}

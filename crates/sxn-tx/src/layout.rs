@@ -1,0 +1,130 @@
+//! Decides what each of the client's mounts is in the view.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::OFlags;
+
+use crate::mounts::{self, Mount};
+use crate::node::{Node, shown};
+use crate::store;
+
+/// The kernel's own trees, and logs, which others write all the time.
+const PASSTHROUGH: [&str; 6] =
+    ["/proc", "/sys", "/dev", "/var/log", "/run/log", "/run/systemd/journal"];
+
+/// One filesystem, or a part of one, whose changes are held back.
+pub struct Layer {
+    /// As the client has it.
+    pub mount: Mount,
+    /// Where recovery finds it, unless only the client has it mounted.
+    pub host_path: Option<PathBuf>,
+    pub root: Node,
+    pub store: Node,
+    /// The root once more. A sync reports the errors since it was opened.
+    pub opened: File,
+}
+
+pub enum Source {
+    Passthrough,
+    /// This path in the layer with this index.
+    Layer(usize, PathBuf),
+    ReadOnly,
+}
+
+pub struct Entry {
+    pub mount: Mount,
+    pub source: Source,
+}
+
+/// The machine's own mounts, as the keeper had them before it joined the client's.
+pub struct Host {
+    root: Node,
+    mounts: Vec<Mount>,
+}
+
+impl Host {
+    pub fn current() -> Result<Self> {
+        Ok(Self { root: Node::at("/".as_ref())?, mounts: mounts::of("self")? })
+    }
+
+    fn find(&self, mount: &Mount, root: &Node) -> Option<(PathBuf, Node)> {
+        self.mounts.iter().filter(|own| own.is_writable()).find_map(|own| {
+            let path: PathBuf = own.path.join(own.way_to(mount)?).components().collect();
+            let found = self.root.beneath(&path).ok().filter(|found| found.is(root))?;
+            Some((path, found)).filter(|(_, found)| found.stat.stx_mnt_id == own.id)
+        })
+    }
+}
+
+impl Layer {
+    fn create(mount: &Mount, root: Node, host: &Host, id: &str) -> std::io::Result<Self> {
+        let (host_path, root) =
+            host.find(mount, &root).map_or((None, root), |(path, root)| (Some(path), root));
+        let opened = root.open(OFlags::RDONLY)?;
+        let store = store::create(&root, id).inspect_err(|_| _ = store::remove(&root, id))?;
+        Ok(Self { mount: mount.clone(), host_path, root, store, opened })
+    }
+
+    /// A path under its root, as the client names it.
+    pub fn show(&self, path: &Path) -> String {
+        shown(self.mount.path.join(path).components().collect::<PathBuf>())
+    }
+}
+
+/// Adds to `layers`, and gives the view's mounts, each after the one that it lies on. A filesystem
+/// that is mounted twice gets one layer, so that a change shows in both places.
+pub fn lay_out(
+    id: &str,
+    host: &Host,
+    passthrough: &[PathBuf],
+    layers: &mut Vec<Layer>,
+) -> Result<Vec<Entry>> {
+    let usual = PASSTHROUGH.iter().filter_map(|path| Path::new(path).canonicalize().ok());
+    let passthrough: Vec<_> = usual.chain(passthrough.iter().cloned()).collect();
+    let (all, mut entries) = (mounts::of("self")?, Vec::new());
+    let visible = |mount: &Mount| {
+        let root = Node::at(&mount.path).ok().filter(|root| root.stat.stx_mnt_id == mount.id);
+        Some((mount.clone(), root?))
+    };
+    let mut mounts: Vec<_> =
+        all.iter().filter(|mount| mount.kind != "autofs").filter_map(visible).collect();
+    mounts.sort_by_key(|(mount, _)| (mount.part.components().count(), !mount.can_be_layer()));
+    for (mount, root) in mounts {
+        let holder = layers.iter().enumerate().find_map(|(index, layer)| {
+            // On btrfs, nothing can be renamed from one subvolume to another.
+            let way = layer.mount.way_to(&mount).filter(|_| layer.root.device() == root.device());
+            Some(Source::Layer(index, way?))
+        });
+        let source = match holder {
+            _ if passthrough.iter().any(|path| mount.path.starts_with(path)) => Source::Passthrough,
+            Some(source) => source,
+            None if mount.can_be_layer() && root.is_folder() => {
+                // One that is full, say, must not keep the others from being changed.
+                Layer::create(&mount, root, host, id).map_or(Source::ReadOnly, |layer| {
+                    layers.push(layer);
+                    Source::Layer(layers.len() - 1, PathBuf::new())
+                })
+            }
+            None => Source::ReadOnly,
+        };
+        entries.push(Entry { mount, source });
+    }
+    for path in passthrough {
+        let found =
+            Node::at(&path).with_context(|| format!("cannot pass {} through", shown(&path)))?;
+        let holder = all
+            .iter()
+            .find(|mount| mount.id == found.stat.stx_mnt_id)
+            .context("the mounts have changed")?;
+        if entries.iter().all(|entry| entry.mount.path != path) {
+            entries.push(Entry {
+                mount: Mount { path, ..holder.clone() },
+                source: Source::Passthrough,
+            });
+        }
+    }
+    entries.sort_by(|one, other| one.mount.path.cmp(&other.mount.path));
+    Ok(entries)
+}

@@ -1,0 +1,101 @@
+//! A process's mounts.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::{fs, io};
+
+use rustix::mount::MountFlags;
+
+/// Starts the source of a view's overlays, and the transaction's id ends it.
+pub const SOURCE: &str = "sxn-tx-";
+const COVERED: [&str; 4] = ["ext4", "xfs", "btrfs", "tmpfs"];
+const FLAGS: [(&str, MountFlags); 8] = [
+    ("ro", MountFlags::RDONLY),
+    ("nosuid", MountFlags::NOSUID),
+    ("nodev", MountFlags::NODEV),
+    ("noexec", MountFlags::NOEXEC),
+    ("nosymfollow", MountFlags::NOSYMFOLLOW),
+    ("noatime", MountFlags::NOATIME),
+    ("nodiratime", MountFlags::NODIRATIME),
+    ("relatime", MountFlags::RELATIME),
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mount {
+    pub id: u64,
+    pub device: String,
+    /// The part of its filesystem that it shows.
+    pub part: PathBuf,
+    pub path: PathBuf,
+    pub flags: MountFlags,
+    pub kind: String,
+    pub source: String,
+}
+
+/// The kernel writes a space, a tab, a line break and a backslash in octal.
+fn path(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::new();
+    while let [first, rest @ ..] = field {
+        let digits = rest
+            .get(..3)
+            .filter(|_| *first == b'\\')
+            .and_then(|digits| str::from_utf8(digits).ok());
+        let escaped = digits.and_then(|digits| u8::from_str_radix(digits, 8).ok());
+        bytes.push(escaped.unwrap_or(*first));
+        field = &rest[if escaped.is_some() { 3 } else { 0 }..];
+    }
+    OsString::from_vec(bytes).into()
+}
+
+impl Mount {
+    pub fn parse(line: &[u8]) -> Option<Self> {
+        let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
+        let dash = 6 + fields.get(6..)?.iter().position(|field| *field == b"-")?;
+        let text = |at: usize| Some(String::from_utf8_lossy(fields.get(at)?).into_owned());
+        let options = format!("{},{}", text(5)?, text(dash + 3)?.split(',').next()?);
+        let flags =
+            FLAGS.iter().filter(|(name, _)| options.split(',').any(|option| option == *name));
+        Some(Self {
+            id: text(0)?.parse().ok()?,
+            device: text(2)?,
+            part: path(fields[3]),
+            path: path(fields[4]),
+            flags: flags.map(|(_, flag)| *flag).collect(),
+            kind: text(dash + 1)?,
+            source: text(dash + 2)?,
+        })
+    }
+
+    pub fn is_writable(&self) -> bool {
+        !self.flags.contains(MountFlags::RDONLY)
+    }
+
+    pub fn can_be_layer(&self) -> bool {
+        self.is_writable() && COVERED.contains(&self.kind.as_str())
+    }
+
+    /// Where `other`'s root lies under this one's, if it does.
+    pub fn way_to(&self, other: &Self) -> Option<PathBuf> {
+        Some(
+            other
+                .part
+                .strip_prefix(&self.part)
+                .ok()
+                .filter(|_| self.device == other.device)?
+                .into(),
+        )
+    }
+}
+
+/// `process` is a pid, or `self`.
+pub fn of(process: &str) -> io::Result<Vec<Mount>> {
+    let table = fs::read(format!("/proc/{process}/mountinfo"))?;
+    Ok(table.split(|byte| *byte == b'\n').filter_map(Mount::parse).collect())
+}
+
+/// The id of the transaction that a process is in.
+pub fn transaction_of(process: &str) -> io::Result<Option<String>> {
+    let mut overlays = of(process)?.into_iter().filter(|mount| mount.kind == "overlay");
+    Ok(overlays.find_map(|mount| Some(mount.source.strip_prefix(SOURCE)?.to_owned())))
+}

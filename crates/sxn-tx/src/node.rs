@@ -1,0 +1,167 @@
+//! Files by their descriptors. Users choose the names that root applies, so no link is ever followed.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags, StatxTimestamp,
+};
+use rustix::io::Errno;
+use sxn_api::text::escape;
+
+const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+pub struct Node {
+    handle: OwnedFd,
+    /// As it was when it was opened.
+    pub stat: Statx,
+}
+
+pub fn shown(path: impl AsRef<OsStr>) -> String {
+    escape(path.as_ref().as_bytes())
+}
+
+/// A path that leads to the very file, even if that is a link.
+pub fn link_to(descriptor: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
+}
+
+pub fn moment(time: StatxTimestamp) -> (i64, u32) {
+    (time.tv_sec, time.tv_nsec)
+}
+
+impl AsFd for Node {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.handle.as_fd()
+    }
+}
+
+impl Node {
+    pub fn new(handle: OwnedFd) -> io::Result<Self> {
+        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+        let stat =
+            rustix::fs::statx(&handle, "", flags, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?;
+        Ok(Self { handle, stat })
+    }
+
+    /// An absolute path that has no links.
+    pub fn at(path: &Path) -> io::Result<Self> {
+        Self::new(rustix::fs::open("/", HANDLE, Mode::empty())?)?.beneath(path)
+    }
+
+    /// A path that has no links, with this folder as its root.
+    pub fn beneath(&self, path: &Path) -> io::Result<Self> {
+        let (path, how) =
+            (Path::new("/").join(path), ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS);
+        Self::new(rustix::fs::openat2(self, path, HANDLE, Mode::empty(), how)?)
+    }
+
+    pub fn child(&self, name: impl AsRef<OsStr>) -> io::Result<Option<Self>> {
+        match rustix::fs::openat(self, name.as_ref(), HANDLE, Mode::empty()) {
+            Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+            opened => Self::new(opened?).map(Some),
+        }
+    }
+
+    /// A relative path of any length, on this mount.
+    pub fn descendant(&self, path: &Path) -> io::Result<Option<Self>> {
+        let mut node = self.again()?;
+        for name in path {
+            let Some(next) = node.child(name)? else { return Ok(None) };
+            if next.stat.stx_mnt_id != self.stat.stx_mnt_id {
+                return Err(io::Error::other("something is mounted on its way"));
+            }
+            node = next;
+        }
+        Ok(Some(node))
+    }
+
+    pub fn again(&self) -> io::Result<Self> {
+        Self::new(self.handle.try_clone()?)
+    }
+
+    pub fn link(&self) -> PathBuf {
+        link_to(self)
+    }
+
+    /// Sorted.
+    pub fn names(&self) -> io::Result<Vec<OsString>> {
+        let entries = fs::read_dir(self.link())?;
+        let mut names =
+            entries.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// Only for a regular file or a folder.
+    pub fn open(&self, access: OFlags) -> io::Result<File> {
+        Ok(rustix::fs::open(
+            self.link(),
+            access | OFlags::NOATIME | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?
+        .into())
+    }
+
+    pub fn kind(&self) -> FileType {
+        FileType::from_raw_mode(self.stat.stx_mode.into())
+    }
+
+    pub fn is_folder(&self) -> bool {
+        self.kind() == FileType::Directory
+    }
+
+    pub fn is_file(&self) -> bool {
+        self.kind() == FileType::RegularFile
+    }
+
+    /// How overlayfs marks a deleted name.
+    pub fn is_whiteout(&self) -> bool {
+        self.kind() == FileType::CharacterDevice
+            && self.stat.stx_rdev_major | self.stat.stx_rdev_minor == 0
+    }
+
+    pub fn inode(&self) -> u64 {
+        self.stat.stx_ino
+    }
+
+    pub fn device(&self) -> (u32, u32) {
+        (self.stat.stx_dev_major, self.stat.stx_dev_minor)
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        (self.device(), self.inode()) == (other.device(), other.inode())
+    }
+}
+
+/// Finds the folders of paths under a root, and keeps the last, which is usually the next too.
+pub struct Cursor<'a> {
+    root: &'a Node,
+    last: Option<(PathBuf, Node)>,
+}
+
+impl<'a> Cursor<'a> {
+    pub fn new(root: &'a Node) -> Self {
+        Self { root, last: None }
+    }
+
+    /// The folder that holds `path`, and the name in it.
+    pub fn locate<'p>(&mut self, path: &'p Path) -> io::Result<Option<(&Node, &'p OsStr)>> {
+        let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        if self.last.as_ref().is_none_or(|(last, _)| last != folder) {
+            self.last = self.root.descendant(folder)?.map(|node| (folder.to_owned(), node));
+        }
+        Ok(self.last.as_ref().map(|(_, node)| (node, name)))
+    }
+
+    pub fn find(&mut self, path: &Path) -> io::Result<Option<Node>> {
+        if path.as_os_str().is_empty() {
+            return self.root.again().map(Some);
+        }
+        self.locate(path)?.map_or(Ok(None), |(folder, name)| folder.child(name))
+    }
+}

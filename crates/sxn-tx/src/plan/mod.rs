@@ -1,0 +1,361 @@
+//! Reads a layer's upper half, and works out how to make the real tree the same.
+//!
+//! overlayfs marks a deleted name with a whiteout, a moved folder with a `redirect` to its old path, a
+//! new folder as `opaque`, and a copy of a real file with its `origin`.
+
+mod listing;
+mod obstacles;
+
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use rustix::io::Errno;
+use sxn_api::tx::Change;
+
+use self::listing::Listing;
+use self::obstacles::Checks;
+pub use self::obstacles::Obstacle;
+use crate::attributes::Attributes;
+use crate::content;
+use crate::journal::{Attach, Detach, Folder, Name, Rewrite, Steps};
+use crate::layout::Layer;
+use crate::node::Node;
+use crate::store::{STORES, UPPER, WORK};
+
+const DEPTH: usize = 1000;
+
+/// Readies the store, and shows nowhere else. Paths are under the store.
+pub enum Staging {
+    /// Takes something out of a new folder, which would carry it along.
+    Extract(PathBuf, PathBuf),
+    /// Makes a hard link to the real file with this origin.
+    Link(Vec<u8>, PathBuf),
+    /// Leaves a new file with only these attributes.
+    Unmark(PathBuf, Attributes),
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub staging: Vec<Staging>,
+    pub steps: Steps,
+    /// How much more space the steps can take.
+    pub bytes: u64,
+    pub changes: Vec<Change>,
+    pub obstacles: Vec<Obstacle>,
+}
+
+pub struct Scope<'a> {
+    pub began: Timestamp,
+    /// Paths of the host's that have to stay where they are.
+    pub fixed: &'a [PathBuf],
+    pub with_text: bool,
+}
+
+/// Something in the upper half.
+struct Upper {
+    node: Node,
+    attributes: Attributes,
+    marks: BTreeMap<String, Vec<u8>>,
+    /// In the view, and in the store once that is staged.
+    path: PathBuf,
+    stored: PathBuf,
+    /// It lies in a new folder, which is attached with all that it holds.
+    travels: bool,
+}
+
+/// Something in the real tree, by its path there.
+struct Real {
+    node: Node,
+    path: PathBuf,
+}
+
+struct Scan<'a> {
+    layer: &'a Layer,
+    plan: Plan,
+    /// Each inode number, and whether it is a folder.
+    detached: BTreeMap<PathBuf, (u64, bool)>,
+    rewritten: HashSet<u64>,
+    checks: Checks<'a>,
+    listing: Listing<'a>,
+    stepped: &'a mut dyn FnMut(),
+}
+
+impl Upper {
+    fn new(node: Node, path: PathBuf, stored: PathBuf, travels: bool) -> Result<Self> {
+        let mut attributes = Attributes::of(&node)?;
+        Ok(Self { marks: attributes.take_marks(), node, attributes, path, stored, travels })
+    }
+
+    fn origin(&self) -> Option<&Vec<u8>> {
+        self.marks.get("origin").filter(|origin| !origin.is_empty())
+    }
+}
+
+pub fn plan(layer: &Layer, scope: &Scope, stepped: &mut dyn FnMut()) -> Result<Plan> {
+    let (checks, listing) = (Checks::new(layer, scope), Listing::new(layer, scope.with_text));
+    let (plan, detached, rewritten) = Default::default();
+    let mut scan = Scan { layer, plan, detached, rewritten, checks, listing, stepped };
+    let upper = layer.store.child(UPPER)?.context("its store has gone")?;
+    let root = Real { node: layer.root.again()?, path: PathBuf::new() };
+    scan.folder(&Upper::new(upper, PathBuf::new(), UPPER.into(), false)?, Some(&root), false)?;
+    scan.index()?;
+
+    let Scan { mut plan, detached, mut checks, listing, .. } = scan;
+    plan.changes = listing.finish(&mut checks)?;
+    plan.obstacles = checks.found;
+    for (index, (path, (inode, is_folder))) in detached.into_iter().rev().enumerate() {
+        let stored = if is_folder { folder_slot(inode) } else { format!("file-{index}").into() };
+        plan.steps.detach.push(Detach { path: Name(path), inode, stored: Name(stored) });
+    }
+    Ok(plan)
+}
+
+fn folder_slot(inode: u64) -> PathBuf {
+    format!("folder-{inode}").into()
+}
+
+impl Scan<'_> {
+    fn slot(&self, kind: &str) -> PathBuf {
+        format!("{kind}-{}", self.plan.staging.len()).into()
+    }
+
+    fn extract(&mut self, upper: &mut Upper) {
+        if std::mem::take(&mut upper.travels) {
+            let slot = self.slot("extract");
+            let old = std::mem::replace(&mut upper.stored, slot.clone());
+            self.plan.staging.push(Staging::Extract(old, slot));
+        }
+    }
+
+    fn attach(&mut self, stored: PathBuf, path: &Path) {
+        self.plan.steps.attach.push(Attach { stored: Name(stored), path: Name(path.to_owned()) });
+    }
+
+    fn detach(&mut self, real: &Real) {
+        self.checks.removable(real);
+        self.detached.insert(real.path.clone(), (real.node.inode(), real.node.is_folder()));
+    }
+
+    /// One file takes another's place in one step. Gives that other.
+    fn make_room(&mut self, upper: &Upper, old: Option<Real>) -> Option<Real> {
+        let old = old?;
+        if old.node.is_folder() || upper.node.is_folder() || upper.node.is_whiteout() {
+            self.detach(&old);
+            self.listing.removed(old.path);
+            return None;
+        }
+        self.checks.removable(&old);
+        self.checks.untouched(&old.node, &old.path);
+        Some(old)
+    }
+
+    /// `real` is the folder that shows through this one.
+    fn folder(&mut self, upper: &Upper, real: Option<&Real>, moved: bool) -> Result<()> {
+        ensure!(
+            upper.path.iter().count() <= DEPTH,
+            "it has folders deeper than the limit of {DEPTH}"
+        );
+        let mut has_steps = false;
+        for name in upper.node.names()? {
+            let is_stores = name == STORES && upper.path.as_os_str().is_empty();
+            let Some(node) = upper.node.child(&name)?.filter(|_| !is_stores) else { continue };
+            let child =
+                Upper::new(node, upper.path.join(&name), upper.stored.join(&name), real.is_none())?;
+            let old = real.map(|real| real.node.child(&name)).transpose()?.flatten();
+            let old = old.zip(real).map(|(node, real)| Real { node, path: real.path.join(&name) });
+            if old.as_ref().is_none_or(|old| self.checks.on_own_mount(old)) {
+                has_steps |= self.entry(child, old, real)?;
+            }
+            (self.stepped)();
+        }
+        let mut attributes = upper.attributes.clone();
+        let mut differs = false;
+        if let Some(real) = real {
+            let present = Attributes::of(&real.node)?;
+            let written = |attributes: &Attributes| attributes.times.map(|[_, written]| written);
+            if written(&present) > written(&attributes)
+                && self.checks.is_since_begin(written(&present))
+            {
+                attributes.times = None;
+            }
+            if !present.same_rights(&attributes) {
+                self.checks.untouched(&real.node, &real.path);
+            }
+            let is_retimed =
+                attributes.times.is_some() && written(&present) != written(&attributes);
+            differs = is_retimed || !present.same_rights(&attributes);
+            if has_steps || differs {
+                self.checks.changeable_folder(real, has_steps)?;
+            }
+            self.listing.folder(upper, real, &present, moved);
+        }
+        if has_steps || differs {
+            self.plan.steps.folders.push(Folder { path: Name(upper.path.clone()), attributes });
+        }
+        Ok(())
+    }
+
+    /// `old` has its name in the real tree. Gives whether its folder's entries change.
+    fn entry(
+        &mut self,
+        mut upper: Upper,
+        old: Option<Real>,
+        parent: Option<&Real>,
+    ) -> Result<bool> {
+        self.checks.no_new_flags(&upper, old.as_ref());
+        let is_folder = upper.node.is_folder();
+        let is_opaque = upper.marks.get("opaque").is_some_and(|value| value == b"y");
+        if upper.node.is_whiteout() {
+            self.extract(&mut upper);
+            self.make_room(&upper, old);
+            return Ok(true);
+        }
+        if let Some(redirect) = upper.marks.get("redirect").filter(|_| is_folder && !is_opaque) {
+            let from = match Path::new(OsStr::from_bytes(redirect)) {
+                whole if whole.has_root() => whole.iter().skip(1).collect(),
+                name => parent.context("a moved folder has no origin")?.path.join(name),
+            };
+            if old.as_ref().is_none_or(|old| old.path != from) {
+                return self.moved_folder(upper, old, from).map(|()| true);
+            }
+        }
+        match (&old, upper.origin()) {
+            (Some(real), _) if is_folder && !is_opaque && real.node.is_folder() => {
+                self.folder(&upper, Some(real), false).map(|()| false)
+            }
+            (_, Some(_)) if is_folder && !is_opaque => {
+                self.checks.gone(&upper.path);
+                Ok(false)
+            }
+            (_, Some(_)) if !is_folder => self.copy(upper, old),
+            _ => {
+                let replaced = self.make_room(&upper, old);
+                if !upper.marks.is_empty() {
+                    self.plan
+                        .staging
+                        .push(Staging::Unmark(upper.stored.clone(), upper.attributes.clone()));
+                }
+                if !upper.travels {
+                    self.attach(upper.stored.clone(), &upper.path);
+                }
+                self.listing.new_file(&upper, replaced.as_ref())?;
+                if is_folder {
+                    self.folder(&upper, None, false)?;
+                }
+                Ok(!upper.travels)
+            }
+        }
+    }
+
+    fn moved_folder(&mut self, mut upper: Upper, old: Option<Real>, from: PathBuf) -> Result<()> {
+        let found = self
+            .layer
+            .root
+            .descendant(&from)
+            .with_context(|| format!("cannot move {}", self.layer.show(&from)));
+        let Some(node) = found?.filter(Node::is_folder) else {
+            self.checks.gone(&from);
+            return Ok(());
+        };
+        let real = Real { node, path: from };
+        self.extract(&mut upper);
+        self.make_room(&upper, old);
+        self.detach(&real);
+        self.attach(folder_slot(real.node.inode()), &upper.path);
+        self.folder(&upper, Some(&real), true)
+    }
+
+    fn original(&mut self, upper: &Upper) -> Result<Option<Node>> {
+        let Some(origin) = upper.origin() else { return Ok(None) };
+        let original = match crate::sys::open_origin(&self.layer.opened, origin) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::STALE) => None,
+            opened => Some(Node::new(opened?)?).filter(|node| node.stat.stx_nlink != 0),
+        };
+        if original.is_none() {
+            self.checks.gone(&upper.path);
+        }
+        Ok(original)
+    }
+
+    /// A copy of a real file, under its own name or another.
+    fn copy(&mut self, mut upper: Upper, old: Option<Real>) -> Result<bool> {
+        let Some(original) = self.original(&upper)? else { return Ok(false) };
+        let stays = old.as_ref().is_some_and(|old| old.node.is(&original));
+        let mut replaced = None;
+        if !stays {
+            self.extract(&mut upper);
+            replaced = self.make_room(&upper, old);
+            self.checks.changeable(&original, &upper.path);
+            let link = self.slot("link");
+            self.plan
+                .staging
+                .push(Staging::Link(upper.origin().cloned().unwrap_or_default(), link.clone()));
+            self.attach(link, &upper.path);
+        }
+        let differs = self.rewrite(&upper, &original)?;
+        self.listing.copy(&upper, &original, differs, stays, replaced.as_ref())?;
+        Ok(!stays)
+    }
+
+    /// Gives whether the copy differs. Merely opening a file for writing makes one.
+    fn rewrite(&mut self, upper: &Upper, original: &Node) -> Result<bool> {
+        self.checks.unlocked(original, &upper.path)?;
+        let (present, has_data) =
+            (Attributes::of(original)?, content::differs(original, &upper.node)?);
+        let ([old_read, old_written], [read, written]) =
+            present.times.zip(upper.attributes.times).unwrap_or_default();
+        // Reading moves that time too, but only forwards.
+        let is_retimed = written != old_written
+            || read != old_read && !self.checks.is_since_begin(Some(read.max(old_read)));
+        let differs = has_data || is_retimed || !present.same_rights(&upper.attributes);
+        if differs && self.rewritten.insert(original.inode()) {
+            self.checks.changeable(original, &upper.path);
+            self.checks.untouched(original, &upper.path);
+            if has_data {
+                self.checks.writable(original, &upper.path);
+                self.plan.bytes += growth(self.layer, original, &upper.node);
+            }
+            let link = self.slot("link");
+            self.plan
+                .staging
+                .push(Staging::Link(upper.origin().cloned().unwrap_or_default(), link.clone()));
+            let (data, attributes) =
+                (has_data.then(|| Name(upper.stored.clone())), upper.attributes.clone());
+            self.plan.steps.rewrite.push(Rewrite { stored: Name(link), data, attributes });
+        }
+        Ok(differs)
+    }
+
+    /// A file with several names that was changed through one, which was then deleted, is only here.
+    fn index(&mut self) -> Result<()> {
+        let stored = Path::new(WORK).join("index");
+        let index = self
+            .layer
+            .store
+            .descendant(&stored)?
+            .context("its filesystem cannot keep hard links whole")?;
+        for name in index.names()? {
+            let node =
+                index.child(&name)?.filter(|node| node.stat.stx_nlink == 1 && !node.is_folder());
+            let Some(node) = node.filter(|node| !node.is_whiteout()) else { continue };
+            let upper = Upper::new(node, "(a hard link)".into(), stored.join(name), false)?;
+            if let Some(original) = self.original(&upper)?
+                && self.rewrite(&upper, &original)?
+            {
+                self.listing.nameless(&upper, &original)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Only ext4 and tmpfs are sure to write over the blocks that a file has.
+fn growth(layer: &Layer, old: &Node, new: &Node) -> u64 {
+    let [had, has] = [old, new].map(|node| 512 * node.stat.stx_blocks);
+    let reuses = ["ext4", "tmpfs"].contains(&layer.mount.kind.as_str()) && had >= old.stat.stx_size;
+    if reuses && has >= new.stat.stx_size { has.saturating_sub(had) } else { has }
+}

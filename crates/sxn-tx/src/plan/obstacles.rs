@@ -1,0 +1,173 @@
+//! Finds what would stop a commit halfway, or make it undo someone else's work.
+
+use std::fs::TryLockError;
+use std::path::Path;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use rustix::fs::{IFlags, OFlags, StatxAttributes, ioctl_getflags};
+
+use super::{Real, Scope, Upper};
+use crate::layout::Layer;
+use crate::node::{Node, moment, shown};
+
+/// A few are enough to show.
+const KEPT: usize = 20;
+const FIXED: StatxAttributes = StatxAttributes::IMMUTABLE.union(StatxAttributes::APPEND);
+
+#[derive(Clone, Debug)]
+pub struct Obstacle {
+    pub cause: String,
+    /// Another try may work.
+    pub is_conflict: bool,
+}
+
+impl std::fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.cause)
+    }
+}
+
+pub struct Checks<'a> {
+    layer: &'a Layer,
+    scope: &'a Scope<'a>,
+    pub found: Vec<Obstacle>,
+}
+
+impl<'a> Checks<'a> {
+    pub fn new(layer: &'a Layer, scope: &'a Scope) -> Self {
+        Self { layer, scope, found: Vec::new() }
+    }
+
+    fn add(&mut self, path: &Path, what: &str, is_conflict: bool) {
+        let cause = format!("{} {what}", self.layer.show(path));
+        if self.found.len() < KEPT && self.found.iter().all(|known| known.cause != cause) {
+            self.found.push(Obstacle { cause, is_conflict });
+        }
+    }
+
+    /// A time in the future is from before the clock was set back.
+    pub fn is_since_begin(&self, time: Option<(i64, u32)>) -> bool {
+        let time = time.and_then(|(seconds, part)| Timestamp::new(seconds, part as i32).ok());
+        time.is_some_and(|time| self.scope.began < time && time <= Timestamp::now())
+    }
+
+    pub fn untouched(&mut self, node: &Node, path: &Path) {
+        if self.is_since_begin(Some(moment(node.stat.stx_ctime))) {
+            self.add(path, "was changed outside the transaction", true);
+        }
+    }
+
+    pub fn gone(&mut self, path: &Path) {
+        self.add(path, "was removed or replaced outside the transaction", true);
+    }
+
+    pub fn on_own_mount(&mut self, real: &Real) -> bool {
+        if real.node.stat.stx_mnt_id != self.layer.root.stat.stx_mnt_id {
+            self.add(&real.path, "is a mount point", false);
+        } else if real.node.is_folder() && real.node.device() != self.layer.root.device() {
+            self.add(
+                &real.path,
+                "is another subvolume; mount it, and it gets a layer of its own",
+                false,
+            );
+        } else {
+            return true;
+        }
+        false
+    }
+
+    pub fn changeable(&mut self, node: &Node, path: &Path) {
+        if node.stat.stx_attributes.intersects(FIXED) {
+            self.add(path, "is immutable or append-only", false);
+        }
+    }
+
+    pub fn removable(&mut self, real: &Real) {
+        self.changeable(&real.node, &real.path);
+        let whole = self
+            .layer
+            .host_path
+            .as_ref()
+            .filter(|_| real.node.is_folder())
+            .map(|root| root.join(&real.path));
+        if let Some(fixed) =
+            whole.and_then(|whole| self.scope.fixed.iter().find(|fixed| fixed.starts_with(&whole)))
+        {
+            self.add(
+                &real.path,
+                &format!("holds {}, a mount point or sxn's own", shown(fixed)),
+                false,
+            );
+        }
+    }
+
+    /// Nothing can be renamed into an encrypted folder or a project's.
+    pub fn changeable_folder(&mut self, real: &Real, has_steps: bool) -> Result<()> {
+        self.changeable(&real.node, &real.path);
+        let has_project = ioctl_getflags(real.node.open(OFlags::RDONLY)?)
+            .is_ok_and(|flags| flags.contains(IFlags::PROJECT_INHERIT));
+        if has_steps
+            && (has_project || real.node.stat.stx_attributes.contains(StatxAttributes::ENCRYPTED))
+        {
+            self.add(&real.path, "is encrypted or has a project quota", false);
+        }
+        Ok(())
+    }
+
+    /// overlayfs keeps `chattr +i` and `+a` as a mark.
+    pub fn no_new_flags(&mut self, upper: &Upper, old: Option<&Real>) {
+        let had_flags = old.is_some_and(|old| old.node.stat.stx_attributes.intersects(FIXED));
+        if upper.marks.contains_key("protattr") && !had_flags {
+            self.add(
+                &upper.path,
+                "was made immutable or append-only, which cannot be committed",
+                false,
+            );
+        } else if had_flags
+            && !upper.marks.contains_key("protattr")
+            && upper.origin().is_some()
+            && !upper.node.is_folder()
+        {
+            self.add(&upper.path, "is immutable or append-only", false);
+        }
+    }
+
+    pub fn writable(&mut self, file: &Node, path: &Path) {
+        match file.open(OFlags::WRONLY | OFlags::NONBLOCK) {
+            Err(error) if error.raw_os_error() == Some(libc::ETXTBSY) => {
+                self.add(
+                    path,
+                    "is in use as a program or as swap; replace it instead of writing to it",
+                    false,
+                );
+            }
+            Err(error) => self.add(path, &format!("cannot be written: {error}"), false),
+            Ok(_) => {}
+        }
+    }
+
+    /// A lock that is taken in the view does not meet one outside.
+    pub fn unlocked(&mut self, file: &Node, path: &Path) -> Result<()> {
+        if !file.is_file() {
+            return Ok(());
+        }
+        let opened = file.open(OFlags::RDONLY)?;
+        let mut lock = libc::flock {
+            l_type: libc::F_WRLCK as i16,
+            l_whence: 0,
+            l_start: 0,
+            l_len: 0,
+            l_pid: 0,
+        };
+        fcntl(&opened, FcntlArg::F_GETLK(&mut lock))?;
+        if lock.l_type != libc::F_UNLCK as i16
+            || matches!(opened.try_lock_shared(), Err(TryLockError::WouldBlock))
+        {
+            self.add(path, "is locked outside the transaction", true);
+        }
+        Ok(())
+    }
+}

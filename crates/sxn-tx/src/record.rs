@@ -1,0 +1,123 @@
+//! What is known of each transaction: a folder under `tx/` in the state folder.
+//!
+//! Its keeper holds a lock on that folder for as long as it lives. The commit point is the rename that
+//! puts `journal` there.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use sxn_api::tx::{State, Transaction};
+
+use crate::journal::{self, Name, TooNew, VERSION};
+
+pub const JOURNAL: &str = "journal";
+/// The journal's name once all its steps are on the disk.
+pub const APPLIED: &str = "applied";
+const RECORD: &str = "record";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub version: u32,
+    pub transaction: Transaction,
+    pub no_sync: bool,
+    /// The roots of its layers.
+    pub roots: Vec<Name>,
+    /// Nothing is left of it but this record, which waits to become an event.
+    pub ended: bool,
+}
+
+#[derive(Clone)]
+pub struct Records(PathBuf);
+
+impl Record {
+    pub fn advance(&mut self, next: State) -> Result<()> {
+        let state = self.transaction.state;
+        ensure!(
+            state.may_become(next),
+            "a transaction that is {} cannot become {}",
+            state.word(),
+            next.word()
+        );
+        self.transaction.state = next;
+        Ok(())
+    }
+}
+
+impl Records {
+    pub fn new(state_dir: &Path) -> Self {
+        Self(state_dir.join("tx"))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn file(&self, id: &str, name: &str) -> PathBuf {
+        self.0.join(id).join(name)
+    }
+
+    pub fn ids(&self) -> io::Result<Vec<String>> {
+        let entries = match fs::read_dir(&self.0) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries?,
+        };
+        let names = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+        Ok(names.filter(|name| name.bytes().all(|byte| byte.is_ascii_hexdigit())).collect())
+    }
+
+    /// One transaction at a time begins, ends or is recovered.
+    pub fn lock_all(&self) -> Result<File> {
+        let lock = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+            File::open(&self.0).and_then(|folder| folder.lock().map(|()| folder))
+        };
+        lock().with_context(|| format!("cannot lock {}", self.0.display()))
+    }
+
+    /// Gives the keeper's lock.
+    pub fn create(&self, record: &Record) -> Result<File> {
+        let folder = self.0.join(&record.transaction.id);
+        fs::create_dir(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        let lock = File::open(folder)?;
+        lock.lock()?;
+        self.write(record).map(|()| lock)
+    }
+
+    pub fn has_keeper(&self, id: &str) -> bool {
+        File::open(self.0.join(id))
+            .is_ok_and(|folder| matches!(folder.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    /// Recovery does not depend on it, so it is not synced, and one that is damaged counts as blank.
+    pub fn read(&self, id: &str) -> Result<Record> {
+        match journal::parse(&fs::read(self.file(id, RECORD)).unwrap_or_default()) {
+            Err(error) if !error.is::<TooNew>() => {
+                let transaction = Transaction { id: id.to_owned(), ..Transaction::default() };
+                Ok(Record { version: VERSION, transaction, ..Record::default() })
+            }
+            read => read.with_context(|| format!("cannot read the record of transaction {id}")),
+        }
+    }
+
+    pub fn write(&self, record: &Record) -> Result<()> {
+        let path = self.file(&record.transaction.id, RECORD);
+        let (text, draft) = (serde_json::to_vec(record)?, path.with_extension("new"));
+        let written = fs::write(&draft, text).and_then(|()| fs::rename(draft, &path));
+        written.with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Renames one of a transaction's files, for good.
+    pub fn rename(&self, record: &Record, from: &str, to: &str) -> io::Result<()> {
+        let id = &record.transaction.id;
+        fs::rename(self.file(id, from), self.file(id, to))?;
+        if record.no_sync { Ok(()) } else { File::open(self.0.join(id))?.sync_all() }
+    }
+
+    pub fn remove(&self, id: &str) -> io::Result<()> {
+        fs::remove_dir_all(self.0.join(id))
+    }
+}

@@ -1,0 +1,103 @@
+//! Ends the transactions whose keepers have gone. One with a journal is finished; any other is dropped.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::OFlags;
+use sxn_api::text::printable;
+use sxn_api::tx::State;
+
+use crate::commit::roll_forward;
+use crate::journal::{self, Journal};
+use crate::node::{Node, shown};
+use crate::protocol::Progress;
+use crate::record::{APPLIED, JOURNAL, Record, Records};
+use crate::{members, mounts, store};
+
+/// Wherever a store can be.
+fn roots(more: impl IntoIterator<Item = PathBuf>) -> Result<Vec<Node>> {
+    let mounts = mounts::of("self")?.into_iter().filter(|mount| mount.can_be_layer());
+    let paths = mounts.map(|mount| mount.path).chain(more);
+    Ok(paths.filter_map(|path| Node::at(&path).ok()).collect())
+}
+
+fn replay(record: &Record, records: &Records) -> Result<()> {
+    let id = &record.transaction.id;
+    let journal: Journal =
+        journal::parse(&fs::read(records.file(id, JOURNAL))?).context("cannot read its journal")?;
+    let mut missing = Vec::new();
+    for part in &journal.layers {
+        let own = |root: Node| Some((store::find(&root, id).ok()??, root));
+        let found = Node::at(&part.root).ok().and_then(own);
+        match found {
+            Some((store, root)) => {
+                let rolled = roll_forward(
+                    &part.steps,
+                    &root,
+                    &store,
+                    Some(&root.open(OFlags::RDONLY)?),
+                    &mut Progress::silent(),
+                );
+                rolled.with_context(|| format!("under {}", shown(&*part.root)))?;
+            }
+            None if part.transient => {}
+            None => missing.push(shown(&*part.root)),
+        }
+    }
+    if !missing.is_empty() {
+        bail!("its changes wait for {} to be mounted", missing.join(" and "));
+    }
+    Ok(records.rename(&Record { no_sync: false, ..record.clone() }, JOURNAL, APPLIED)?)
+}
+
+fn finish(record: &mut Record, records: &Records) -> Result<()> {
+    let id = record.transaction.id.clone();
+    members::end(&id, "", Default::default());
+    if fs::exists(records.file(&id, JOURNAL))? {
+        record.transaction.state = State::Committed;
+        replay(record, records)?;
+    }
+    let transaction = &mut record.transaction;
+    if transaction.state == State::Applied || fs::exists(records.file(&id, APPLIED))? {
+        (transaction.state, transaction.cause) = (State::Applied, None);
+    } else if transaction.state != State::Aborted {
+        let cause = "its keeper or the machine stopped before the commit";
+        (transaction.state, transaction.cause) = (State::Aborted, Some(cause.into()));
+    }
+    // What stays takes only space, and is no reason to hold up other transactions.
+    for root in roots(record.roots.iter().map(|root| root.0.clone()))? {
+        _ = store::remove(&root, &id);
+    }
+    record.ended = true;
+    Ok(())
+}
+
+/// The caller holds the lock on all transactions. An error says that some tree is partly changed.
+pub fn recover(records: &Records) -> Result<()> {
+    let mut result = Ok(());
+    for id in records.ids()?.iter().filter(|id| !records.has_keeper(id)) {
+        let Some(mut record) = Some(records.read(id)?).filter(|record| !record.ended) else {
+            continue;
+        };
+        record.transaction.recovered = true;
+        if let Err(error) = finish(&mut record, records) {
+            record.transaction.cause = Some(printable(format!("{error:#}")));
+            result = Err(anyhow::Error::msg(record.transaction.sentence()));
+        }
+        // The daemon may have taken it away already.
+        _ = records.write(&record);
+    }
+    result
+}
+
+/// Also removes the stores that no record knows.
+pub fn recover_and_sweep(records: &Records) -> Result<()> {
+    let _lock = records.lock_all()?;
+    recover(records)?;
+    let known = records.ids()?;
+    for root in roots([])? {
+        _ = store::sweep(&root, |id| known.iter().any(|one| one == id));
+    }
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! A transaction's room on one filesystem: `.sxn-tx/ID` under the layer's root, for root alone.
+
+use std::fs;
+use std::io;
+
+use rustix::fs::{AtFlags, FileType, Mode, mkdirat, mknodat, renameat, unlinkat};
+use rustix::io::Errno;
+
+use crate::attributes::{Attributes, set_times};
+use crate::node::{Node, moment};
+
+pub const STORES: &str = ".sxn-tx";
+pub const UPPER: &str = "upper";
+pub const WORK: &str = "work";
+/// Holds space for the commit. Only a store without it is ever swept away.
+pub const RESERVE: &str = "reserve";
+
+/// Keeps the stores' coming and going out of the root's times.
+fn unnoticed(root: &Node, change: impl FnOnce() -> rustix::io::Result<()>) -> io::Result<()> {
+    let before = root.again()?.stat;
+    change()?;
+    set_times(root, [before.stx_atime, before.stx_mtime].map(moment))
+}
+
+fn stores(root: &Node) -> io::Result<Option<Node>> {
+    let is_own =
+        |node: &Node| node.is_folder() && node.stat.stx_uid == 0 && node.stat.stx_mode & 0o077 == 0;
+    Ok(root.child(STORES)?.filter(is_own))
+}
+
+pub fn find(root: &Node, id: &str) -> io::Result<Option<Node>> {
+    stores(root)?.map_or(Ok(None), |stores| stores.child(id))
+}
+
+/// The caller holds the lock on all transactions.
+pub fn create(root: &Node, id: &str) -> io::Result<Node> {
+    if stores(root)?.is_none() {
+        unnoticed(root, || {
+            // In a folder such as /tmp, anyone can take the name.
+            _ = renameat(root, STORES, root, format!("{STORES}.foreign-{id}"));
+            mkdirat(root, STORES, Mode::RWXU)
+        })?;
+    }
+    let stores = stores(root)?.ok_or(Errno::EXIST)?;
+    mkdirat(&stores, id, Mode::RWXU)?;
+    let store = stores.child(id)?.ok_or(Errno::NOENT)?;
+    [UPPER, WORK].into_iter().try_for_each(|name| mkdirat(&store, name, Mode::RWXU))?;
+    // It is the view's root, and must look like the real one without the stores.
+    let upper = store.child(UPPER)?.ok_or(Errno::NOENT)?;
+    mknodat(&upper, STORES, FileType::CharacterDevice, Mode::empty(), 0)?;
+    Attributes::of(&root.again()?)?.give(&upper)?;
+    Ok(store)
+}
+
+/// The caller holds the lock on all transactions.
+pub fn remove(root: &Node, id: &str) -> io::Result<()> {
+    let Some(stores) = stores(root)? else { return Ok(()) };
+    if stores.child(id)?.is_some() {
+        fs::remove_dir_all(stores.link().join(id))?;
+    }
+    _ = unnoticed(root, || unlinkat(root, STORES, AtFlags::REMOVEDIR));
+    Ok(())
+}
+
+/// Removes the stores of transactions whose records a power cut has taken.
+pub fn sweep(root: &Node, is_known: impl Fn(&str) -> bool) -> io::Result<()> {
+    let Some(stores) = stores(root)? else { return Ok(()) };
+    for id in stores.names()?.iter().filter_map(|name| name.to_str()).filter(|id| !is_known(id)) {
+        if stores.descendant(&std::path::Path::new(id).join(RESERVE))?.is_none() {
+            remove(root, id)?;
+        }
+    }
+    Ok(())
+}

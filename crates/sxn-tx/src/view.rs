@@ -1,0 +1,170 @@
+//! The mount namespace in which a transaction's processes run.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use rustix::mount::{
+    MountFlags, MoveMountFlags, OpenTreeFlags, mount_remount, move_mount, open_tree,
+};
+
+use crate::layout::{self, Entry, Host, Layer, Source};
+use crate::mounts::{self, SOURCE};
+use crate::node::{Node, link_to, shown};
+use crate::store::{STORES, UPPER, WORK};
+
+/// Directories can be renamed, hard links stay one file, a copy is whole, and syncs wait for the commit.
+const OPTIONS: &str = "redirect_dir=on,index=on,metacopy=off,nfs_export=off,xino=off,volatile";
+const CLOSING: Duration = Duration::from_secs(20);
+
+pub struct View {
+    namespace: File,
+    /// Tells when each overlay has lost its last user.
+    unmounts: Inotify,
+    overlays: usize,
+    pub read_only: Vec<String>,
+}
+
+/// The mount namespace of a client that sees the machine as the keeper does, its mounts aside.
+pub fn namespace_of(client: u32) -> Result<File> {
+    let of = |process: &str, kind| fs::read_link(format!("/proc/{process}/ns/{kind}"));
+    for kind in ["pid", "user"] {
+        ensure!(
+            of(&client.to_string(), kind)? == of("self", kind)?,
+            "a container cannot begin a transaction"
+        );
+    }
+    ensure!(
+        fs::read_link(format!("/proc/{client}/root"))? == Path::new("/"),
+        "a chroot cannot begin a transaction"
+    );
+    ensure!(
+        mounts::transaction_of(&client.to_string())?.is_none(),
+        "this is inside a transaction already"
+    );
+    Ok(File::open(format!("/proc/{client}/ns/mnt"))?)
+}
+
+impl View {
+    /// Adds to `layers` even if it fails. The view is put together on `scratch`, out of others' sight.
+    pub fn build(
+        id: &str,
+        client: &File,
+        passthrough: &[PathBuf],
+        scratch: &Path,
+        layers: &mut Vec<Layer>,
+    ) -> Result<Self> {
+        let (host, home) = (Host::current()?, File::open("/proc/self/ns/mnt")?);
+        setns(client, CloneFlags::CLONE_NEWNS).context("cannot join the client's mounts")?;
+        let view = layout::lay_out(id, &host, passthrough, layers)
+            .and_then(|entries| Self::assemble(id, &entries, layers, scratch));
+        setns(home, CloneFlags::CLONE_NEWNS)?;
+        view
+    }
+
+    fn assemble(id: &str, entries: &[Entry], layers: &[Layer], scratch: &Path) -> Result<Self> {
+        const NONE: Option<&str> = None;
+        ensure!(!layers.is_empty(), "no writable ext4, XFS, Btrfs or tmpfs is mounted");
+        unshare(CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
+        mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
+        let (namespace, unmounts) =
+            (File::open("/proc/self/ns/mnt")?, Inotify::init(InitFlags::IN_CLOEXEC)?);
+        mount(Some("tmpfs"), scratch, Some("tmpfs"), MsFlags::empty(), Some("mode=700"))?;
+        let place = |name: &str| fs::create_dir(scratch.join(name)).map(|()| scratch.join(name));
+        let mut overlays = Vec::new();
+        for (index, layer) in layers.iter().enumerate() {
+            // overlayfs takes only what is mounted in this namespace.
+            let (lower, target) = (Node::at(&layer.mount.path)?, place(&index.to_string())?);
+            let store = lower.beneath(&Path::new(STORES).join(id))?;
+            ensure!(store.is(&layer.store), "the mounts have changed");
+            let (lower, store) = (shown(lower.link()), shown(store.link()));
+            let options = format!(
+                "lowerdir={lower},upperdir={store}/{UPPER},workdir={store}/{WORK},{OPTIONS}"
+            );
+            mount(
+                Some(&*format!("{SOURCE}{id}")),
+                &target,
+                Some("overlay"),
+                MsFlags::empty(),
+                Some(&*options),
+            )
+            .with_context(|| format!("cannot lay overlayfs over {}", shown(&layer.mount.path)))?;
+            unmounts.add_watch(&target, AddWatchFlags::IN_DELETE_SELF)?;
+            overlays.push(Node::at(&target)?);
+        }
+        let (top, mut read_only) = (place("view")?, Vec::new());
+        for entry in entries {
+            match bind(entry, &overlays, &top) {
+                Ok(true) => {}
+                Err(error)
+                    if entry.mount.path == Path::new("/")
+                        || matches!(entry.source, Source::Layer(..)) =>
+                {
+                    return Err(error)
+                        .with_context(|| format!("cannot mount {}", shown(&entry.mount.path)));
+                }
+                // What cannot be bound, such as a mount namespace's file, is left out.
+                _ => read_only.extend(entry.mount.is_writable().then(|| shown(&entry.mount.path))),
+            }
+        }
+        std::env::set_current_dir(top)?;
+        nix::unistd::pivot_root(".", ".")?;
+        umount2(".", MntFlags::MNT_DETACH)?;
+        Ok(Self { namespace, unmounts, overlays: overlays.len(), read_only })
+    }
+
+    /// What a process opens to join it.
+    pub fn entrance(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.namespace.as_raw_fd())
+    }
+
+    /// Returns once nothing can write to the layers any more.
+    pub fn close(self) -> Result<()> {
+        let Self { namespace, unmounts, mut overlays, .. } = self;
+        drop(namespace);
+        while overlays != 0 {
+            let waiting = &mut [PollFd::new(unmounts.as_fd(), PollFlags::POLLIN)];
+            let is_ready = poll(waiting, PollTimeout::try_from(CLOSING)?)? != 0;
+            ensure!(is_ready, "a process outside it still holds one of its files open");
+            let events = unmounts.read_events()?;
+            overlays -= events
+                .iter()
+                .filter(|event| event.mask.contains(AddWatchFlags::IN_UNMOUNT))
+                .count();
+        }
+        Ok(())
+    }
+}
+
+/// Gives whether it is as writable as the real mount.
+fn bind(Entry { mount, source }: &Entry, overlays: &[Node], top: &Path) -> Result<bool> {
+    let real = Node::at(&mount.path)?;
+    let covered = match source {
+        Source::Layer(index, way) if way.as_os_str().is_empty() => Some(overlays[*index].again()?),
+        // The source of a bind mount can have been replaced since.
+        Source::Layer(index, way) => {
+            overlays[*index].beneath(way).ok().filter(|found| found.inode() == real.inode())
+        }
+        _ => None,
+    };
+    let is_writable = covered.is_some() || matches!(source, Source::Passthrough);
+    let how = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH;
+    let tree = open_tree(covered.as_ref().unwrap_or(&real), "", how)?;
+    let how = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    move_mount(&tree, "", Node::at(top)?.beneath(&mount.path)?, "", how)?;
+    if !matches!(source, Source::Passthrough) {
+        let limit = if is_writable { MountFlags::empty() } else { MountFlags::RDONLY };
+        let remounted = mount_remount(link_to(&tree), MountFlags::BIND | mount.flags | limit, "");
+        // It must not stay there writable.
+        remounted.inspect_err(|_| _ = umount2(&link_to(&tree), MntFlags::MNT_DETACH))?;
+    }
+    Ok(is_writable)
+}
