@@ -9,6 +9,7 @@ mod daemon;
 mod demo;
 mod machine;
 mod races;
+mod tx;
 
 use std::process::ExitCode;
 
@@ -21,6 +22,9 @@ fn main() -> ExitCode {
         demo::run();
         return ExitCode::SUCCESS;
     }
+    if suite == "scramble" {
+        return tx::scramble::main();
+    }
     let mut arguments = Arguments::from_iter(std::env::args().skip(1));
     // Tests fork, change directory and share one daemon.
     arguments.test_threads = Some(1);
@@ -30,8 +34,9 @@ fn main() -> ExitCode {
     let trials = match suite.as_str() {
         "main" => [races::trials(), daemon::trials()].into_iter().flatten().collect(),
         "calls" => calls::trials(),
+        "tx" => tx::trials(),
         "no-lsm" => daemon::start::without_lsm(),
-        _ => panic!("the suites are main, calls, no-lsm, machine and demo"),
+        _ => panic!("the suites are main, calls, tx, no-lsm, machine and demo"),
     };
     if !arguments.list {
         harness::guest::prepare();

@@ -22,7 +22,7 @@ const PACKAGES: &[&str] = &[
     "kmod", "udev", "iproute2", "cpio", "zstd", "xz-utils", "file", "e2fsprogs",
     // Programs that the guest suites run.
     "acl", "attr", "passwd", "util-linux", "mount", "logrotate", "rsync", "git", "bubblewrap",
-    "strace", "openssh-client", "curl", "age", "ripgrep",
+    "strace", "openssh-client", "curl", "age", "ripgrep", "xfsprogs", "btrfs-progs", "libcap2-bin",
 ];
 
 pub fn all(sh: &Shell) -> Result<()> {

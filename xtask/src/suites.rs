@@ -91,7 +91,8 @@ pub fn in_guests(sh: &Shell, selection: &Selection) -> Result<Results> {
         let arguments = &arguments;
         Ok(!cmd!(sh, "{program} {suite} --list {arguments...}").read()?.is_empty())
     };
-    for (suite, kernel_argument) in [("main", None), ("calls", None), ("no-lsm", Some(WITHOUT_BPF))]
+    for (suite, kernel_argument) in
+        [("main", None), ("calls", None), ("tx", None), ("no-lsm", Some(WITHOUT_BPF))]
     {
         for kernel in if has_tests(suite)? { selection.kernels() } else { Vec::new() } {
             let label =

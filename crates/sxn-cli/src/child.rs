@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::{fmt, io};
 
 use sxn_profile::elf::root::shown;
@@ -23,8 +23,8 @@ impl fmt::Display for NotRun {
 impl std::error::Error for NotRun {}
 
 /// `command` has at least the program.
-pub fn spawn(command: &[OsString]) -> Result<Child, NotRun> {
-    Command::new(&command[0]).args(&command[1..]).spawn().map_err(|error| NotRun {
+pub fn spawn(command: &[OsString], output: Stdio) -> Result<Child, NotRun> {
+    Command::new(&command[0]).args(&command[1..]).stdout(output).spawn().map_err(|error| NotRun {
         code: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 },
         message: format!("cannot run {}: {error}", shown(&command[0])),
     })

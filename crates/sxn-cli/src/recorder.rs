@@ -1,7 +1,7 @@
 //! Runs a recording: sxnd attaches the programs, and this process reads what they write.
 
 use std::ffi::OsString;
-use std::process::Child;
+use std::process::{Child, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -32,6 +32,8 @@ pub struct Request {
     pub buffer_mib: u32,
     /// Whether to end with the objects and their digests.
     pub objects: bool,
+    /// Sends the command's standard output to standard error.
+    pub needs_stdout: bool,
 }
 
 pub struct Outcome {
@@ -62,8 +64,10 @@ pub fn run(
     let (mut traces, mut tracker) = (Traces::open(maps.ring, maps.counters)?, Tracker::default());
     take(Some(Line::Recording { version: VERSION, unit: request.unit.clone() }))?;
 
-    let mut child =
-        (!request.command.is_empty()).then(|| child::spawn(&request.command)).transpose()?;
+    let output = if request.needs_stdout { std::io::stderr().into() } else { Stdio::inherit() };
+    let mut child = (!request.command.is_empty())
+        .then(|| child::spawn(&request.command, output))
+        .transpose()?;
     let endings: SigSet = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP].into_iter().collect();
     endings.thread_block()?;
     let signals = SignalFd::with_flags(&endings, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
@@ -103,6 +107,12 @@ pub fn run(
         if !drain(&mut traces, BATCH)? {
             thread::sleep(PAUSE);
         }
+    }
+    if let Some(child) = child {
+        crate::output::warn(&format!(
+            "the recording has ended, and the command goes on as process {}",
+            child.id()
+        ));
     }
     // What is lost from here on comes after the end.
     let (lost, complete) = (traces.lost()?, !daemon.is_finished());

@@ -59,6 +59,7 @@ impl Daemon {
             _ => {}
         }
         let calls = self.calls_status(&mut problems)?;
+        problems.extend(self.disk.unsigned(&self.policies));
         problems.extend(self.unfinished_commits());
 
         let mut warnings = self.folder_warnings.clone();

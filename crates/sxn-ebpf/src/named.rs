@@ -51,7 +51,10 @@ macro_rules! named_programs {
             named_programs! { @each
                 named_file_open(a) {
                     let file = File::<true>(a.get::<0>());
-                    if file.flags() & flag::EXECUTE != 0 { ALLOW } else { see(FIRST, || file.place()) }
+                    // A pipe, as behind /dev/stdin, has no path.
+                    let is_pipe = || file.inode().untyped().filesystem().magic() == 0x5049_5045;
+                    let is_exempt = Task::current().storage() == 0 || file.flags() & flag::EXECUTE != 0 || is_pipe();
+                    if is_exempt { ALLOW } else { see(FIRST, || file.place()) }
                 }
                 named_bprm_check_security(a) { see(PROGRAM, || Launch::<true>(a.get::<0>()).file().place()) }
                 named_path_mknod(a) {

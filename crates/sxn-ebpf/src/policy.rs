@@ -180,7 +180,9 @@ global! {
         });
         query.narrow(Kind::Target, |query| offer_path(query, Kind::Target, query.target));
         query.narrow(Kind::Under, |query| {
-            offer_path(query, Kind::Under, query.path) | offer_path(query, Kind::Under, query.target)
+            // A call's target is the code that makes it.
+            let by_path = offer_path(query, Kind::Under, query.path);
+            if cfg!(feature = "races") { by_path | offer_path(query, Kind::Under, query.target) } else { by_path }
         });
         0
     }

@@ -48,7 +48,9 @@ fn follow_roots_links(resolved: &mut PathBuf, path: &std::path::Path, links_left
                 found.uid() == 0 && (found.is_symlink() || found.mode() & 0o022 == 0)
             })
         };
+        // Where a link of procfs leads depends on who asks.
         if *links_left > 0
+            && !resolved.starts_with("/proc")
             && let Ok(target) = fs::read_link(&resolved)
             && resolved.ancestors().all(only_roots)
         {
@@ -85,6 +87,15 @@ pub fn warnings(policy: &Policy, host: &impl Host, now: Timestamp) -> BTreeSet<S
         }
     }
     warnings.extend(policy.calls.iter().flat_map(|calls| calls.loopholes()));
+    if let Some(calls) = &policy.calls {
+        let both = calls.allow.intersection(&calls.deny);
+        warnings.extend(
+            both.map(|call| format!("{} is in `allow` and in `deny`, so it is denied", call.name)),
+        );
+        if !calls.is_closed() && calls.deny.is_empty() && calls.watched().is_empty() {
+            warnings.insert("its [calls] table has no rules".to_owned());
+        }
+    }
     if policy.races.is_none() && policy.calls.is_none() && policy.exceptions.is_empty() {
         warnings.insert("it has no [races], [calls] or [[except]], so it does nothing".to_owned());
     }

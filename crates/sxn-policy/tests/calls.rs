@@ -180,6 +180,8 @@ fn each_mistake_is_named() {
         ("arguments.socket.domain = 'AF_INTE'", "did you mean AF_INET?"),
         ("arguments.mmap.prot = { mask = 1, is = 4 }", "outside the mask"),
         ("arguments.chdir.path = '/a'", "cannot be constrained"),
+        ("arguments.openat.path = '/proc/self/**'", "/proc/*/"),
+        ("arguments.chmod.mode = '644'", "octal"),
         ("order.bind = 'socket'", "no place in this order"),
         ("machine = [{ states.a.close = 'b' }]", "no state \"b\""),
         ("[calls.object]\npath = '/a'", "double brackets"),

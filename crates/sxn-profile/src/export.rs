@@ -17,6 +17,23 @@ fn filter(calls: &Calls) -> (bool, Vec<&'static str>) {
     (true, names(allowed))
 }
 
+/// Sentences about the rules that a filter cannot hold.
+pub fn omissions(calls: &Calls) -> Vec<String> {
+    let watched: Vec<_> = calls.watched().iter().map(|call| call.name).collect();
+    let loses_execve = calls.is_closed() && calls.deny.iter().any(|call| call.name == "execve");
+    let omissions = [
+        (
+            !watched.is_empty(),
+            format!(
+                "a filter has only numbers, so it lacks the other rules for {}",
+                watched.join(", ")
+            ),
+        ),
+        (loses_execve, "it allows execve, without which the program could not be started".into()),
+    ];
+    omissions.into_iter().filter(|(applies, _)| *applies).map(|(_, sentence)| sentence).collect()
+}
+
 /// A drop-in for a service.
 pub fn systemd(calls: &Calls) -> String {
     let (allows, names) = filter(calls);

@@ -60,6 +60,7 @@ pub const FAMILIES: &[&[&str]] = &[
     &["dup2", "dup3"],
     &["execve", "execveat"],
     &["finit_module", "init_module"],
+    &["fsmount", "mount", "move_mount"],
     &["link", "linkat"],
     &["mkdir", "mkdirat"],
     &["mknod", "mknodat"],

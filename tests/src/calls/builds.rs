@@ -43,6 +43,7 @@ fn a_changed_program_is_held_to_numbers_until_rebind() {
     update_build("subject");
     let (results, found) = rules("libc:mkdir:new unlink:etc/secret anonymous:mkdir:harm");
     assert_eq!((&*results, &*found.join(" ")), ("ok EPERM EPERM", "stale number site"));
+    assert_eq!(copy("socket:1 socket:2"), "ok EPERM");
     sxnctl("status").exits(4).says("rebind");
 
     sxnctl("profile rebind copy.toml").exits(0).says(&full("subject"));

@@ -68,6 +68,9 @@ fn patterns_hold_for_the_object_not_the_spelling() {
     ] {
         assert_eq!(refused(step, "EPERM", "path").path, Some(object));
     }
+    assert_eq!(results(subject("open:/dev/stdin").stdin(std::process::Stdio::piped())), "ok");
+    sxnd::load("libraries", "[[except]]\nkind = 'calls'\nunder = ['/usr/lib']");
+    refused("open:etc/secret", "EPERM", "path");
     assert!(!["drop/a.d/harm", "drop/harm", "tmp/harm"].into_iter().any(exists));
 }
 
@@ -89,6 +92,10 @@ fn a_learned_order() {
     assert_eq!(quietly(|| run(&steps("b"))), "ok ok ok ok");
     refused("libc:mkdir:harm socket:1 libc:mkdir:c", "EPERM ok ok", "order");
     refused("socket:1 libc:mkdir:d socket:1", "ok ok EPERM", "order");
+    let event = refused("libc:mkdir:harm", "EPERM", "order");
+    sxnctl(&format!("allow {}", event.id)).exits(0);
+    assert_eq!(quietly(|| run("libc:mkdir:e rename:e:f")), "ok ok");
+    sxnctl(&format!("policy remove allow-{}", event.id)).exits(0);
     // A handler's calls do not count for the code that it interrupts.
     refused("signal libc:mkdir:harm", "ok EPERM", "order");
     assert!(!exists("harm"));

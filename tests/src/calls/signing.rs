@@ -34,5 +34,7 @@ fn only_what_a_listed_key_has_signed_is_loaded() {
     must(
         "sxnctl policy sign rules.toml --key listed; sxnctl policy load rules.toml; sxnctl status",
     );
+    must(&format!("echo \"admin $(cat other.pub)\" > {SIGNERS}"));
+    sxnctl("status").exits(4).says("not in allowed_signers");
     assert!(!exists("harm"));
 }

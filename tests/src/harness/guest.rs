@@ -48,7 +48,7 @@ pub fn prepare() {
     );
     must(SETUP);
     let own = env::current_exe().unwrap();
-    for program in ["sxnd", "sxnctl", "sxnd-other-layout", "subject"] {
+    for program in ["sxnd", "sxnctl", "sxnd-other-layout", "subject", "suite"] {
         fs::copy(own.with_file_name(program), format!("/usr/bin/{program}")).unwrap();
     }
 }

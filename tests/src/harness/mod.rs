@@ -6,6 +6,8 @@ pub mod stage;
 pub mod sxnd;
 #[allow(unsafe_code)]
 pub mod sys;
+pub mod tracer;
+pub mod tree;
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};

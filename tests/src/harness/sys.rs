@@ -118,3 +118,11 @@ pub fn bind_mount(source: &CStr, target: &str, ids: Option<BorrowedFd>) -> io::R
     }
     Ok(())
 }
+
+/// Makes ext4 or XFS stop writing at once. With `flush_log`, its metadata still gets to the disk.
+pub fn shut_down(folder: &str, flush_log: bool) {
+    const SHUTDOWN: libc::c_ulong = 0x8004_587d;
+    let (folder, how) = (std::fs::File::open(folder).unwrap(), if flush_log { 1u32 } else { 2 });
+    // SAFETY: the request reads one number.
+    assert_eq!(unsafe { libc::ioctl(folder.as_raw_fd(), SHUTDOWN, &raw const how) }, 0);
+}

@@ -80,7 +80,9 @@ fn slow_nginx_under_a_learned_profile() {
     configure();
     must("mkdir cut; systemd-run -q -d -u recorder sxnctl record -o run.jsonl --unit nginx");
     eventually("it records", || sh(ROOT, "journalctl -u recorder | grep -q 'recording'"));
+    // nginx gives a log away only when that is new, so the runs must show both.
     must("rm -f /var/log/nginx/access.log");
+    a_whole_life();
     a_whole_life();
     must("systemctl start nginx; rm /var/log/nginx/access.log");
     serve();

@@ -24,6 +24,7 @@ pub fn add_users() {
          add() {{ groupadd --gid $2 $1; useradd -m -s /bin/bash -u $2 -g $2 -G \"$3\" $1; }}
          add mallory {MALLORY}; add service {SERVICE} team; add peer {PEER} team
          add admin {ADMIN} sudo
+         usermod --add-subuids 200000-265535 --add-subgids 200000-265535 peer
          echo 'peer,admin ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/suite"
     ));
 }

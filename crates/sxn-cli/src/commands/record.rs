@@ -92,8 +92,16 @@ fn record(arguments: Arguments, context: &Context) -> Result<Exit> {
     let whom = pid.map(|pid| format!("process {pid}")).or(unit.clone());
     let mut file =
         output.as_deref().map(|path| Output::create(path, true).map(BufWriter::new)).transpose()?;
-    let request =
-        Request { command, pid, unit, seconds, buffer_mib: buffer.mib, objects: file.is_some() };
+    let needs_stdout = context.json || output.as_deref() == Some(Path::new("-"));
+    let request = Request {
+        command,
+        pid,
+        unit,
+        seconds,
+        buffer_mib: buffer.mib,
+        objects: file.is_some(),
+        needs_stdout,
+    };
     // As with strace, a command keeps its standard output to itself.
     let to_errors = whom.is_none() && !context.json || output.as_deref() == Some(Path::new("-"));
     let screen: Box<dyn Write> =

@@ -69,7 +69,6 @@ pub fn judge(binding: &Binding, call: &Call, facts: &impl Facts) -> u32 {
         return Rule::Site as u32;
     }
     match flags {
-        _ if stale => PASSES,
         _ if flags & flag::CONSTRAINED != 0 && !facts.admits(key) => Rule::Argument as u32,
         _ if flags & flag::WATCHED != 0 => WATCHED,
         _ => PASSES,

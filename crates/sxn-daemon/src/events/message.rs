@@ -35,7 +35,7 @@ fn call_story(event: &Event) -> String {
         return match event.prevented {
             true => format!("went to load {file}, a build that its profile is not bound to"),
             false => format!(
-                "runs {file}, a build that its profile is not bound to, so only its calls' numbers are checked"
+                "runs {file}, a build that its profile is not bound to, so its calls' sites are not checked"
             ),
         };
     };

@@ -136,6 +136,19 @@ impl Disk {
         }
     }
 
+    /// A sentence for each policy in force that `allowed_signers` would not let in now.
+    pub fn unsigned(&self, set: &PolicySet) -> Vec<String> {
+        let gate = self.gate();
+        let from_files = set.lasting.iter().filter(|(_, entry)| entry.source == Source::File);
+        let fault = |(name, entry): (&String, &Rc<Entry>)| {
+            let signature =
+                files::read_text(&signature_of(&self.file_of(name).ok()??)).ok().flatten();
+            gate.admit(&format!("policy {name} is in force"), &entry.text, signature.as_deref())
+                .err()
+        };
+        from_files.filter(|_| !matches!(gate, Gate::Open)).filter_map(fault).collect()
+    }
+
     pub fn read(&self) -> Result<Reading> {
         read(&self.folder, Source::File, &self.gate())
     }

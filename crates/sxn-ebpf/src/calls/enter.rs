@@ -148,6 +148,10 @@ global! {
         }
         if case.verdict.refuses() {
             levers::condemn(process, case);
+        } else {
+            for slot in 0..BINDINGS as u32 {
+                let_pass(process, case.call.index, slot, (findings >> (8 * slot)) as u32 & 0xff);
+            }
         }
         case::close(case)
     }
@@ -157,6 +161,19 @@ global! {
     fn accuse_slot(process: &mut Process, case: &mut Case; slot: u32, finding: u32) -> u32 {
         if finding > WATCHED {
             case::accuse(case, finding, process.binding(slot));
+        }
+        0
+    }
+}
+
+global! {
+    /// A call that is out of order and is made all the same takes its place in the order.
+    fn let_pass(process: &mut Process; index: u32, slot: u32, finding: u32) -> u32 {
+        if finding == Rule::Order as u32
+            && let Some(row) = state::row(rows::call(process.binding(slot).profile, index))
+            && let Some(thread) = THREADS_V1.of(Task::current())
+        {
+            thread.order(process).advance(slot, row.place);
         }
         0
     }

@@ -186,7 +186,7 @@ program! {
 }
 
 global! {
-    /// Checks the bindings in `slots` by numbers from now on, and reports that. Where `on_stale`
+    /// Stops checking the sites of the bindings in `slots`, and reports that. Where `on_stale`
     /// refuses, the action is `refusal`. Gives whether to refuse.
     pub fn grow_stale(process: &mut Process, case: &mut Case; slots: u32, refusal: u32) -> u32 {
         case::begin(case);

@@ -2,7 +2,7 @@
 
 use sxn_common::calls::Rule;
 use sxn_common::calls::glob::{self, Glob};
-use sxn_common::calls::rows::{self, flag, needs};
+use sxn_common::calls::rows::{self, flag};
 use sxn_common::hash::mix;
 use sxn_common::limits::{ALL_WILDCARDS, BINDINGS, NAME_BYTES, TEXT_BYTES};
 
@@ -86,8 +86,7 @@ global! {
         let mut slots = 0;
         for slot in 0..process.count.min(BINDINGS as u32) {
             let binding = process.binding(slot);
-            let exempt = u32::from(binding.needs & needs::STALE != 0);
-            slots |= (offends(case, rows::call(binding.profile, index), path) & !exempt & 1) << slot;
+            slots |= (offends(case, rows::call(binding.profile, index), path) & 1) << slot;
         }
         slots
     }

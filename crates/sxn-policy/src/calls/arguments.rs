@@ -62,6 +62,11 @@ fn some<T: Ord>(value: Value, read: impl Fn(Value) -> Result<T>) -> Result<BTree
 }
 
 fn number(kind: Kind, value: Value) -> Result<u64> {
+    if matches!(kind, Kind::Mode)
+        && value.raw().as_str().is_some_and(|text| !text.trim().starts_with('0'))
+    {
+        return Err(value.error("a mode is octal, and starts with 0, as in \"0644\""));
+    }
     let number = match value.raw().is_integer() {
         true => value.integer()? as u64,
         false => kind.read(value.text()?).map_err(|word| {
@@ -132,6 +137,13 @@ fn pattern(value: Value) -> Result<Pattern> {
     let (mut bytes, wild) = (normal_path(value, &unescape(text))?, wildcards(text.as_bytes()) != 0);
     if bytes.is_empty() {
         bytes.push(b'/');
+    }
+    let names: Vec<_> = bytes.split(|byte| *byte == b'/').collect();
+    if let [_, b"proc", b"self" | b"thread-self" | b"mounts" | b"net", ..] = names[..] {
+        let error = value.error(
+            "this is a link to a process's own folder, which the kernel knows by its number",
+        );
+        return Err(error.help("write it with /proc/*/, as in /proc/*/mounts"));
     }
     match wild {
         true if wildcards(&bytes) != wildcards(text.as_bytes()) => Err(value

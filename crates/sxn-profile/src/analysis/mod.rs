@@ -14,11 +14,11 @@ use sxn_policy::calls::model::*;
 use sxn_syscalls::{Call, Kind, groups};
 
 use self::code::{Address, Code, split};
-use self::libraries::Role;
+use self::libraries::{Loaded, Role};
 use self::values::Value;
 use crate::Draft;
-use crate::elf::Elf;
 use crate::elf::root::{Root, bytes, shown};
+use crate::elf::{Elf, Target};
 
 const ARGUMENTS: [Register; 6] = [RDI, RSI, RDX, R10, R8, R9];
 /// An argument with more values than this is left free.
@@ -101,6 +101,14 @@ fn demanded(code: &Code, sites: &[Address], call: &Call, position: usize) -> Con
     sites.iter().try_fold(None, join).flatten().unwrap_or(Constraint::Hole(0..0))
 }
 
+/// The files that call a function, if any.
+fn importers(loaded: &[Loaded], function: &[u8]) -> Option<String> {
+    let is_it = |target: &Target| matches!(target, Target::Import(name) if *name == function);
+    let users = loaded.iter().filter(|one| one.found.elf.dynamic().relocations.values().any(is_it));
+    let names: Vec<_> = users.filter_map(|one| one.found.path.file_name().map(shown)).collect();
+    (!names.is_empty()).then(|| names.join(" or "))
+}
+
 /// Those of `files` that nothing is linked against, so that the program must load them itself.
 pub fn modules_among(root: &Root, program: &Path, mut files: Vec<PathBuf>) -> Vec<PathBuf> {
     let linked = |file: &Path| {
@@ -151,8 +159,8 @@ pub fn analyze(root: &Root, program: &Path, modules: &[PathBuf], meta: &Meta) ->
             let repeats_ids = calls.is_empty() && *is_open && sets_ids && !is_wrapper;
             if is_wrapper && *is_open {
                 draft.notes.push(format!(
-                    "some numbers that reach syscall() in {} are not constants; if the program makes such calls, list them in `allow`",
-                    shown(&one.found.path)
+                    "syscall() may get numbers that are not constants from {}; if such a call is refused, list it in `allow`",
+                    importers(&loaded, b"syscall").unwrap_or(shown(&one.found.path))
                 ));
             }
             for call in if repeats_ids { &set_ids } else { calls } {

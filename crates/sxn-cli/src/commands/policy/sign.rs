@@ -26,6 +26,7 @@ fn read_key(path: &Path) -> Result<PrivateKey> {
     let text = io::read_to_string(File::open(path)?.take(KEY_BYTES))?;
     ensure!(PublicKey::from_openssh(&text).is_err(), "it is a public key; give the private one");
     let key = PrivateKey::from_openssh(text.trim())
+        .ok()
         .context("it is not a private key in OpenSSH's format")?;
     if !key.is_encrypted() {
         return Ok(key);

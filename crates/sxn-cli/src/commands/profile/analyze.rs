@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use sxn_profile::analysis::{analyze, modules_among};
-use sxn_profile::elf::root::{Root, bytes, from_bytes};
+use sxn_profile::elf::root::{Root, bytes, from_bytes, shown};
 use sxn_profile::learn::Learner;
 
 use super::learn::feed;
@@ -45,7 +45,16 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
             learner.files()?.map(|path| from_bytes(path).into()).collect(),
         ));
     }
-    let draft = analyze(&root, &program, &modules, &meta)?;
+    let (mut draft, real) = (analyze(&root, &program, &modules, &meta)?, root.resolve(&program)?);
+    ensure!(
+        root.inside(&arguments.output).and_then(|path| Ok(root.resolve(&path)?)).ok().as_ref()
+            != Some(&real),
+        "-o names the program itself"
+    );
+    if real.file_name() != program.file_name() {
+        let [link, real] = [program, real].map(shown);
+        draft.notes.push(format!("{link} is a link, and this is for {real} alone; if an update points the link elsewhere, make a new profile"));
+    }
     let file = Output::create(&arguments.output, false)?;
     super::deliver(&draft.text(), &draft.notes, (file, &arguments.output), context)
 }

@@ -68,6 +68,7 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
             command: arguments.command,
             buffer_mib: arguments.buffer.mib,
             objects: true,
+            needs_stdout: context.json || arguments.output.as_os_str() == "-",
             ..Request::default()
         };
         let outcome = recorder::run(

@@ -40,7 +40,9 @@ impl Command {
             Self::Analyze(arguments) => analyze::run(arguments, context)?,
             Self::Rebind(arguments) => rebind::run(arguments, context)?,
             Self::Export { policy, format } => {
-                match (read_calls(&policy)?.1, format.as_str(), context.json) {
+                let calls = read_calls(&policy)?.1;
+                export::omissions(&calls).iter().for_each(|omission| output::warn(omission));
+                match (calls, format.as_str(), context.json) {
                     (calls, "oci", true) => output::json(&export::oci(&calls))?,
                     (calls, "oci", false) => say!("{:#}", export::oci(&calls)),
                     (calls, _, true) => output::json(&json!({ "unit": export::systemd(&calls) }))?,

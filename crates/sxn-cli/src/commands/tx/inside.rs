@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::process::Child;
+use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -37,7 +37,7 @@ fn spawn(command: &[OsString], entrance: &str) -> Result<Child> {
             .context("cannot enter the transaction")?;
         env::set_current_dir(&folder)
             .with_context(|| format!("the transaction has no {}", shown(&folder)))?;
-        Ok(child::spawn(command)?)
+        Ok(child::spawn(command, Stdio::inherit())?)
     };
     thread::scope(|scope| {
         scope.spawn(enter).join().map_err(|_| anyhow!("cannot enter the transaction"))?
@@ -78,8 +78,10 @@ impl Drop for Shield {
 
 /// Without `entrance`, it runs where this process is.
 pub fn run(command: &[OsString], entrance: Option<&str>, seconds: Option<u64>) -> Result<Ending> {
-    let mut child =
-        entrance.map_or_else(|| Ok(child::spawn(command)?), |entrance| spawn(command, entrance))?;
+    let mut child = entrance.map_or_else(
+        || Ok(child::spawn(command, Stdio::inherit())?),
+        |entrance| spawn(command, entrance),
+    )?;
     let (shield, pid) = (Shield::raise()?, Pid::from_raw(child.id() as i32));
     let signals = SignalFd::with_flags(&shield.0, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     // The pipe closes when the command has ended.

@@ -1,0 +1,53 @@
+//! Stops a process just before one of the calls with which it changes files.
+
+use nix::libc::*;
+use nix::sys::ptrace::{self, Options};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+#[rustfmt::skip]
+const CHANGES: [i64; 18] = [
+    SYS_rename, SYS_renameat, SYS_renameat2, SYS_linkat, SYS_unlinkat, SYS_fallocate, SYS_ftruncate,
+    SYS_copy_file_range, SYS_chown, SYS_chmod, SYS_fchmodat, SYS_setxattr, SYS_removexattr,
+    SYS_utimensat, SYS_syncfs, SYS_fsync, SYS_mkdirat, SYS_write,
+];
+
+pub struct Tracer(Pid);
+
+impl Tracer {
+    pub fn attach(pid: Pid) -> Self {
+        ptrace::seize(pid, Options::PTRACE_O_TRACESYSGOOD).unwrap();
+        ptrace::interrupt(pid).unwrap();
+        waitpid(pid, None).unwrap();
+        Self(pid)
+    }
+
+    /// Lets it make `count` changes. Gives their calls' numbers, which are fewer if it has exited.
+    pub fn allow(&self, count: usize) -> Vec<i64> {
+        let mut made = Vec::new();
+        loop {
+            ptrace::syscall(self.0, None).unwrap();
+            match waitpid(self.0, None).unwrap() {
+                WaitStatus::Exited(..) => return made,
+                WaitStatus::PtraceSyscall(_) => {}
+                _ => continue,
+            }
+            let registers = ptrace::getregs(self.0).unwrap();
+            let (call, is_entry) =
+                (registers.orig_rax as i64, registers.rax as i64 == -i64::from(ENOSYS));
+            if is_entry && CHANGES.contains(&call) {
+                if made.len() == count {
+                    return made;
+                }
+                made.push(call);
+            }
+        }
+    }
+
+    pub fn kill(self) {
+        if kill(self.0, Signal::SIGKILL).is_ok() {
+            _ = waitpid(self.0, None);
+        }
+    }
+}
