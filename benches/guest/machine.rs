@@ -7,6 +7,8 @@ use std::time::Duration;
 use std::{env, fmt, fs};
 
 use anyhow::{Context, Result, ensure};
+use nix::mount::{MntFlags, umount2};
+use nix::sched::{CloneFlags, unshare};
 
 /// Owns the link through which denials are provoked.
 pub const CULPRIT: u32 = 1000;
@@ -19,6 +21,7 @@ const MOUNTS: &str = "
     mount -t tmpfs -o mode=755 none run; mount -t tmpfs -o mode=755 none srv; mount -t tmpfs none tmp
     # While a guest waits for its disk, a clock that counts instructions jumps to the next timeout.
     for folder in etc/sxn var/lib/sxn; do mkdir -p $folder; mount -t tmpfs -o mode=755 none $folder; done
+    mkdir -p var/lib/journals var/lib/sxn/tx; mount --bind var/lib/journals var/lib/sxn/tx
     ip link set lo up
     echo 0 > /proc/sys/fs/protected_symlinks
     printf 'root:x:0:0::/:/bin/sh\nwww-data:x:33:33::/:/bin/sh\n' > etc/passwd
@@ -49,7 +52,12 @@ pub fn prepare() -> Result<()> {
             format!("/run/disk/usr/bin/{program}"),
         )?;
     }
-    std::os::unix::fs::chroot("/run/disk")?;
+    // Transactions refuse a chroot.
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    sh("mount --make-rprivate /")?;
+    env::set_current_dir("/run/disk")?;
+    nix::unistd::pivot_root(".", ".")?;
+    umount2(".", MntFlags::MNT_DETACH)?;
     env::set_current_dir("/")?;
     sh(&format!(
         "/sbin/ldconfig; echo '{PROFILE}' | /sbin/apparmor_parser --quiet --skip-cache; sync"
@@ -107,7 +115,7 @@ pub struct Memory {
     programs: u64,
 }
 
-fn number(file: &str, name: &str) -> Result<u64> {
+pub fn number(file: &str, name: &str) -> Result<u64> {
     let text = fs::read_to_string(file)?;
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
     Ok(value.with_context(|| format!("{file} has no {name}"))?.parse()?)

@@ -4,6 +4,7 @@
 mod machine;
 mod profiles;
 mod scale;
+mod transactions;
 mod workloads;
 
 use std::env;
@@ -19,8 +20,10 @@ fn main() -> Result<()> {
         return workloads::run(parts);
     }
     machine::prepare()?;
-    let (own, compared): (Vec<_>, Vec<_>) =
-        parts.iter().map(String::as_str).partition(|part| ["profiles", "scale"].contains(part));
+    let (own, compared): (Vec<_>, Vec<_>) = parts
+        .iter()
+        .map(String::as_str)
+        .partition(|part| ["profiles", "transactions", "scale"].contains(part));
     let bare = measure(&compared, Confinement::None)?;
     let apparmor = measure(&compared, Confinement::AppArmor)?;
     let daemon = machine::start_sxnd()?;
@@ -36,6 +39,9 @@ fn main() -> Result<()> {
         println!("| {name} | {bare:.0} | {} | {} |", more(sxn), more(apparmor));
     }
     println!("\nIdle memory: {idle}\nAfterwards: {}", machine::memory(&daemon)?);
+    if own.contains(&"transactions") {
+        transactions::run()?;
+    }
     if own.contains(&"profiles") {
         profiles::run()?;
     }

@@ -20,6 +20,7 @@ mod servers;
 mod service;
 mod system;
 mod tools;
+mod transactions;
 mod upkeep;
 
 use std::process::ExitCode;
@@ -34,12 +35,15 @@ pub fn run(suite: &str, arguments: &Arguments) -> ExitCode {
             tools::trials(),
             servers::trials(),
             containers::trials(),
+            transactions::trials(),
             profiles::trials(),
             service::trials(),
         ],
         "machine-off" => vec![boot::switched_off()],
         "machine-audit" => vec![boot::auditing()],
-        "machine-reboot" => vec![boot::ordinary(), package::removal()],
+        "machine-reboot" => {
+            vec![boot::ordinary(), transactions::after_power_cuts(), package::removal()]
+        }
         "machine-no-lsm" => vec![package::without_lsm()],
         _ => panic!("the boots are machine, and machine-off, -audit, -reboot and -no-lsm"),
     };
@@ -55,6 +59,9 @@ pub fn run(suite: &str, arguments: &Arguments) -> ExitCode {
     let conclusion = libtest_mimic::run(arguments, trials);
     if is_first {
         boot::prepare();
+    }
+    if ["machine-off", "machine-audit"].contains(&suite) && !conclusion.has_failed() {
+        transactions::cut_the_power(suite, suite == "machine-off");
     }
     conclusion.exit_code()
 }

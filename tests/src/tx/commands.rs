@@ -48,13 +48,17 @@ fn success_commits_and_failure_leaves_nothing() {
 }
 
 fn the_command_runs_as_it_would_without() {
-    let probe = "id; pwd; umask; env | sort; ulimit -n; grep -E '^(Sig[BI]|Cap)' /proc/self/status
+    let probe = "id; pwd; umask; env | sort; ulimit -n; grep -E '^(SigBlk|Cap)' /proc/self/status
                  cat /proc/self/cgroup; ls /proc/self/fd; test -t 0 && tty | cut -c1-8; stat -c %a:%u . tmp /run";
     fs::write("probe", probe).unwrap();
     let on_terminal =
         |prefix| must(&format!("umask 027; A='b c' script -qec '{prefix} sh probe' /dev/null"));
     assert!(on_terminal("env").contains("/dev/pts"));
     assert_eq!(on_terminal("sxnctl tx run --"), on_terminal("env"));
+    assert_eq!(
+        must("trap '' HUP; sxnctl tx run -- sh -c 'kill -HUP $$ $PPID; echo ignored'"),
+        "ignored\n"
+    );
     assert_eq!(must("echo in | sxnctl tx run -- runuser -u peer -- tee tmp/file"), "in\n");
     assert_eq!(metadata("tmp/file").uid(), PEER);
     sxnctl("tx run -- missing").exits(127);

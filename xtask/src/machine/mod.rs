@@ -16,7 +16,8 @@ use crate::kernel::Kernel;
 use crate::suites::{Job, Selection, WITHOUT_BPF};
 use crate::{build, deb};
 
-/// The suite of each boot, and its kernel argument. The first leaves sxn installed for the others.
+/// The suite of each boot, and its kernel argument. The first leaves sxn installed for the others, and
+/// the next two end with a power cut.
 const BOOTS: &[(&str, &str)] = &[
     ("machine", ""),
     ("machine-off", "sxn.mode=off"),
@@ -28,6 +29,8 @@ const BOOTS: &[(&str, &str)] = &[
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 panic=-1 systemd.getty_auto=no suite.machine";
 /// Starts the guest's last line.
 const EXIT: &str = "the suite exited with ";
+/// Or else this is.
+const CUT: &str = "cut the power";
 
 struct Machine {
     label: String,
@@ -53,6 +56,9 @@ pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(S
     }
     if boots.is_empty() {
         return Ok(Vec::new());
+    }
+    if boots.contains(&&BOOTS[3]) {
+        boots.insert(usize::from(boots[0] == &BOOTS[0]), &BOOTS[1]);
     }
     boots.insert(0, &BOOTS[0]);
     boots.dedup();
@@ -86,6 +92,8 @@ impl Machine {
         sh.remove_path(&self.folder)?;
         sh.create_dir(&self.folder)?;
         cmd!(sh, "cp --reflink=auto {root} {disk}").quiet().run()?;
+        let second = self.folder.join("second.img");
+        cmd!(sh, "/sbin/mkfs.ext4 -q {second} 16M").quiet().ignore_stdout().run()?;
         let result =
             boots.iter().try_for_each(|(suite, argument)| self.boot(&sh, suite, argument, line));
         fs::remove_file(disk)?;
@@ -112,6 +120,8 @@ impl Machine {
         qemu.args(["-m", "2G", "-smp", "2", "-device", "virtio-rng-pci"]);
         qemu.args(if kvm_works() { &["-accel", "kvm", "-cpu", "host"][..] } else { &[] });
         qemu.args(["-drive", "file=disk.img,format=raw,if=virtio,cache=unsafe"]);
+        qemu.args(["-drive", "file=second.img,format=raw,if=virtio,cache=unsafe"]);
+        qemu.args(["-pidfile", "qemu.pid"]);
         qemu.args(["-serial", &format!("file:{console}"), "-serial", "stdio"]);
         qemu.arg("-kernel").arg(&self.kernel).arg("-initrd").arg(initramfs);
         qemu.arg("-append").arg(format!("{KERNEL_ARGUMENTS} {kernel_argument}"));
@@ -122,6 +132,11 @@ impl Machine {
             let text = String::from_utf8_lossy(&text?).into_owned();
             match text.trim_end().strip_prefix(EXIT) {
                 Some(code) => passed = code == "0",
+                None if text.trim_end() == CUT => {
+                    let pid = sh.read_file(self.folder.join("qemu.pid"))?;
+                    cmd!(sh, "sh -c 'kill -KILL $0'").arg(pid.trim()).quiet().run()?;
+                    return Ok(child.wait().map(drop)?);
+                }
                 None => line(text.trim_end()),
             }
         }

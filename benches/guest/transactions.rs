@@ -1,0 +1,95 @@
+//! What a transaction costs, in all processes together.
+
+use std::fs;
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::machine::{number, sh};
+
+/// 300 of the C library's headers.
+const PACKAGE: &str = "
+    mkdir -p /srv/package/DEBIAN /srv/package/opt /var/lib/dpkg/updates /var/lib/dpkg/info /var/log
+    touch /var/lib/dpkg/status; cd /usr/include
+    find . -type f | sort | head -n 300 | xargs cp --parents -t /srv/package/opt
+    printf 'Package: sample\nVersion: 1\nArchitecture: all\nMaintainer: sxn\nDescription: x\n' > /srv/package/DEBIAN/control
+    dpkg-deb --build /srv/package /srv/sample.deb > /dev/null";
+
+/// The nanoseconds for which each CPU has had nothing to do.
+fn idle() -> Result<Vec<u64>> {
+    let timers = fs::read_to_string("/proc/timer_list")?;
+    let times = timers.lines().filter(|line| line.contains("_sleeptime"));
+    let times: Vec<u64> = times.filter_map(|line| line.rsplit(' ').nth(1)?.parse().ok()).collect();
+    ensure!(!times.is_empty(), "the kernel does not tell its idle time");
+    Ok(times.chunks(2).map(|parts| parts.iter().sum()).collect())
+}
+
+fn flushes() -> Result<u64> {
+    let counts = fs::read_to_string("/sys/block/vda/stat")?;
+    Ok(counts.split_whitespace().nth(15).context("the disk does not count flushes")?.parse()?)
+}
+
+/// The CPUs' busy time, which leaves out the waits for the disk, and the disk's flushes.
+fn cost(work: impl FnOnce() -> Result<()>) -> Result<(u64, u64)> {
+    sh("sync")?;
+    let (flushed, before, start) = (flushes()?, idle()?, Instant::now());
+    work()?;
+    let (elapsed, after) = (start.elapsed().as_nanos() as u64, idle()?);
+    let busy =
+        before.iter().zip(after).map(|(before, after)| elapsed.saturating_sub(after - before));
+    Ok((busy.sum(), flushes()? - flushed))
+}
+
+fn median(script: &str, undo: &str) -> Result<(u64, u64)> {
+    let round = |_| cost(|| sh(script)).and_then(|cost| sh(undo).map(|()| cost));
+    let mut costs = (0..5).map(round).collect::<Result<Vec<_>>>()?;
+    costs.sort_unstable();
+    Ok(costs[2])
+}
+
+/// Gives the keeper's largest resident size, in KiB.
+fn commit() -> Result<u64> {
+    let listing =
+        String::from_utf8(Command::new("sxnctl").args(["--json", "tx", "list"]).output()?.stdout)?;
+    let keeper = listing.split("\"keeper_pid\":").nth(1).and_then(|rest| rest.split(',').next());
+    let (status, mut peak) = (format!("/proc/{}/status", keeper.context("no keeper")?), 0);
+    let mut client =
+        Command::new("sxnctl").args(["tx", "commit", "many"]).stdout(Stdio::null()).spawn()?;
+    loop {
+        peak = number(&status, "VmHWM:").unwrap_or(peak);
+        if let Some(exit) = client.try_wait()? {
+            ensure!(exit.success(), "the commit failed");
+            return Ok(peak);
+        }
+        sleep(Duration::from_millis(20));
+    }
+}
+
+pub fn run() -> Result<()> {
+    sh(PACKAGE)?;
+    println!("\n| | Busy | Disk flushes |\n| --- | --: | --: |");
+    let (install, purge) =
+        ("dpkg -i /srv/sample.deb > /dev/null", "dpkg -P sample > /dev/null 2>&1");
+    for (name, script, undo) in [
+        ("dpkg -i", install, purge),
+        ("dpkg -i in a transaction", &format!("sxnctl tx run -- {install}"), purge),
+        ("an empty transaction", "sxnctl tx run -- true", "true"),
+    ] {
+        let (busy, flushes) = median(script, undo)?;
+        println!("| {name} | {busy} | {flushes} |");
+    }
+    println!("\n| New files | Commit, for each file | Keeper's memory |\n| --: | --: | --: |");
+    for count in [1000, 10_000, 100_000] {
+        sh(&format!(
+            "mkdir /srv/many; sxnctl tx begin many > /dev/null
+             sxnctl tx exec many -- sh -c 'cd /srv/many; seq {count} | xargs touch'"
+        ))?;
+        let mut peak = 0;
+        let (busy, _) = cost(|| commit().map(|found| peak = found))?;
+        println!("| {count} | {} | {:.1} MiB |", busy / count, peak as f64 / 1024.0);
+        sh("rm -r /srv/many")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! Transactions over the real root, with keepers that systemd starts.
+
+use std::process::Stdio;
+
+use nix::unistd::Pid;
+use sxn_api::methods::ListTransactions;
+
+use super::system::*;
+use crate::harness::prelude::*;
+use crate::harness::tracer::Tracer;
+use crate::harness::tree::Tree;
+
+/// The host kills QEMU when it reads this line.
+const CUT: &str = "cut the power";
+
+pub fn trials() -> Vec<Trial> {
+    trials_after![enforcing: dpkg_and_useradd_commit, a_failing_maintainer_script_leaves_nothing, slow_apt_upgrades_a_running_nginx]
+}
+
+pub fn after_power_cuts() -> Vec<Trial> {
+    trials_after![untouched: a_commit_is_finished_before_services_start]
+}
+
+fn build_package(version: u32, postinst: &str) {
+    must(&format!(
+        "rm -rf tree; mkdir -p tree/DEBIAN tree/usr/share/held/{version}; cd tree
+         for file in $(seq 30) {version}/own; do echo {version} > usr/share/held/$file; done
+         find usr -type f | xargs md5sum > DEBIAN/md5sums
+         printf '%s\\n' 'Package: held' 'Version: {version}' 'Architecture: all' \
+             'Maintainer: sxn <sxn@example.org>' 'Description: a sample' > DEBIAN/control
+         printf '#!/bin/sh -e\\n{postinst}\\n' > DEBIAN/postinst; chmod 755 DEBIAN/postinst
+         dpkg-deb -Zgzip --build . ../held.deb"
+    ));
+}
+
+fn dpkg_and_useradd_commit() {
+    for version in [1, 2] {
+        build_package(version, "id held || useradd -m held");
+        root_can(
+            "sxnctl tx run -- dpkg -i held.deb >&2; dpkg -V held; cat /usr/share/held/1",
+            &format!("{version}\n"),
+        );
+    }
+    assert_eq!(must("stat -c %U /home/held"), "held\n");
+    eventually("it is in the journal", || {
+        sh(ROOT, "journalctl SXN_KIND=tx SXN_ACTION=committed | grep -q dpkg")
+    });
+    must("sxnctl tx run -- sh -ec 'dpkg --purge held; userdel -r held'");
+    assert!(!exists("/usr/share/held") && !exists("/home/held") && !exists("/.sxn-tx"));
+}
+
+fn a_failing_maintainer_script_leaves_nothing() {
+    build_package(3, "useradd -m broken; echo running; read _; false");
+    let trees = || ["/etc", "/var/lib/dpkg"].map(Tree::of);
+    let before = trees();
+    let mut sxnctl = command("sxnctl");
+    sxnctl.args("tx run -- dpkg -i held.deb".split(' ')).stdin(Stdio::piped());
+    let mut running =
+        sxnctl.stdout(File::create("output").unwrap()).stderr(Stdio::null()).spawn().unwrap();
+    eventually("the script runs", || fs::read_to_string("output").unwrap().contains("running"));
+    fs::write("/usr/share/unrelated", "kept").unwrap();
+    assert_eq!(running.wait().unwrap().code(), Some(1));
+    assert!(trees() == before && !exists("/usr/share/held") && !exists("/home/broken"));
+    assert!(holds("/usr/share/unrelated", "kept"));
+
+    assert!(!sh(ROOT, "dpkg -i held.deb") && exists("/usr/share/held") && exists("/home/broken"));
+    must("dpkg --purge held; userdel -r broken");
+}
+
+/// The recipe is taken from the installed manual.
+fn slow_apt_upgrades_a_running_nginx() {
+    must(
+        "mkdir -p tree/DEBIAN; dpkg -L nginx | tar -C / --no-recursion -cT - 2> /dev/null | tar -C tree -x || true
+         for file in /var/lib/dpkg/info/nginx.p*; do cp $file tree/DEBIAN/${file##*.}; done
+         dpkg -s nginx | sed '/^Status/d; s/^Version.*/&+1/' > tree/DEBIAN/control
+         echo newer >> tree/usr/sbin/nginx; dpkg-deb -Zgzip --build tree nginx.deb
+         rm -f /etc/nginx/conf.d/*; systemctl restart nginx",
+    );
+    let manual = fs::read_to_string("/usr/share/doc/sxn/docs/transactions.md").unwrap();
+    let recipe = manual.split("```").find(|block| block.contains("policy-rc.d")).unwrap();
+    let recipe =
+        recipe.trim_start_matches("sh").replace("-y nginx", &format!("-y {}", full("nginx.deb")));
+    let old = property("nginx", "MainPID");
+    undisturbed(|| drop(must(&recipe)));
+    let new = property("nginx", "MainPID");
+    assert!(old != new && !exists("/usr/sbin/policy-rc.d"));
+    must(&format!(
+        "cmp /proc/{new}/exe tree/usr/sbin/nginx; dpkg-query -W nginx | grep -q '+1$'
+         curl -sSf http://127.0.0.1/; systemctl stop nginx"
+    ));
+}
+
+/// Ends a boot in the middle of a commit over two disks. From the next on, the first ordinary
+/// service notes what it finds there. With `synced`, the half that is applied is sure to be on them.
+pub fn cut_the_power(name: &str, synced: bool) {
+    let witness = "[Service]\nType=oneshot
+        ExecStart=/bin/sh -c 'cat /srv/cuts/*/* /mnt/cuts/*/* | sort | uniq -c >> /srv/witness'
+        [Install]\nWantedBy=multi-user.target\n";
+    fs::write("/etc/systemd/system/witness.service", witness).unwrap();
+    let on_both = |script| {
+        format!(
+            "for top in /srv /mnt; do mkdir -p $top/cuts/{name}; cd $top/cuts/{name}; {script}; done"
+        )
+    };
+    must(&format!(
+        "systemctl enable --no-reload witness; echo '/dev/vdb /mnt ext4 defaults' > /etc/fstab
+         mountpoint -q /mnt || mount /mnt; {}; sync; sxnctl tx begin cut",
+        on_both("for file in $(seq 10 29); do echo old > $file; done")
+    ));
+    let change = on_both("sed -i s/old/new/ 1*; for file in 2*; do echo new > $file; done");
+    assert!(
+        command("sxnctl")
+            .args(["tx", "exec", "cut", "sh", "-ec", &change])
+            .status()
+            .unwrap()
+            .success()
+    );
+    let open = sxnd::call(ListTransactions {}).transactions.remove(0);
+    let keeper = Tracer::attach(Pid::from_raw(open.keeper_pid as i32));
+    let mut client = command("sxnctl").args(["tx", "commit", "cut"]).spawn().unwrap();
+    while !exists(&format!("/var/lib/sxn/tx/{}/journal", open.id)) {
+        keeper.allow(0);
+    }
+    keeper.allow(12);
+    must(&format!(
+        "for text in old new; do grep -rq $text /srv/cuts/{name} /mnt/cuts/{name}; done"
+    ));
+    if synced {
+        must("sync");
+    }
+    println!("{CUT}");
+    panic!("the power is still on: {:?}", client.wait());
+}
+
+fn a_commit_is_finished_before_services_start() {
+    let seen = fs::read_to_string("/srv/witness").unwrap();
+    let cuts = fs::read_dir("/srv/cuts").unwrap().count();
+    let expected: Vec<_> = (1..=cuts).map(|cuts| format!("{} new", 40 * cuts)).collect();
+    assert_eq!(seen.lines().map(str::trim).collect::<Vec<_>>(), expected);
+    let events = sxnctl("tail --no-follow --rule recovery --action committed --json").json();
+    assert!(!events.is_empty() && !exists("/.sxn-tx") && !exists("/mnt/.sxn-tx"));
+}
