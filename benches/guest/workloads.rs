@@ -36,16 +36,21 @@ fn call(name: &str, round: impl FnMut() -> Result<()>) -> Result<()> {
     time(name, 41, 100, round)
 }
 
+fn must(has_worked: bool) -> Result<()> {
+    ensure!(has_worked, "a measured call did not do its work");
+    Ok(())
+}
+
 fn opens(path: &str) -> bool {
     open(path, OFlag::O_RDONLY, Mode::empty()).is_ok()
 }
 
 fn getppid() -> Result<()> {
-    call("getppid", || Ok(ensure!(nix::unistd::getppid().as_raw() != 0)))
+    call("getppid", || must(nix::unistd::getppid().as_raw() != 0))
 }
 
 fn open_and_close() -> Result<()> {
-    call("open+close", || Ok(ensure!(opens("/srv/bench/file"))))
+    call("open+close", || must(opens("/srv/bench/file")))
 }
 
 pub fn run(parts: &[String]) -> Result<()> {
@@ -72,19 +77,19 @@ fn calls() -> Result<()> {
     call("read", || Ok(file.read_exact_at(&mut [0], 0)?))?;
     call("write", || Ok(file.write_all_at(b"d", 0)?))?;
     open_and_close()?;
-    call("stat, found", || Ok(ensure!(stat("/srv/bench/file").is_ok())))?;
-    call("stat, missing", || Ok(ensure!(stat("/srv/bench/none").is_err())))?;
+    call("stat, found", || must(stat("/srv/bench/file").is_ok()))?;
+    call("stat, missing", || must(stat("/srv/bench/none").is_err()))?;
     time("fork+exec", 41, 20, || {
-        Ok(ensure!(Command::new("/bin/true").current_dir("/").status()?.success()))
+        must(Command::new("/bin/true").current_dir("/").status()?.success())
     })?;
-    call("open+close in /tmp", || Ok(ensure!(opens("/tmp/file"))))?;
-    call("stat in /tmp, found", || Ok(ensure!(stat("/tmp/file").is_ok())))?;
-    call("stat in /tmp, missing", || Ok(ensure!(stat("/tmp/none").is_err())))?;
+    call("open+close in /tmp", || must(opens("/tmp/file")))?;
+    call("stat in /tmp, found", || must(stat("/tmp/file").is_ok()))?;
+    call("stat in /tmp, missing", || must(stat("/tmp/none").is_err()))?;
     call("create+unlink in /tmp", || {
         Ok(File::create_new("/tmp/new").and_then(|_| fs::remove_file("/tmp/new"))?)
     })?;
     foreign_link("/srv/bench/file")?;
-    call("open+close through another user's link", || Ok(ensure!(opens("/tmp/link"))))
+    call("open+close through another user's link", || must(opens("/tmp/link")))
 }
 
 pub fn foreign_link(target: &str) -> Result<()> {
@@ -95,7 +100,7 @@ pub fn foreign_link(target: &str) -> Result<()> {
 
 fn denial() -> Result<()> {
     foreign_link("/srv/bench/file")?;
-    call("a denial", || Ok(ensure!(open("/tmp/link", OFlag::O_WRONLY, Mode::empty()).is_err())))
+    call("a denial", || must(open("/tmp/link", OFlag::O_WRONLY, Mode::empty()).is_err()))
 }
 
 fn tools() -> Result<()> {

@@ -27,7 +27,10 @@ fn main() {
             ["fork"] => raw::go_on_in_a_child(),
             ["exec", program] => Err(Command::new(program).args(&steps[index + 1..]).exec()),
             ["open", path] => File::open(path).map(|file| files.push(file)),
-            ["close"] => Ok(files.clear()),
+            ["close"] => {
+                files.clear();
+                Ok(())
+            }
             _ => take(&words),
         };
         match result {
@@ -45,7 +48,10 @@ fn take(step: &[&str]) -> io::Result<()> {
             raw::call(route, SYS_mkdir, [raw::below_4_gib(&CString::new(path)?), 0o755, 0])
         }
         [route, "lseek"] => raw::call(route, SYS_lseek, [0, 7, SEEK_SET as u64]),
-        ["getppid", times] => Ok((0..number(times)).for_each(|_| _ = getppid())),
+        ["getppid", times] => {
+            (0..number(times)).for_each(|_| _ = getppid());
+            Ok(())
+        }
         ["create", path] => fs::write(path, "the data"),
         ["rename", from, to] => fs::rename(from, to),
         ["unlink", path] => fs::remove_file(path),
@@ -54,7 +60,7 @@ fn take(step: &[&str]) -> io::Result<()> {
         ["uring"] => io_uring::IoUring::new(2).map(drop),
         ["wait"] => io::stdin().read_exact(&mut [0]),
         ["signal"] => raw::make_a_socket_in_a_handler(),
-        ["sleep", milliseconds] => Ok(raw::sleep(number(milliseconds))),
+        ["sleep", milliseconds] => raw::sleep(number(milliseconds)),
         // Rust starts a program as vfork does.
         ["spawn", program] => Command::new(program).status().map(drop),
         // The vDSO has to ask the kernel for this clock.
@@ -100,5 +106,6 @@ fn flip(times: u32, one: &str, other: &str) -> io::Result<()> {
     let read = || raw::open(&path).and_then(io::read_to_string).ok();
     let texts: std::collections::BTreeSet<_> =
         beside(change, || std::iter::repeat_with(read).flatten().take(times as usize).collect());
-    Ok(texts.iter().for_each(|text| print!("{text}")))
+    texts.iter().for_each(|text| print!("{text}"));
+    Ok(())
 }

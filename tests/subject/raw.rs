@@ -121,9 +121,9 @@ pub fn make_a_socket_in_a_handler() -> io::Result<()> {
 }
 
 /// After a stop the kernel restarts this call itself.
-pub fn sleep(milliseconds: u32) {
+pub fn sleep(milliseconds: u32) -> io::Result<()> {
     // SAFETY: an empty list is not read.
-    assert_eq!(unsafe { libc::poll(ptr::null_mut(), 0, milliseconds as c_int) }, 0);
+    checked(unsafe { libc::poll(ptr::null_mut(), 0, milliseconds as c_int) }).map(drop)
 }
 
 /// Returns in the child. The parent waits for it, and exits.

@@ -13,6 +13,9 @@ use crate::kernel::Kernel;
 use crate::{build, setup};
 
 const CONSOLE_LINES: usize = 60;
+/// With a thread for each CPU, QEMU 7.2 can go on running kernel code that has been patched. Attaching
+/// a program then ends in an `int3` oops.
+pub const EMULATOR: &str = "tcg,thread=single";
 
 pub struct Guest {
     /// Starts each line of its output, and names its files.
@@ -77,7 +80,8 @@ impl Guest {
                 "--qemu-opts=-icount shift=0,sleep=off",
             ]);
         } else {
-            self.command.args(["--cpus", "2"]).args((!kvm_works()).then_some("--disable-kvm"));
+            let emulated = ["--disable-kvm".into(), format!("--qemu-opts=-accel {EMULATOR}")];
+            self.command.args(["--cpus", "2"]).args(if kvm_works() { &[][..] } else { &emulated });
         }
         self.command.arg("--exec").arg(format!("exec 2>&1; {script}"));
         // QEMU reopens its outputs by name, which would truncate a file, so both are pipes.

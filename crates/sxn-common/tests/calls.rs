@@ -21,7 +21,8 @@ fn by_definition(pattern: &[u8], path: &[u8]) -> bool {
 }
 
 fn in_steps(pattern: &str, path: &str) -> Option<bool> {
-    let (mut glob, byte) = (Glob::default(), |text: &str, at| text.bytes().nth(at as usize));
+    let (mut glob, byte) =
+        (Glob::default(), |text: &str, at| text.as_bytes().get(at as usize).copied());
     let mut step =
         || glob.step(|at| byte(pattern, at).unwrap_or(0), |at| byte(path, at).unwrap_or(0));
     (0..STEPS).find_map(|_| step())

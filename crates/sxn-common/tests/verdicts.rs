@@ -80,7 +80,7 @@ proptest! {
 
     #[test]
     fn unit_patterns_match_as_globs_do(pattern in "[ab*?]{0,7}", name in "[ab]{1,9}") {
-        let (mut matcher, byte) = (Matcher::default(), |text: &str, at: u32| text.bytes().nth(at as usize).unwrap_or(0));
+        let (mut matcher, byte) = (Matcher::default(), |text: &str, at: u32| text.as_bytes().get(at as usize).copied().unwrap_or(0));
         let matched = (0..STEPS).find_map(|_| matcher.step(byte(&pattern, matcher.in_pattern), byte(&name, matcher.in_name)));
         let mut single_stars: Vec<_> = pattern.chars().collect();
         single_stars.dedup_by(|a, b| *a == '*' && *b == '*');

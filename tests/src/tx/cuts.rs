@@ -134,7 +134,7 @@ impl Scene {
     fn kill(&self, steps: usize, rng: &mut Rng) -> bool {
         self.stop_at(steps).kill();
         sxnd::stop(Signal::SIGKILL);
-        let was_torn = trees() != self.old && trees() != self.new;
+        let was_torn = exists("one/t/gone") != exists("two/t/gone");
         recover_for(rng.usize(..30)).kill();
         sxnd::start();
         assert!(trees() == self.old || trees() == self.new, "the daemon is ready too early");

@@ -1,5 +1,7 @@
 //! Small filesystems that a test can fill, and whose power it can cut.
 
+use nix::mount::{MsFlags, mount, umount};
+
 use crate::harness::prelude::*;
 use crate::harness::sys;
 
@@ -7,34 +9,37 @@ pub struct Disk {
     pub kind: &'static str,
     pub path: String,
     image: String,
+    device: String,
 }
 
 impl Disk {
     pub fn new(kind: &'static str, path: &str) -> Self {
         let path = full(path);
-        let disk = Self { kind, image: format!("/dev/shm/{}", path.replace('/', "-")), path };
-        let format = match kind {
-            "tmpfs" => "16M $0",
-            "ext4" => "16M $0; mkfs.ext4 -q -b 4096 -I 256 -E lazy_itable_init=0 $0",
-            "xfs" => "300M $0; mkfs.xfs -q $0",
-            _ => "120M $0; mkfs.btrfs -q $0",
+        let image = format!("/dev/shm/{}", path.replace('/', "-"));
+        let (size, format) = match kind {
+            "tmpfs" => ("1M", "true"),
+            "ext4" => ("16M", "mkfs.ext4 -q -b 4096 -I 256 -E lazy_itable_init=0"),
+            "xfs" => ("300M", "mkfs.xfs -q"),
+            _ => ("120M", "mkfs.btrfs -q"),
         };
-        must(&format!(
-            "modprobe -qa loop {kind} || true; mkdir -p {}; truncate -s {}",
-            disk.path,
-            format.replace("$0", &disk.image)
+        // udev would probe the device after each unmount.
+        let device = must(&format!(
+            "udevadm control --exit || true; [ -e /dev/loop0 ] || modprobe loop; mkdir -p {path}
+             truncate -s {size} {image}; {format} {image} >&2; losetup --find --show {image}"
         ));
+        let disk = Self { kind, path, image, device: device.trim().to_owned() };
         disk.mount();
         disk
     }
 
     pub fn mount(&self) {
-        let options = if self.kind == "tmpfs" { "size=16M,mode=755" } else { "loop" };
-        must(&format!("mount -t {} -o {options} {} {}", self.kind, self.image, self.path));
+        let options = (self.kind == "tmpfs").then_some("size=16M,mode=755");
+        mount(Some(&*self.device), &*self.path, Some(self.kind), MsFlags::empty(), options)
+            .unwrap();
     }
 
     pub fn unmount(&self) {
-        must(&format!("umount {}", self.path));
+        umount(&*self.path).unwrap();
     }
 
     /// Nothing that is written from now on survives [`Self::restart`]. With `log_survives`, the
@@ -50,7 +55,10 @@ impl Disk {
     pub fn restart(&self) {
         self.unmount();
         if self.kind == "btrfs" {
-            fs::rename(format!("{}.cut", self.image), &self.image).unwrap();
+            must(&format!(
+                "cp {0}.cut {0}; rm {0}.cut; blockdev --flushbufs {1}",
+                self.image, self.device
+            ));
         }
         self.mount();
     }
@@ -58,6 +66,7 @@ impl Disk {
 
 impl Drop for Disk {
     fn drop(&mut self) {
-        sh(ROOT, &format!("sxnctl tx abort t || true; umount -l {}; rm {}", self.path, self.image));
+        let Self { path, image, device, .. } = self;
+        sh(ROOT, &format!("umount -l {path} || true; losetup -d {device}; rm {image}"));
     }
 }

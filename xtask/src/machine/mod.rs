@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::guest::{kvm_works, quote, show_console};
+use crate::guest::{EMULATOR, kvm_works, quote, show_console};
 use crate::kernel::Kernel;
 use crate::suites::{Job, Selection, WITHOUT_BPF};
 use crate::{build, deb};
@@ -118,7 +118,11 @@ impl Machine {
         qemu.args(["--foreground", &format!("{}m", self.minutes), "qemu-system-x86_64"]);
         qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"]);
         qemu.args(["-m", "2G", "-smp", "2", "-device", "virtio-rng-pci"]);
-        qemu.args(if kvm_works() { &["-accel", "kvm", "-cpu", "host"][..] } else { &[] });
+        qemu.args(if kvm_works() {
+            &["-accel", "kvm", "-cpu", "host"][..]
+        } else {
+            &["-accel", EMULATOR]
+        });
         qemu.args(["-drive", "file=disk.img,format=raw,if=virtio,cache=unsafe"]);
         qemu.args(["-drive", "file=second.img,format=raw,if=virtio,cache=unsafe"]);
         qemu.args(["-pidfile", "qemu.pid"]);

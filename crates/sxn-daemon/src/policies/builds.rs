@@ -16,10 +16,11 @@ use sxn_policy::calls::model::Object;
 use sxn_policy::model::{Containers, Path, Policy};
 
 type Stamp = (u64, u64, i64, i64);
+type Known = (Stamp, Option<[u8; 32]>);
 
 /// The digest of each file, while it stays as it was.
 #[derive(Default)]
-pub struct Builds(RefCell<BTreeMap<Path, (Stamp, Option<[u8; 32]>)>>);
+pub struct Builds(RefCell<BTreeMap<Path, Known>>);
 
 fn digest(path: &OsStr, size: u64) -> Option<[u8; 32]> {
     let mut file = File::options().read(true).custom_flags(O_NONBLOCK).open(path).ok()?.take(size);
