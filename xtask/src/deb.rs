@@ -17,6 +17,7 @@ const FILES: &[(&str, &str)] = &[
     ("packaging/sxn-tx.socket", "usr/lib/systemd/system/sxn-tx.socket"),
     ("packaging/sxn-tx@.service", "usr/lib/systemd/system/sxn-tx@.service"),
     ("packaging/sxn-tx-recover.service", "usr/lib/systemd/system/sxn-tx-recover.service"),
+    ("packaging/tmpfiles.conf", "usr/lib/tmpfiles.d/sxn.conf"),
     ("packaging/sxnd.toml", "etc/sxn/sxnd.toml"),
     ("packaging/logrotate", "etc/logrotate.d/sxn"),
     ("packaging/debian/conffiles", "DEBIAN/conffiles"),

@@ -31,9 +31,8 @@ pub fn apply(
         stepped()?;
     }
     for step in &steps.rewrite {
-        let name = step.data.as_ref().unwrap_or(&step.stored);
         rewrite(step, store, &mut stored)
-            .with_context(|| format!("cannot write back {}", shown(&**name)))?;
+            .with_context(|| format!("cannot write back {}", shown(&*step.path)))?;
         stepped()?;
     }
     for step in &steps.folders {

@@ -25,27 +25,38 @@ pub struct Attributes {
     pub xattrs: BTreeMap<String, String>,
 }
 
+/// What overlayfs keeps for itself, by the ends of the attributes' names.
+pub type Marks = BTreeMap<String, Vec<u8>>;
+
+pub fn unmark(node: &Node) -> io::Result<()> {
+    let (_, marks) = Attributes::and_marks(node)?;
+    marks.keys().try_for_each(|mark| {
+        xattr::remove_deref(
+            node.link(),
+            OsStr::from_bytes(&unescape(&format!("{OVERLAYFS}{mark}"))),
+        )
+    })
+}
+
 impl Attributes {
+    /// A real file's marks belong to some other overlay, and are left as they are.
     pub fn of(node: &Node) -> io::Result<Self> {
-        let (mut xattrs, stat) = (BTreeMap::new(), &node.stat);
-        for name in xattr::list_deref(node.link())? {
-            let value = xattr::get_deref(node.link(), &name)?;
-            xattrs.extend(value.map(|value| (escape(name.as_bytes()), escape(&value))));
-        }
-        let (mode, times) = (u32::from(stat.stx_mode) & 0o7777, [stat.stx_atime, stat.stx_mtime]);
-        Ok(Self {
-            uid: stat.stx_uid,
-            gid: stat.stx_gid,
-            mode,
-            times: Some(times.map(moment)),
-            xattrs,
-        })
+        Ok(Self::and_marks(node)?.0)
     }
 
-    /// Takes out what overlayfs keeps for itself, by the ends of the names.
-    pub fn take_marks(&mut self) -> BTreeMap<String, Vec<u8>> {
-        let marks = self.xattrs.extract_if(.., |name, _| name.starts_with(OVERLAYFS));
-        marks.map(|(name, value)| (name[OVERLAYFS.len()..].to_owned(), unescape(&value))).collect()
+    pub fn and_marks(node: &Node) -> io::Result<(Self, Marks)> {
+        let (mut xattrs, mut marks, stat) = (BTreeMap::new(), Marks::new(), &node.stat);
+        for name in xattr::list_deref(node.link())? {
+            let Some(value) = xattr::get_deref(node.link(), &name)? else { continue };
+            let name = escape(name.as_bytes());
+            match name.strip_prefix(OVERLAYFS) {
+                Some(mark) => _ = marks.insert(mark.to_owned(), value),
+                None => _ = xattrs.insert(name, escape(&value)),
+            }
+        }
+        let (mode, times) = (u32::from(stat.stx_mode) & 0o7777, [stat.stx_atime, stat.stx_mtime]);
+        let times = Some(times.map(moment));
+        Ok((Self { uid: stat.stx_uid, gid: stat.stx_gid, mode, times, xattrs }, marks))
     }
 
     pub fn same_rights(&self, other: &Self) -> bool {

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use sxn_api::tx::State;
 
 use crate::apply::apply;
+use crate::attributes::unmark;
 use crate::journal::{Journal, Name, Part, Steps, VERSION};
 use crate::layout::Layer;
 use crate::node::{Cursor, Node};
@@ -62,9 +63,7 @@ fn stage(layer: &Layer, plan: &Plan, progress: &mut Progress) -> Result<()> {
                     AtFlags::EMPTY_PATH,
                 )?;
             }
-            Staging::Unmark(path, attributes) => {
-                attributes.give(&stored.find(path)?.ok_or(Errno::NOENT)?)?
-            }
+            Staging::Unmark(path) => unmark(&stored.find(path)?.ok_or(Errno::NOENT)?)?,
         }
         progress.step();
     }
@@ -110,16 +109,13 @@ pub fn commit(
     let (layers, plans): (Vec<_>, Vec<_>) =
         layers.iter().zip(plans).filter(|(_, plan)| plan.steps.count() != 0).unzip();
     progress.start("preparing", plans.iter().map(|plan| plan.staging.len() as u64).sum());
-    let mut parts = Vec::new();
+    let (mut parts, mut held) = (Vec::new(), Vec::new());
     for (layer, plan) in layers.iter().zip(plans) {
         stage(layer, &plan, progress)
             .with_context(|| format!("cannot prepare {}", layer.show("".as_ref())))?;
+        held.extend(plan.held);
         let root = Name(layer.host_path.clone().unwrap_or(layer.mount.path.clone()));
-        parts.push(Part {
-            root,
-            transient: layer.host_path.is_none() || layer.mount.kind == "tmpfs",
-            steps: plan.steps,
-        });
+        parts.push(Part { root, transient: layer.mount.kind == "tmpfs", steps: plan.steps });
     }
     record.advance(State::Prepared)?;
     records.write(record)?;

@@ -51,7 +51,7 @@ pub struct Journal {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Part {
     pub root: Name,
-    /// It is in memory, or only the client had it mounted. If it is gone, nothing is left to do.
+    /// It is in memory. If it is gone, nothing is left to do.
     pub transient: bool,
     pub steps: Steps,
 }
@@ -87,6 +87,8 @@ pub struct Attach {
 /// Changes a file in place, so that its other names and its open descriptors see that.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rewrite {
+    /// Only for messages.
+    pub path: Name,
     /// A hard link to the file.
     pub stored: Name,
     /// The new data, if that differs.

@@ -229,6 +229,11 @@ impl Keeper {
             true,
             &mut Progress::to(Some(client)),
         )?;
+        if self.nested_run_failed {
+            client.send(&Reply::Warning(
+                "it cannot be committed, since a nested `tx run` failed".into(),
+            ))?;
+        }
         for plan in plans {
             plan.changes
                 .into_iter()

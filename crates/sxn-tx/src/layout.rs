@@ -18,7 +18,7 @@ const PASSTHROUGH: [&str; 6] =
 pub struct Layer {
     /// As the client has it.
     pub mount: Mount,
-    /// Where recovery finds it, unless only the client has it mounted.
+    /// Where recovery finds it, unless it is a tmpfs that only the client has.
     pub host_path: Option<PathBuf>,
     pub root: Node,
     pub store: Node,
@@ -62,6 +62,9 @@ impl Layer {
     fn create(mount: &Mount, root: Node, host: &Host, id: &str) -> std::io::Result<Self> {
         let (host_path, root) =
             host.find(mount, &root).map_or((None, root), |(path, root)| (Some(path), root));
+        if host_path.is_none() && mount.kind != "tmpfs" {
+            return Err(std::io::Error::other("recovery could not find it"));
+        }
         let opened = root.open(OFlags::RDONLY)?;
         let store = store::create(&root, id).inspect_err(|_| _ = store::remove(&root, id))?;
         Ok(Self { mount: mount.clone(), host_path, root, store, opened })

@@ -24,7 +24,7 @@ fn unnoticed(root: &Node, change: impl FnOnce() -> rustix::io::Result<()>) -> io
 
 fn stores(root: &Node) -> io::Result<Option<Node>> {
     let is_own =
-        |node: &Node| node.is_folder() && node.stat.stx_uid == 0 && node.stat.stx_mode & 0o077 == 0;
+        |node: &Node| node.is_folder() && node.stat.stx_uid == 0 && node.stat.stx_mode & 0o022 == 0;
     Ok(root.child(STORES)?.filter(is_own))
 }
 
@@ -42,6 +42,7 @@ pub fn create(root: &Node, id: &str) -> io::Result<Node> {
         })?;
     }
     let stores = stores(root)?.ok_or(Errno::EXIST)?;
+    rustix::fs::chmod(stores.link(), Mode::RWXU)?;
     mkdirat(&stores, id, Mode::RWXU)?;
     let store = stores.child(id)?.ok_or(Errno::NOENT)?;
     [UPPER, WORK].into_iter().try_for_each(|name| mkdirat(&store, name, Mode::RWXU))?;

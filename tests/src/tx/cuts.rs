@@ -19,6 +19,7 @@ pub fn trials() -> Vec<Trial> {
         without_sync_a_power_cut_does_harm,
         the_daemon_and_the_client_see_a_commit_through,
         a_commit_waits_for_a_missing_filesystem,
+        no_program_starts_between_its_check_and_its_rewrite,
         slow_a_kill_at_every_step,
         slow_power_cuts_on_ext4,
         slow_power_cuts_on_xfs_and_btrfs,
@@ -234,4 +235,21 @@ fn a_commit_waits_for_a_missing_filesystem() {
     scene.disks[1].mount();
     assert!(scene.assert_whole(usize::MAX));
     sxnctl("status").exits(0);
+}
+
+fn no_program_starts_between_its_check_and_its_rewrite() {
+    must("cp /bin/true tool");
+    prepare("echo >> tool");
+    let (keeper, journal) = (
+        Tracer::attach(Pid::from_raw(open()[0].keeper_pid as i32)),
+        format!("/var/lib/sxn/tx/{}/journal", open()[0].id),
+    );
+    let client =
+        command("sxnctl").args(["tx", "commit", "t"]).stdout(Stdio::piped()).spawn().unwrap();
+    while !exists(&journal) {
+        keeper.allow(0);
+    }
+    assert_eq!(command("./tool").status().unwrap_err().kind(), io::ErrorKind::ExecutableFileBusy);
+    keeper.allow(usize::MAX);
+    assert!(client.wait_with_output().unwrap().status.success() && sh(ROOT, "./tool"));
 }

@@ -76,7 +76,9 @@ fn holes_and_capabilities_are_kept() {
     must("cd disk; head -c 1M /dev/urandom > dense; cp /bin/true tool; setcap cap_chown+p tool");
     let script = "cd disk; truncate -s 1G new; echo end >> new; fallocate -p -o 4K -l 1016K dense
                   truncate -s 1G dense; echo >> tool; chown 1 tool; setcap cap_kill+p tool; chmod 4755 tool";
-    tx("run", script).exits(0);
+    xattr::set("disk/direct", "trusted.overlay.opaque", b"y").unwrap();
+    tx("run", &format!("{script}; touch direct/more")).exits(0);
+    assert!(xattr::get("disk/direct", "trusted.overlay.opaque").unwrap().is_some());
     for name in ["disk/new", "disk/dense"] {
         assert!(
             metadata(name).len() >= 1 << 30 && metadata(name).blocks() < 200,

@@ -75,6 +75,8 @@ fn changes_and_locks_from_outside() {
     refused("echo inside > etc/new", &later("echo outside > etc/new"), 75, "changed outside");
     refused("rm -r etc", &later("touch etc/newer"), 75, "changed outside");
     refused("echo inside >> etc/new", "rm etc/new", 75, "removed or replaced outside");
+    must("mkdir etc/now etc/next; touch etc/now/data etc/next/data");
+    refused("rm etc/now/data", "mv etc/now etc/last; mv etc/next etc/now", 75, "replaced outside");
     let lock = File::open("etc/config").unwrap();
     lock.lock().unwrap();
     refused("flock -n 3 3>> etc/config", "true", 75, "locked outside");

@@ -8,6 +8,7 @@ mod obstacles;
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -19,7 +20,7 @@ use sxn_api::tx::Change;
 use self::listing::Listing;
 use self::obstacles::Checks;
 pub use self::obstacles::Obstacle;
-use crate::attributes::Attributes;
+use crate::attributes::{Attributes, Marks};
 use crate::content;
 use crate::journal::{Attach, Detach, Folder, Name, Rewrite, Steps};
 use crate::layout::Layer;
@@ -34,8 +35,8 @@ pub enum Staging {
     Extract(PathBuf, PathBuf),
     /// Makes a hard link to the real file with this origin.
     Link(Vec<u8>, PathBuf),
-    /// Leaves a new file with only these attributes.
-    Unmark(PathBuf, Attributes),
+    /// Takes overlayfs's marks off a new file.
+    Unmark(PathBuf),
 }
 
 #[derive(Default)]
@@ -44,6 +45,8 @@ pub struct Plan {
     pub steps: Steps,
     /// How much more space the steps can take.
     pub bytes: u64,
+    /// The programs that are to be rewritten. While they are open for writing, nobody can start them.
+    pub held: Vec<File>,
     pub changes: Vec<Change>,
     pub obstacles: Vec<Obstacle>,
 }
@@ -59,7 +62,7 @@ pub struct Scope<'a> {
 struct Upper {
     node: Node,
     attributes: Attributes,
-    marks: BTreeMap<String, Vec<u8>>,
+    marks: Marks,
     /// In the view, and in the store once that is staged.
     path: PathBuf,
     stored: PathBuf,
@@ -86,8 +89,8 @@ struct Scan<'a> {
 
 impl Upper {
     fn new(node: Node, path: PathBuf, stored: PathBuf, travels: bool) -> Result<Self> {
-        let mut attributes = Attributes::of(&node)?;
-        Ok(Self { marks: attributes.take_marks(), node, attributes, path, stored, travels })
+        let (attributes, marks) = Attributes::and_marks(&node)?;
+        Ok(Self { node, attributes, marks, path, stored, travels })
     }
 
     fn origin(&self) -> Option<&Vec<u8>> {
@@ -155,6 +158,11 @@ impl Scan<'_> {
 
     /// `real` is the folder that shows through this one.
     fn folder(&mut self, upper: &Upper, real: Option<&Real>, moved: bool) -> Result<()> {
+        if let Some(real) = real.filter(|real| !real.path.as_os_str().is_empty())
+            && self.original(upper)?.is_some_and(|original| !original.is(&real.node))
+        {
+            self.checks.gone(&real.path);
+        }
         ensure!(
             upper.path.iter().count() <= DEPTH,
             "it has folders deeper than the limit of {DEPTH}"
@@ -235,9 +243,7 @@ impl Scan<'_> {
             _ => {
                 let replaced = self.make_room(&upper, old);
                 if !upper.marks.is_empty() {
-                    self.plan
-                        .staging
-                        .push(Staging::Unmark(upper.stored.clone(), upper.attributes.clone()));
+                    self.plan.staging.push(Staging::Unmark(upper.stored.clone()));
                 }
                 if !upper.travels {
                     self.attach(upper.stored.clone(), &upper.path);
@@ -316,7 +322,8 @@ impl Scan<'_> {
             self.checks.changeable(original, &upper.path);
             self.checks.untouched(original, &upper.path);
             if has_data {
-                self.checks.writable(original, &upper.path);
+                let opened = self.checks.writable(original, &upper.path);
+                self.plan.held.extend(opened.filter(|_| original.stat.stx_mode & 0o111 != 0));
                 self.plan.bytes += growth(self.layer, original, &upper.node);
             }
             let link = self.slot("link");
@@ -325,7 +332,12 @@ impl Scan<'_> {
                 .push(Staging::Link(upper.origin().cloned().unwrap_or_default(), link.clone()));
             let (data, attributes) =
                 (has_data.then(|| Name(upper.stored.clone())), upper.attributes.clone());
-            self.plan.steps.rewrite.push(Rewrite { stored: Name(link), data, attributes });
+            self.plan.steps.rewrite.push(Rewrite {
+                path: Name(upper.path.clone()),
+                stored: Name(link),
+                data,
+                attributes,
+            });
         }
         Ok(differs)
     }

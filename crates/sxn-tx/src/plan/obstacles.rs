@@ -1,6 +1,6 @@
 //! Finds what would stop a commit halfway, or make it undo someone else's work.
 
-use std::fs::TryLockError;
+use std::fs::{File, TryLockError};
 use std::path::Path;
 
 use anyhow::Result;
@@ -135,7 +135,7 @@ impl<'a> Checks<'a> {
         }
     }
 
-    pub fn writable(&mut self, file: &Node, path: &Path) {
+    pub fn writable(&mut self, file: &Node, path: &Path) -> Option<File> {
         match file.open(OFlags::WRONLY | OFlags::NONBLOCK) {
             Err(error) if error.raw_os_error() == Some(libc::ETXTBSY) => {
                 self.add(
@@ -145,8 +145,9 @@ impl<'a> Checks<'a> {
                 );
             }
             Err(error) => self.add(path, &format!("cannot be written: {error}"), false),
-            Ok(_) => {}
+            Ok(opened) => return Some(opened),
         }
+        None
     }
 
     /// A lock that is taken in the view does not meet one outside.

@@ -137,7 +137,7 @@ impl Arguments {
             output::complain(
                 FAINT,
                 "note",
-                &format!("it could not write to {}", ended.read_only.join(", ")),
+                &format!("these were read-only in the transaction: {}", ended.read_only.join(", ")),
             );
         }
         if ended.state == State::Applied {
@@ -154,7 +154,10 @@ impl Arguments {
 pub fn run(arguments: Arguments, context: &Context) -> Result<Exit> {
     // Tried now, and made later: the command must not find its draft.
     let result = || arguments.result.as_deref().map(|path| Output::create(path, false)).transpose();
-    result()?;
+    if let Some(Output::Staged(_, earlier)) = result()? {
+        // If this process is killed, no earlier outcome may pass for this one.
+        _ = std::fs::remove_file(earlier);
+    }
     let mut outcome = Outcome { word: "aborted", ..Outcome::default() };
     let ran = match mounts::transaction_of("self")? {
         Some(id) => arguments.nested(&id, &mut outcome, context),
