@@ -41,9 +41,9 @@ pub fn run() -> Result<()> {
         echo 'scope.programs = [\"/none\"]\ncalls.arguments.openat.path = \"/none\"' > /etc/sxn/policy.d/paths.toml
         sxnctl policy reload > /dev/null")?;
     rows("beside a profile with patterns", &calls, &plain("checks")?);
-    // No figure counts if a profile has been in the way.
+    // No figure counts if a profile has been in the way. The kernel takes a while to detach.
     sh(
-        "[ -z \"$(sxnctl tail --no-follow --kind calls)\" ]; rm /etc/sxn/policy.d/*; sxnctl policy reload > /dev/null; sleep 5",
+        "[ -z \"$(sxnctl tail --no-follow --kind calls)\" ]; rm /etc/sxn/policy.d/*; sxnctl policy reload > /dev/null; sleep 120",
     )?;
     rows("after the last profile", &calls, &plain("checks")?);
     Ok(())

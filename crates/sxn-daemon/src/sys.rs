@@ -46,7 +46,9 @@ pub fn map_as_code(file: &File) -> nix::Result<()> {
 }
 
 /// Makes all threads share one heap, of which alone [`release_memory`] can give back the end.
+/// Huge pages would fill the gaps in it again.
 pub fn use_one_heap() {
+    _ = nix::sys::prctl::set_thp_disable(true);
     // SAFETY: takes only numbers.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }

@@ -23,8 +23,8 @@ pub fn after_power_cuts() -> Vec<Trial> {
 
 fn build_package(version: u32, postinst: &str) {
     must(&format!(
-        "rm -rf tree; mkdir -p tree/DEBIAN tree/usr/share/held/{version}; cd tree
-         for file in $(seq 30) {version}/own; do echo {version} > usr/share/held/$file; done
+        "rm -rf tree; mkdir -p tree/DEBIAN tree/usr/share/held/v{version}; cd tree
+         for file in $(seq 30) v{version}/own; do echo {version} > usr/share/held/$file; done
          find usr -type f | xargs md5sum > DEBIAN/md5sums
          printf '%s\\n' 'Package: held' 'Version: {version}' 'Architecture: all' \
              'Maintainer: sxn <sxn@example.org>' 'Description: a sample' > DEBIAN/control
