@@ -17,7 +17,7 @@ use crate::node::{Cursor, Node};
 use crate::plan::{Plan, Scope, Staging, plan};
 use crate::protocol::Progress;
 use crate::record::{APPLIED, JOURNAL, Record, Records};
-use crate::store::RESERVE;
+use crate::store::{APPLYING, RESERVE};
 use crate::{mounts, sys};
 
 const DRAFT: &str = "journal.new";
@@ -84,10 +84,12 @@ pub fn roll_forward(
     progress: &mut Progress,
 ) -> Result<()> {
     File::create(store.link().join(RESERVE))?;
+    File::create(store.link().join(APPLYING))?;
     apply(steps, root, store, || {
         progress.step();
         Ok(())
     })?;
+    fs::remove_file(store.link().join(APPLYING))?;
     sync.map_or(Ok(()), syncfs).context("cannot sync")
 }
 
@@ -108,6 +110,10 @@ pub fn commit(
     }
     let (layers, plans): (Vec<_>, Vec<_>) =
         layers.iter().zip(plans).filter(|(_, plan)| plan.steps.count() != 0).unzip();
+    if !record.no_sync && !plans.is_empty() {
+        // Staging links real files, and only a record tells recovery to undo that.
+        File::open(records.path())?.sync_all().context("cannot sync its record")?;
+    }
     progress.start("preparing", plans.iter().map(|plan| plan.staging.len() as u64).sum());
     let (mut parts, mut held) = (Vec::new(), Vec::new());
     for (layer, plan) in layers.iter().zip(plans) {

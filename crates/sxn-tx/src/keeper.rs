@@ -276,7 +276,9 @@ impl Keeper {
         // What is committed and not applied is left to recovery.
         if self.record.transaction.state != State::Committed {
             progress.start("cleaning up", 0);
-            self.layers.iter().for_each(|layer| _ = store::remove(&layer.root, &id));
+            self.layers
+                .iter()
+                .for_each(|layer| _ = store::remove(&layer.root, &id, !self.record.no_sync));
             self.record.ended = true;
         }
         self.layers.clear();

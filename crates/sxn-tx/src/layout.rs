@@ -66,7 +66,8 @@ impl Layer {
             return Err(std::io::Error::other("recovery could not find it"));
         }
         let opened = root.open(OFlags::RDONLY)?;
-        let store = store::create(&root, id).inspect_err(|_| _ = store::remove(&root, id))?;
+        let store =
+            store::create(&root, id).inspect_err(|_| _ = store::remove(&root, id, false))?;
         Ok(Self { mount: mount.clone(), host_path, root, store, opened })
     }
 

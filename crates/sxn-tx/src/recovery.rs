@@ -67,7 +67,7 @@ fn finish(record: &mut Record, records: &Records) -> Result<()> {
     }
     // What stays takes only space, and is no reason to hold up other transactions.
     for root in roots(record.roots.iter().map(|root| root.0.clone()))? {
-        _ = store::remove(&root, &id);
+        _ = store::remove(&root, &id, true);
     }
     record.ended = true;
     Ok(())

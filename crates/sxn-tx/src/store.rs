@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::io;
+use std::path::Path;
 
-use rustix::fs::{AtFlags, FileType, Mode, mkdirat, mknodat, renameat, unlinkat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, mkdirat, mknodat, renameat, syncfs, unlinkat};
 use rustix::io::Errno;
 
 use crate::attributes::{Attributes, set_times};
@@ -12,8 +13,10 @@ use crate::node::{Node, moment};
 pub const STORES: &str = ".sxn-tx";
 pub const UPPER: &str = "upper";
 pub const WORK: &str = "work";
-/// Holds space for the commit. Only a store without it is ever swept away.
+/// Holds space for the commit.
 pub const RESERVE: &str = "reserve";
+/// Exists while the steps are being taken. Such a store may belong to another machine's journal.
+pub const APPLYING: &str = "applying";
 
 /// Keeps the stores' coming and going out of the root's times.
 fn unnoticed(root: &Node, change: impl FnOnce() -> rustix::io::Result<()>) -> io::Result<()> {
@@ -54,12 +57,17 @@ pub fn create(root: &Node, id: &str) -> io::Result<Node> {
 }
 
 /// The caller holds the lock on all transactions.
-pub fn remove(root: &Node, id: &str) -> io::Result<()> {
+pub fn remove(root: &Node, id: &str, syncs: bool) -> io::Result<()> {
     let Some(stores) = stores(root)? else { return Ok(()) };
+    let was_staged = stores.descendant(&Path::new(id).join(RESERVE))?.is_some();
     if stores.child(id)?.is_some() {
         fs::remove_dir_all(stores.link().join(id))?;
     }
     _ = unnoticed(root, || unlinkat(root, STORES, AtFlags::REMOVEDIR));
+    // It had links to real files, which must not come back once its record has gone.
+    if was_staged && syncs {
+        syncfs(root.open(OFlags::RDONLY)?)?;
+    }
     Ok(())
 }
 
@@ -67,8 +75,8 @@ pub fn remove(root: &Node, id: &str) -> io::Result<()> {
 pub fn sweep(root: &Node, is_known: impl Fn(&str) -> bool) -> io::Result<()> {
     let Some(stores) = stores(root)? else { return Ok(()) };
     for id in stores.names()?.iter().filter_map(|name| name.to_str()).filter(|id| !is_known(id)) {
-        if stores.descendant(&std::path::Path::new(id).join(RESERVE))?.is_none() {
-            remove(root, id)?;
+        if stores.descendant(&Path::new(id).join(APPLYING))?.is_none() {
+            remove(root, id, true)?;
         }
     }
     Ok(())

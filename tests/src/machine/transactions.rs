@@ -117,7 +117,8 @@ pub fn cut_the_power(name: &str, synced: bool) {
     );
     let open = sxnd::call(ListTransactions {}).transactions.remove(0);
     let keeper = Tracer::attach(Pid::from_raw(open.keeper_pid as i32));
-    let mut client = command("sxnctl").args(["tx", "commit", "cut"]).spawn().unwrap();
+    let mut client =
+        command("sxnctl").args(["tx", "commit", "cut"]).stderr(Stdio::null()).spawn().unwrap();
     while !exists(&format!("/var/lib/sxn/tx/{}/journal", open.id)) {
         keeper.allow(0);
     }

@@ -101,9 +101,10 @@ impl Scene {
         Self { disks, old, new, steps, options }
     }
 
-    /// The number of steps after which the journal is in place for good.
+    /// The number of steps after which the journal is in place for good. The first fsync is the record's.
     fn commit_point(&self) -> usize {
-        self.steps.iter().position(|call| *call == SYS_fsync).unwrap() + 1
+        let syncs = self.steps.iter().enumerate().filter(|(_, call)| **call == SYS_fsync);
+        syncs.map(|(step, _)| step + 1).nth(1).unwrap()
     }
 
     /// Stops a commit after `steps`, and keeps the daemon from recovering it.
