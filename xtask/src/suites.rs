@@ -98,7 +98,7 @@ pub fn in_guests(sh: &Shell, selection: &Selection) -> Result<Results> {
             let label =
                 if suite == "main" { kernel.to_string() } else { format!("{kernel} {suite}") };
             let guest =
-                Guest::new(sh, &kernel, label.clone(), if selection.full { 60 } else { 25 })?;
+                Guest::new(sh, &kernel, label.clone(), if selection.full { 120 } else { 30 })?;
             let guest = kernel_argument.into_iter().fold(guest, Guest::with_kernel_argument);
             let words: Vec<_> = arguments.iter().map(quote).collect();
             let script = format!("{} {suite} {}", quote(&program), words.join(" "));

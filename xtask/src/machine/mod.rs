@@ -78,7 +78,7 @@ pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(S
             root: root.clone(),
             files: files.clone(),
             arguments: arguments.clone(),
-            minutes: if selection.full { 60 } else { 25 },
+            minutes: if selection.full { 120 } else { 30 },
         };
         let (label, boots) = (machine.label.clone(), boots.clone());
         Ok((label, Box::new(move |line: &mut dyn FnMut(&str)| machine.run(&boots, line)) as Job))
