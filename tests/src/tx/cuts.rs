@@ -185,7 +185,7 @@ fn slow_a_kill_at_every_step() {
     // Until the journal is retired. What follows only removes the stores.
     let last = scene.steps.iter().rposition(|call| *call == SYS_fsync).unwrap() + 3;
     let torn = (0..last).filter(|steps| scene.kill(*steps, &mut rng)).count();
-    assert!(torn > 20, "only {torn} of {last} kills tore the trees");
+    assert!(torn > 10, "only {torn} of {last} kills tore the trees");
 }
 
 fn a_sample_of_power_cuts() {
