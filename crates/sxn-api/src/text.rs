@@ -35,6 +35,11 @@ pub fn escape(bytes: &[u8]) -> String {
     escape_where(bytes, |character| character == '\\')
 }
 
+/// [`escape`] for a path or another of the system's strings.
+pub fn shown(path: impl AsRef<std::ffi::OsStr>) -> String {
+    escape(path.as_ref().as_encoded_bytes())
+}
+
 /// Like [`escape`], but keeps backslashes: for text that is only shown, or is escaped already.
 pub fn printable(bytes: impl AsRef<[u8]>) -> String {
     escape_where(bytes.as_ref(), |_| false)

@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::{fmt, io};
 
-use sxn_profile::elf::root::shown;
+use sxn_api::text::shown;
 
 /// The command could not be started.
 #[derive(Debug)]

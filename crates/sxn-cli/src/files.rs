@@ -6,10 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use sxn_api::text::shown;
 use sxn_api::varlink::ErrorKind;
 use sxn_policy::diagnostic::Diagnostic;
 use sxn_policy::source;
-use sxn_profile::elf::root::shown;
 use tempfile::NamedTempFile;
 
 /// The text of a policy or the like. `-` is standard input.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
+use sxn_api::text::shown;
 use sxn_common::calls::NameHasher;
 use sxn_policy::calls::meta::Meta;
 use sxn_policy::calls::model::*;
@@ -12,7 +13,7 @@ use sxn_policy::calls::write;
 use toml_edit::DocumentMut;
 
 use crate::analysis::{self, Instruction};
-use crate::elf::root::{Found, Root, bytes, from_bytes, shown};
+use crate::elf::root::{Found, Root, bytes, from_bytes};
 
 /// Of one object. Workers that an update has not ended go on running the older ones.
 const BUILDS: usize = 3;

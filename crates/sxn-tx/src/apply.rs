@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, RenameFlags, chmod, mkdirat, renameat, renameat_with};
 use rustix::io::Errno;
+use sxn_api::text::shown;
 
 use crate::content;
 use crate::journal::{Attach, Detach, Rewrite, Steps};
-use crate::node::{Cursor, Node, shown};
+use crate::node::{Cursor, Node};
 
 /// `stepped` is called after each step, and stops the work if it fails.
 pub fn apply(

@@ -8,10 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sxn_api::text::unescape;
+use sxn_api::text::{shown, unescape};
 
 pub use crate::attributes::Attributes;
-use crate::node::shown;
 
 /// Of journals and of records.
 pub const VERSION: u32 = 1;

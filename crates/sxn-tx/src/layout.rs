@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::fs::OFlags;
+use sxn_api::text::shown;
 
 use crate::mounts::{self, Mount};
-use crate::node::{Node, shown};
+use crate::node::Node;
 use crate::store;
 
 /// The kernel's own trees, and logs, which others write all the time.

@@ -4,14 +4,12 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags, StatxTimestamp,
 };
 use rustix::io::Errno;
-use sxn_api::text::escape;
 
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
@@ -19,10 +17,6 @@ pub struct Node {
     handle: OwnedFd,
     /// As it was when it was opened.
     pub stat: Statx,
-}
-
-pub fn shown(path: impl AsRef<OsStr>) -> String {
-    escape(path.as_ref().as_bytes())
 }
 
 /// A path that leads to the very file, even if that is a link.

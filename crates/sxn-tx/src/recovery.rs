@@ -5,12 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::OFlags;
-use sxn_api::text::printable;
+use sxn_api::text::{printable, shown};
 use sxn_api::tx::State;
 
 use crate::commit::roll_forward;
 use crate::journal::{self, Journal};
-use crate::node::{Node, shown};
+use crate::node::Node;
 use crate::protocol::Progress;
 use crate::record::{APPLIED, JOURNAL, Record, Records};
 use crate::{members, mounts, store};

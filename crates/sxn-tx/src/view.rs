@@ -13,10 +13,11 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use rustix::mount::{
     MountFlags, MoveMountFlags, OpenTreeFlags, mount_remount, move_mount, open_tree,
 };
+use sxn_api::text::shown;
 
 use crate::layout::{self, Entry, Host, Layer, Source};
 use crate::mounts::{self, SOURCE};
-use crate::node::{Node, link_to, shown};
+use crate::node::{Node, link_to};
 use crate::store::{STORES, UPPER, WORK};
 
 /// Directories can be renamed, hard links stay one file, a copy is whole, and syncs wait for the commit.

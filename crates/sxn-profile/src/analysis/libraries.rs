@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use sxn_api::text::escape;
+use sxn_api::text::{escape, shown};
 
 use crate::elf::Target;
-use crate::elf::root::{Found, Root, from_bytes, shown};
+use crate::elf::root::{Found, Root, from_bytes};
 
 const OBJECTS: usize = 1024;
 const USUAL_FOLDERS: [&str; 6] = [

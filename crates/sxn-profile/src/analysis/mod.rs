@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use iced_x86::Register::{self, R8, R9, R10, RAX, RDI, RDX, RSI};
+use sxn_api::text::shown;
 use sxn_policy::calls::meta::Meta;
 use sxn_policy::calls::model::*;
 use sxn_syscalls::{Call, Kind, groups};
@@ -17,7 +18,7 @@ use self::code::{Address, Code, split};
 use self::libraries::{Loaded, Role};
 use self::values::Value;
 use crate::Draft;
-use crate::elf::root::{Root, bytes, shown};
+use crate::elf::root::{Root, bytes};
 use crate::elf::{Elf, Target};
 
 const ARGUMENTS: [Register; 6] = [RDI, RSI, RDX, R10, R8, R9];

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
-use sxn_api::text::escape;
+use sxn_api::text::shown;
 
 use super::Elf;
 
@@ -22,10 +22,6 @@ pub struct Root {
 pub struct Found {
     pub path: PathBuf,
     pub elf: Elf,
-}
-
-pub fn shown(path: impl AsRef<OsStr>) -> String {
-    escape(path.as_ref().as_bytes())
 }
 
 pub fn bytes(path: &Path) -> Vec<u8> {

@@ -7,7 +7,7 @@ mod order;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Context, Result, bail, ensure};
-use sxn_api::text::{ELLIPSIS, escape, printable, unescape};
+use sxn_api::text::{ELLIPSIS, escape, printable, shown, unescape};
 use sxn_policy::calls::meta::Meta;
 use sxn_policy::calls::model::*;
 use sxn_policy::calls::write;
@@ -17,7 +17,7 @@ use sxn_syscalls::by_name;
 use self::arguments::Observed;
 use self::order::Sequence;
 use crate::Draft;
-use crate::elf::root::{Root, from_bytes, shown};
+use crate::elf::root::{Root, from_bytes};
 use crate::recording::{ANONYMOUS, Call, Line, VDSO};
 
 /// Takes the lines of any number of recordings, one after another.

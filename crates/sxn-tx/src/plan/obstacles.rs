@@ -8,10 +8,11 @@ use jiff::Timestamp;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use rustix::fs::{IFlags, OFlags, StatxAttributes, ioctl_getflags};
+use sxn_api::text::shown;
 
 use super::{Real, Scope, Upper};
 use crate::layout::Layer;
-use crate::node::{Node, moment, shown};
+use crate::node::{Node, moment};
 
 /// A few are enough to show.
 const KEPT: usize = 20;

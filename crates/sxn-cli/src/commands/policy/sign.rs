@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result, ensure};
 use serde_json::json;
 use ssh_key::{HashAlg, LineEnding, PrivateKey, PublicKey};
+use sxn_api::text::shown;
 use sxn_policy::signers::{NAMESPACE, signature_of};
-use sxn_profile::elf::root::shown;
 
 use crate::context::Context;
 use crate::files::{self, Output};

@@ -1,8 +1,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use sxn_api::text::shown;
 use sxn_profile::analysis::{analyze, modules_among};
-use sxn_profile::elf::root::{Root, bytes, from_bytes, shown};
+use sxn_profile::elf::root::{Root, bytes, from_bytes};
 use sxn_profile::learn::Learner;
 
 use super::learn::feed;

@@ -4,7 +4,8 @@ use std::io::BufReader;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
-use sxn_profile::elf::root::{bytes, shown};
+use sxn_api::text::shown;
+use sxn_profile::elf::root::bytes;
 use sxn_profile::learn::Learner;
 use sxn_profile::recording;
 

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
+use sxn_api::text::shown;
 use sxn_api::varlink::ErrorKind;
 use sxn_policy::calls::meta::{self, Meta};
 use sxn_policy::calls::model::Calls;
-use sxn_profile::elf::root::shown;
 use sxn_profile::export;
 
 use crate::context::{Context, Exit};

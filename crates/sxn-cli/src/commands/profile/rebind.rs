@@ -3,8 +3,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
+use sxn_api::text::shown;
 use sxn_policy::signers::signature_of;
-use sxn_profile::elf::root::{Root, shown};
+use sxn_profile::elf::root::Root;
 use sxn_profile::rebind::{Change, Rebound, rebind};
 
 use crate::context::Context;

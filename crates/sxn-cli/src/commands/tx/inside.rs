@@ -13,7 +13,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
-use sxn_tx::node::shown;
+use sxn_api::text::shown;
 
 use super::TIMED_OUT;
 use crate::child;

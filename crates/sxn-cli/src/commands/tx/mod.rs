@@ -10,9 +10,9 @@ use anyhow::{Context as _, Result, ensure};
 use serde_json::json;
 use sxn_api::client::{self, Client};
 use sxn_api::methods::{BeginTransaction, ListTransactions};
+use sxn_api::text::shown;
 use sxn_api::tx::{State, Transaction};
 use sxn_tx::mounts;
-use sxn_tx::node::shown;
 use sxn_tx::protocol::Request;
 
 use self::session::Session;

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use serde_json::json;
+use sxn_api::text::shown;
 use sxn_api::tx::{State, Transaction};
 use sxn_api::varlink::ErrorKind;
 use sxn_tx::mounts;
-use sxn_tx::node::shown;
 use sxn_tx::protocol::Request;
 
 use super::inside::{self, Ending, Shield};
