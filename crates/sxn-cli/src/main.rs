@@ -41,8 +41,11 @@ const EXIT_CODES: &str = "Exit codes:
   4  something that a policy asks for is not enforced
  75  a transaction met a change from outside; trying again may work
  76  a transaction committed, but an --after command failed
-`record`, `tx run`, `tx exec` and `sandbox run` exit as their command does; with 124 if it timed out,
-125 if they fail themselves, and 126 or 127 if they cannot run it.";
+`record`, `tx run`, `tx exec` and `sandbox run` exit as their command does, or with:
+124  it timed out
+125  they failed themselves
+126  it cannot be run
+127  it was not found";
 
 fn exit_for(error: &anyhow::Error) -> Exit {
     if let Some(child::NotRun { code, .. }) = error.downcast_ref() {

@@ -14,6 +14,8 @@ fn sxnctl(arguments: &str) -> (i32, String) {
     let secrets =
         "[secrets]\npaths = ['/srv']\nnotify = ['/no/mail']\ntrusted_programs = ['/no/ssh']";
     fs::write(folder.path().join("keep.toml"), secrets).unwrap();
+    fs::write(folder.path().join("web.conf"), "[races]").unwrap();
+    fs::write(folder.path().join("sxnd.toml"), "[events]\nargv = true").unwrap();
     fs::write(folder.path().join("ostia"), "path-allow read /usr/*").unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_sxnctl"));
     let output = command
@@ -38,6 +40,8 @@ fn exit_codes_and_messages() {
         ("policy check keep.toml", 0, "there is no program /no/mail"),
         ("policy check keep.toml", 0, "there is no program /no/ssh"),
         ("policy check ostia", 2, "Ostia's language"),
+        ("policy check sxnd.toml", 2, "the daemon's configuration"),
+        ("policy check web.conf", 0, "does not end in .toml"),
         ("policy check missing.toml", 2, "cannot open the file"),
         ("policy check /dev/zero", 2, "larger than the limit"),
         ("policy load bad.toml", 2, "did you mean `swap`?"),

@@ -15,7 +15,7 @@ use sxn_policy::host::{Host, warnings};
 use sxn_policy::model::{Account, Policy};
 use sxn_policy::sandbox::Sandbox;
 use sxn_policy::signers::signature_of;
-use sxn_policy::source;
+use sxn_policy::{config, source};
 
 use crate::context::{Context, Exit};
 use crate::files;
@@ -45,6 +45,10 @@ fn parse(text: &str) -> Result<Policy, Diagnostic> {
     sxn_policy::parse(text).map_err(|error| match Sandbox::parse(text) {
         Ok(_) => Diagnostic::new("this is in Ostia's language, which is only for sandboxes")
             .help("check it with `sxnctl sandbox explain --policy FILE`"),
+        Err(_) if config::parse(text).is_ok() => {
+            Diagnostic::new("this is the daemon's configuration, not a policy")
+                .help("check it in its place with `sxnctl policy reload --dry-run`")
+        }
         Err(_) => error,
     })
 }
@@ -92,11 +96,17 @@ pub fn all_valid(files: &[PathBuf], name: Option<String>) -> Result<Vec<PolicyTe
 }
 
 pub fn run(files: &[PathBuf], name: Option<String>, context: &Context) -> Result<Exit> {
+    let is_named = name.is_some();
     let all = check(files, name)?;
-    for checked in &all {
+    for (checked, path) in all.iter().zip(files) {
         let found =
             checked.policy.as_ref().map(|policy| warnings(policy, &ThisMachine, Timestamp::now()));
-        let warnings = found.unwrap_or_default();
+        let mut warnings = found.unwrap_or_default();
+        if !is_named && path.is_file() && source::name_of(path).is_none() {
+            warnings.insert(
+                "in policy.d it would be ignored, since its name does not end in .toml".into(),
+            );
+        }
         if context.json {
             let error = checked.policy.as_ref().err().map(|error| {
                 let (line, column) = error.position(&checked.text).unzip();
