@@ -66,6 +66,11 @@ fn lock() -> Result<File> {
     }
 }
 
+/// The set that this daemon would attach under `id`.
+fn link_set(object: &Object, fit: &Fit, id: u64) -> LinkSet {
+    LinkSet { object: object.identity, id, links: fit.race_hooks.len() as u64 }
+}
+
 impl Kernel {
     /// Attaches nothing new. Also gives whether pins were removed while no daemon ran.
     pub fn open(run_dir: &Path) -> Result<(Self, bool)> {
@@ -88,8 +93,7 @@ impl Kernel {
         let reporter = control.get(Word::Reporter)?;
         let last = LinkSet::all()?.into_iter().find(|set| set.id == reporter);
         let last = last.filter(|set| set.is_whole().unwrap_or(false));
-        let hooks = fit.race_hooks.len() as u64;
-        let same = last.filter(|set| set.object == object.identity && set.links == hooks);
+        let same = last.filter(|set| *set == link_set(&object, &fit, set.id));
         let marker = run_dir.join(pins::EXPECTED_FILE);
         let tampered = marker.exists() && (last.is_none() || same.is_some() && !has_maps);
 
@@ -138,8 +142,8 @@ impl Kernel {
         if !has_predecessor {
             self.forget_races()?;
         }
-        let (id, hooks) = (random()?, self.fit.race_hooks.len() as u64);
-        let set = LinkSet { object: self.object.identity, id, links: hooks };
+        let id = random()?;
+        let set = link_set(&self.object, &self.fit, id);
         let links = self.attach_set(set);
         release_memory();
         let mut links = links?;

@@ -139,7 +139,7 @@ program! {
             }
         }
         let (identity, kept) = if let Some(identity) = mapped {
-            files::remember(process, inode.0, 0, identity.object, identity.name);
+            files::remember(process, inode.0, files::NOT_HASHED, identity.object, identity.name);
             (identity, area.flags() & WRITABLE == 0 && matters(identity.object, identity.name) != 0)
         } else {
             // Lest it be taken for a file that was there before sxn.

@@ -23,11 +23,14 @@ map! {
     static FILES_V2: Cache<u64, Known, KNOWN_FILES>;
 }
 
+/// In place of a change time, when the digest may be another inode's. The inode of an area may lie under
+/// the overlay whose file was hashed, and have changed without the overlay's knowing.
+pub const NOT_HASHED: u64 = 0;
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Known {
-    /// A hash of the change time, which no user can set. While it holds, the digest does. Zero if the
-    /// digest was taken of another inode.
+    /// A hash of the change time, which no user can set, or [`NOT_HASHED`]. While it holds, the digest does.
     changed: u64,
     /// A hash of the size and the time of the last write. A file that is still mapped when an update
     /// unlinks it keeps these.
@@ -72,16 +75,15 @@ pub fn recall(inode: Inode) -> Option<Identity> {
 }
 
 global! {
-    /// Keeps an identity for `inode`, as it was at `changed`. That is zero for the inode of an area, which
-    /// may lie under the overlay whose file was hashed, and have changed without the overlay's knowing.
+    /// Keeps an identity for `inode`, as it was at `changed`.
     ///
     /// A user's own mounts can give any file any name, so only the daemon's word for that is kept.
     pub fn remember(process: &mut Process; inode: u64, changed: u64, object: u64, name: u64) -> u32 {
         let (key, written) = (key(inode), written(inode));
-        let nothing = Known::new(0, 0, Identity { object: 0, name: 0 });
+        let nothing = Known::new(NOT_HASHED, 0, Identity { object: 0, name: 0 });
         let old = FILES_V2.get(key).map_or(nothing, |known| *known);
         let name = if process.prover != 0 { name } else { old.identity.name };
-        let changed = if changed == 0 && old.identity.object == object { old.changed } else { changed };
+        let changed = if changed == NOT_HASHED && old.identity.object == object { old.changed } else { changed };
         let differs = (old.changed ^ changed) | (old.written ^ written);
         let differs = differs | (old.identity.object ^ object) | (old.identity.name ^ name);
         if differs != 0 && Inode::<false>(inode).writers() as i32 <= 0 {
@@ -152,6 +154,7 @@ fn hash_if_unknown(file: File<true>, inode: Inode) {
     }
 }
 
+/// A new digest comes first, since on tmpfs the remembered one may be out of date.
 #[inline(always)]
 fn identify(inode: Inode, changed: u64) -> Option<u64> {
     let key = key(inode.0);
