@@ -94,13 +94,15 @@ pub const RACES: &[Hook] = &[
     lsm("inode_follow_link"),
 ];
 
-const fn spare(target: &'static str) -> Hook {
-    Hook { role: "fexit_spare", ..function(Attachment::Fexit, target, 3) }
+/// A fully preemptible kernel skips an fentry or fexit while another task is preempted inside it, so there each
+/// of the race rules' has a spare. The spares must run first, which is to be attached last.
+pub fn spares() -> impl Iterator<Item = Hook> {
+    RACES.iter().filter_map(|hook| match hook.attachment {
+        Attachment::Fentry => Some(Hook { role: "fentry_spare", ..*hook }),
+        Attachment::Fexit => Some(Hook { role: "fexit_spare", ..*hook }),
+        _ => None,
+    })
 }
-
-/// A fully preemptible kernel skips a program at a walk's end while another task is preempted inside it.
-/// There these run first and note the same probe, which is then lost only if both are skipped.
-pub const SPARES: &[Hook] = &[spare("path_lookupat"), spare("path_parentat"), spare("path_openat")];
 
 /// The one program of this name refuses a doomed call, at any number of LSM hooks.
 pub const GUARD: &str = "guard";

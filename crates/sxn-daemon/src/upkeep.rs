@@ -225,7 +225,7 @@ impl Daemon {
             return Ok(());
         }
         let before = std::mem::replace(&mut self.upkeep.blind_spots, self.kernel.blind_spots()?);
-        // A skipped program only loses precision, and a busy preemptible kernel does it all day.
+        // A busy preemptible kernel skips programs all day, and a spare nearly always stands in.
         let causes = self.upkeep.blind_spots.iter().filter(|(cause, _)| *cause != "skipped");
         let risen: Vec<_> = causes
             .filter_map(|(cause, count)| Some((cause, count.checked_sub(*before.get(cause)?)?)))

@@ -137,18 +137,10 @@ fn override_helper(btf: &Btf) -> Check {
     )
 }
 
-/// By how it was built, booted and set since. Only root can read the last, so any of them counts.
-pub fn is_fully_preemptible() -> bool {
-    let sources = ["/proc/sys/kernel/version", "/proc/cmdline", "/sys/kernel/debug/sched/preempt"];
-    let words = sources.map(|file| fs::read_to_string(file).unwrap_or_default()).join(" ");
-    let means_full = |word| ["PREEMPT", "PREEMPT_RT", "preempt=full", "(full)"].contains(&word);
-    words.split_whitespace().any(means_full)
-}
-
 /// On 6.1, while one task is preempted inside its storage, no other on that CPU gets at its own.
 fn preemption() -> Check {
     let is_6_1 = uname().is_ok_and(|name| name.release().as_encoded_bytes().starts_with(b"6.1."));
-    if !(is_6_1 && is_fully_preemptible()) {
+    if !(is_6_1 && crate::preemption::is_full() == Some(true)) {
         return Check::ok("preemption", "no sign of a fully preemptible 6.1");
     }
     Check::warning(

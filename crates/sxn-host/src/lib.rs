@@ -13,5 +13,6 @@ pub mod cost;
 pub mod hubs;
 pub mod options;
 pub mod pins;
+pub mod preemption;
 pub mod secrets;
 pub mod traces;

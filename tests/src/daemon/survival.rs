@@ -9,6 +9,7 @@ pub fn trials() -> Vec<Trial> {
         events_wait_for_the_next_daemon,
         attack_never_succeeds_across_twenty_kills,
         slow_upgrade_to_other_map_layouts,
+        slow_upgrade_forgets_no_check,
         removed_pins_are_put_back,
         slow_pins_removed_while_stopped_are_reported,
         unload_with_and_without_the_daemon,
@@ -71,6 +72,29 @@ fn slow_upgrade_to_other_map_layouts() {
     let tries = attacker.finish();
     assert_eq!(events.hits(), tries);
     assert!(events.of_rule("tamper").is_empty());
+}
+
+/// Between these two daemons the name memory is carried over, and both sets of programs use it.
+fn slow_upgrade_forgets_no_check() {
+    let attacker = Attacker::repeating(|| {
+        check(act(MALLORY, || fs::write("home/input", "")))?;
+        check(exists("home/input"))?;
+        check(act(MALLORY, || {
+            fs::remove_file("home/input")?;
+            fs::hard_link("etc/secret", "home/input")
+        }))?;
+        let was_refused = std::os::unix::fs::chown("home/input", Some(MALLORY), None).is_err();
+        check(act(MALLORY, || fs::remove_file("home/input")))?;
+        Ok(was_refused)
+    });
+    let before = must(&format!("ls {PINS}"));
+    sxnd::stop(Signal::SIGTERM);
+    // Its programs differ only in that they write debug messages.
+    sxnd::start_with(command("sxnd").env("RUST_LOG", "debug"));
+    assert_ne!(must(&format!("ls {PINS}")), before);
+    attacker.finish();
+    sxnd::stop(Signal::SIGTERM);
+    sxnd::start();
 }
 
 /// An audit ends no call, so both sets of programs see it.

@@ -1,6 +1,7 @@
 //! An attack that runs in a loop while a test disturbs the daemon.
 
 use std::fs::{self, File};
+use std::io;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -18,11 +19,16 @@ impl Attacker {
 
     pub fn expecting(success: bool) -> Self {
         plant("etc/secret", "home/loop");
+        Self::repeating(|| Ok(File::open("home/loop").is_ok() == success))
+    }
+
+    /// Each `attempt` has to give true.
+    pub fn repeating(attempt: impl Fn() -> io::Result<bool>) -> Self {
         let process = spawn(ROOT, || {
             let (mut tries, mut surprises) = (0u64, 0);
             File::create("running")?;
             while exists("running") {
-                surprises += u64::from(File::open("home/loop").is_ok() != success);
+                surprises += u64::from(!attempt()?);
                 tries += 1;
                 sleep(Duration::from_millis(1));
             }

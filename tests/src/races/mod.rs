@@ -17,6 +17,7 @@ macro_rules! attacks {
 mod honest;
 mod namespaces;
 mod operations;
+mod preemption;
 mod routes;
 mod swap;
 mod symlink;
@@ -62,7 +63,8 @@ pub fn attacks() -> impl Iterator<Item = &'static Attack> + Clone {
 
 pub fn trials() -> Vec<Trial> {
     let stopped = attacks().map(|attack| trial(attack.module, attack.function, || attack.stop()));
-    stopped.chain(honest::trials()).chain(namespaces::trials()).chain(verdicts::trials()).collect()
+    let others = [honest::trials(), namespaces::trials(), preemption::trials(), verdicts::trials()];
+    stopped.chain(others.into_iter().flatten()).collect()
 }
 
 /// Runs before any daemon has.

@@ -23,7 +23,6 @@ pub fn trials() -> Vec<Trial> {
         group_changes_reach_the_kernel,
         containers_are_only_audited,
         slow_a_crowd_keeps_its_marks,
-        slow_preempting_another_walk_loses_no_probe,
     ]
 }
 
@@ -227,36 +226,4 @@ fn slow_a_crowd_keeps_its_marks() {
     sxnctl("unload").exits(0);
     sxnd::wait_for_exit();
     assert_eq!(intruders(), CROWD);
-}
-
-/// The victim keeps waking on the CPU of a process that does nothing but walk.
-fn slow_preempting_another_walk_loses_no_probe() {
-    let probes: [fn(&str) -> bool; 3] =
-        [exists, |name| File::open(name).is_ok(), |name| fs::remove_file(name).is_ok()];
-    let names: Vec<_> = (0..600).map(|number| format!("drop/{number}")).collect();
-    let walker = spawn(ROOT, || {
-        must("taskset --pid 1 $PPID");
-        while !exists("done") {
-            check(!probes.iter().any(|probe| probe("drop/other")))?;
-        }
-        Ok(())
-    });
-    let victim = |pause: &dyn Fn()| {
-        must("taskset --pid 1 $PPID; chrt --fifo --pid 1 $PPID");
-        for (name, probe) in names.iter().zip(probes.iter().cycle()) {
-            std::thread::sleep(std::time::Duration::from_millis(3));
-            check(!probe(name))?;
-        }
-        pause();
-        names.iter().for_each(|name| _ = fs::write(name, SECRET));
-        fs::write("drop/unseen", SECRET)
-    };
-    assert!(race(ROOT, victim, || {
-        fs::write("done", "").unwrap();
-        assert!(walker.succeeds());
-        must_as(MALLORY, &format!("umask 0; touch drop/unseen {}", names.join(" ")));
-    }));
-    assert!(holds("drop/unseen", SECRET), "no harm is done even without a probe");
-    let harmed: Vec<_> = names.iter().filter(|name| holds(name, SECRET)).collect();
-    assert!(harmed.is_empty(), "{harmed:?}");
 }

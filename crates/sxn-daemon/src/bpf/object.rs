@@ -11,11 +11,11 @@ use nix::time::{ClockId, clock_getres};
 use object::{Object as _, ObjectSection, SectionKind};
 use rustix::mount::{FsOpenFlags, fsopen};
 use sxn_common::hash;
-use sxn_common::hooks::{Hook, RACES, SECRETS, SPARES};
+use sxn_common::hooks::{self, Hook, RACES, SECRETS};
 use sxn_common::layout::{ABSENT, FIELDS, Field, PLACEHOLDER};
 use sxn_host::btf::{self, Btf};
 use sxn_host::control::Control;
-use sxn_host::{checks, pins};
+use sxn_host::{pins, preemption};
 use tracing::level_filters::LevelFilter;
 
 const CONTROL: &str = "CONTROL_V1";
@@ -91,9 +91,12 @@ impl Fit {
 
     pub fn of(btf: &Btf) -> Result<Self> {
         let tick = Duration::from(clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?);
-        let spares = if checks::is_fully_preemptible() { SPARES } else { &[] };
+        let mut race_hooks = RACES.to_vec();
+        if preemption::is_full() != Some(false) {
+            race_hooks.extend(hooks::spares());
+        }
         Ok(Self {
-            race_hooks: btf.present(&[RACES, spares].concat())?,
+            race_hooks: btf.present(&race_hooks)?,
             secret_hooks: btf.present(SECRETS).map_err(|error| error.to_string()),
             can_override: btf.can_override(),
             offsets: btf.offsets()?,

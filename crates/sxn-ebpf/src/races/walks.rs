@@ -58,6 +58,8 @@ pub struct Walker {
     pub new_link: Place,
     /// The walk of a refused use looked like a new check. This makes trying again fail too.
     pub refused: Swap,
+    /// Names the job that a spare program has just done, or is zero.
+    pub receipt: u64,
     pub attempt: Attempt,
     pub survey: Survey,
     trails: [Trail; TRAILS],

@@ -1,8 +1,9 @@
 //! Follows the lives of the files and working directories that hold marks.
 
 use super::open::settle_creation;
+use super::spare::once;
 use crate::kernel::fs::{File, Path, Request};
-use crate::kernel::program::ALLOW;
+use crate::kernel::program::{ALLOW, Arguments};
 use crate::kernel::task::{CLONE_THREAD, Task};
 use crate::races::held::{self, WORKING_DIRECTORY};
 use crate::races::judge::{Attempt, examine, mark_to_keep, via, walker_for};
@@ -21,26 +22,29 @@ program! {
     }
 }
 
-program! {
-    fentry fentry_set_fs_pwd(arguments) {
-        if !held::may_concern(Task::current()) {
-            return ALLOW;
-        }
-        let attempt = Attempt::keeping(Path::<true>(arguments.get::<1>()).place(), via::WALK_OR_DESCRIPTOR);
+with_spare!(fentry fentry_set_fs_pwd, fentry_spare_set_fs_pwd: change_directory);
+
+#[inline(always)]
+fn change_directory<const IS_SPARE: bool>(arguments: Arguments) -> i32 {
+    let task = Task::current();
+    if !held::may_concern(task) {
+        return ALLOW;
+    }
+    let place = Path::<true>(arguments.get::<1>()).place();
+    once::<IS_SPARE>(task, place.dentry.0, || {
+        let attempt = Attempt::keeping(place, via::WALK_OR_DESCRIPTOR);
         if let Some(walker) = walker_for(&attempt) {
             walker.attempt = attempt;
             examine::<false>(walker);
             if walker.attempt.keep == WORKING_DIRECTORY {
-                return ALLOW;
+                return;
             }
             if let Some(mark) = mark_to_keep(walker) {
-                held::mark_working_directory(Task::current().leader(), mark);
-                return ALLOW;
+                return held::mark_working_directory(Task::current().leader(), mark);
             }
         }
         held::unmark_working_directory();
-        ALLOW
-    }
+    })
 }
 
 program! {
@@ -60,15 +64,17 @@ program! {
     }
 }
 
-program! {
-    /// io_uring has no descriptor in a register, so its file is recorded as a walk's result is.
-    fentry fentry_io_fsetxattr(arguments) {
-        let file = Request::<true>(arguments.get::<0>()).file().untyped();
+with_spare!(fentry fentry_io_fsetxattr, fentry_spare_io_fsetxattr: note_requested_file);
+
+/// io_uring has no descriptor in a register, so its file is recorded as a walk's result is.
+#[inline(always)]
+fn note_requested_file<const IS_SPARE: bool>(arguments: Arguments) -> i32 {
+    let file = Request::<true>(arguments.get::<0>()).file().untyped();
+    once::<IS_SPARE>(Task::current(), file.0, || {
         let origin = if held::mark_at(file.0).is_some() { file.0 } else { 0 };
         if let Some(walker) = if origin != 0 { Walker::needed() } else { Walker::existing() } {
             walker.walking().inherit(origin);
             walker.finish(Some(file.place()));
         }
-        ALLOW
-    }
+    })
 }

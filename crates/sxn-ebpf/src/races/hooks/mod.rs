@@ -1,6 +1,9 @@
 //! The programs of the race rules. Those on hot paths leave after a few loads unless the directory
 //! is shared or the task has met something foreign.
 
+#[macro_use]
+mod spare;
+
 mod attributes;
 mod entries;
 mod holders;

@@ -7,11 +7,12 @@ use sxn_common::races::{Operation, Rule};
 use sxn_common::verdict::Action;
 
 use super::in_shared_directory;
+use super::spare::once;
 use super::walk::{key_of_result, missed, see, suspect_swap};
 use crate::kernel::fs::{Dentry, ENOENT, FIFO, FILE_TYPE, File, Place, REGULAR, Walk, flag};
 use crate::kernel::idmap::IdMap;
 use crate::kernel::memory::number;
-use crate::kernel::program::ALLOW;
+use crate::kernel::program::{ALLOW, Arguments};
 use crate::kernel::task::Task;
 use crate::races::case::{self, Outcome};
 use crate::races::judge::{Attempt, examine, mark_to_keep, via};
@@ -174,44 +175,35 @@ pub fn settle_creation() -> i32 {
     }
 }
 
-program! {
-    /// The end of every open: sees probes by failed opens, and `O_PATH`, which no LSM hook does.
-    fexit fexit_path_openat(arguments) {
-        let (walk, task) = (Walk::<true>(arguments.get::<0>()), Task::current());
-        let result = number(arguments.get::<3>());
-        let failed = result as i64 == ENOENT.into();
-        if !failed && !held::may_have_state(task) || walk.is_internal() {
-            return ALLOW;
-        }
+with_spare!(fexit fexit_path_openat, fexit_spare_path_openat: end_open);
+
+/// The end of every open: sees probes by failed opens, and `O_PATH`, which no LSM hook does.
+#[inline(always)]
+fn end_open<const IS_SPARE: bool>(arguments: Arguments) -> i32 {
+    let (walk, task) = (Walk::<true>(arguments.get::<0>()), Task::current());
+    let result = number(arguments.get::<3>());
+    let failed = result as i64 == ENOENT.into();
+    if !failed && !held::may_have_state(task) || walk.is_internal() {
+        return ALLOW;
+    }
+    let shared = failed && in_shared_directory(walk, task);
+    if !shared && !held::may_have_state(task) {
+        return ALLOW;
+    }
+    once::<IS_SPARE>(task, result, || {
         if failed {
-            let shared = in_shared_directory(walk, task);
-            if !shared && !held::may_have_state(task) {
-                return ALLOW;
-            }
             missed(shared.into());
         }
-        if let Some(walker) = Walker::existing() {
-            walker.abandon();
-            let file = File::<false>(result);
-            let opened = result < -4095i64 as u64;
-            if opened && File::<true>(arguments.get::<3>()).flags() & flag::PATH != 0 {
-                walker.attempt = Attempt::keeping(file.place(), via::LAST_WALK);
-                examine::<false>(walker);
-                if let Some(mark) = mark_to_keep(walker) {
-                    held::mark_file(mark, file.0);
-                }
+        let Some(walker) = Walker::existing() else { return };
+        walker.abandon();
+        let file = File::<false>(result);
+        let opened = result < -4095i64 as u64;
+        if opened && File::<true>(arguments.get::<3>()).flags() & flag::PATH != 0 {
+            walker.attempt = Attempt::keeping(file.place(), via::LAST_WALK);
+            examine::<false>(walker);
+            if let Some(mark) = mark_to_keep(walker) {
+                held::mark_file(mark, file.0);
             }
         }
-        ALLOW
-    }
-}
-
-program! {
-    fexit fexit_spare_path_openat(arguments) {
-        let walk = Walk::<true>(arguments.get::<0>());
-        if number(arguments.get::<3>()) as i64 == ENOENT.into() && !walk.is_internal() {
-            missed(in_shared_directory(walk, Task::current()).into());
-        }
-        ALLOW
-    }
+    })
 }

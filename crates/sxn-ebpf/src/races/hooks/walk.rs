@@ -1,11 +1,14 @@
 //! Watches path walks: the links that they follow, and what they find at their end.
 
 use sxn_common::NO_USER;
+use sxn_common::control::Word;
 use sxn_common::permission::is_shared;
 use sxn_common::races::Rule;
 use sxn_common::races::names::{IS_LINK, Visit, step};
 
 use super::in_shared_directory;
+use super::spare::once;
+use crate::control;
 use crate::kernel::fs::{Dentry, ECHILD, ENOENT, ESTALE, Inode, Mount, Name, Path, Place, Walk};
 use crate::kernel::idmap::IdMap;
 use crate::kernel::memory::{copy_bytes, number};
@@ -153,79 +156,61 @@ global! {
     }
 }
 
-program! {
-    /// The end of every walk to an object, except an ordinary open's.
-    fexit fexit_path_lookupat(arguments) {
-        let task = Task::current();
-        if note_lookup(arguments, task) { finish(arguments, task) } else { ALLOW }
-    }
-}
+with_spare!(fexit fexit_path_lookupat, fexit_spare_path_lookupat: end_lookup);
 
-program! {
-    fexit fexit_spare_path_lookupat(arguments) {
-        note_lookup(arguments, Task::current());
-        ALLOW
-    }
-}
-
-/// Gives false if the walk concerns no rule. Doing this twice changes nothing.
+/// The end of every walk to an object, except an ordinary open's.
 #[inline(always)]
-fn note_lookup(arguments: Arguments, task: Task<true>) -> bool {
-    let walk = Walk::<true>(arguments.get::<0>());
+fn end_lookup<const IS_SPARE: bool>(arguments: Arguments) -> i32 {
+    let (walk, task) = (Walk::<true>(arguments.get::<0>()), Task::current());
     let shared = in_shared_directory(walk, task);
     if !shared && !held::may_concern(task) || walk.is_internal() {
-        return false;
+        return ALLOW;
     }
-    let (end, result) = (Path::<true>(arguments.get::<2>()), arguments.get::<3>() as i32);
-    if result == ENOENT {
-        missed(shared.into());
-    } else if result == 0 && shared {
-        let (dentry, mount) = (end.dentry(), end.mount());
-        if let Some(key) = key_of_result(walk, dentry, mount) {
-            let inode = dentry.inode();
-            see(key, names::sight_of(inode), inode.uid(), number(mount.0));
+    once::<IS_SPARE>(task, outcome(arguments), || {
+        let (end, result) = (Path::<true>(arguments.get::<2>()), arguments.get::<3>() as i32);
+        if result == ENOENT {
+            missed(shared.into());
+        } else if result == 0 && shared {
+            let (dentry, mount) = (end.dentry(), end.mount());
+            if let Some(key) = key_of_result(walk, dentry, mount) {
+                let inode = dentry.inode();
+                see(key, names::sight_of(inode), inode.uid(), number(mount.0));
+            }
         }
-    }
-    true
+        finish(arguments, task);
+    })
 }
 
-program! {
-    /// The end of every walk to a directory in which a name is to be made or removed.
-    fexit fexit_path_parentat(arguments) {
-        let task = Task::current();
-        if note_unlink(arguments, task) { finish(arguments, task) } else { ALLOW }
-    }
-}
+with_spare!(fexit fexit_path_parentat, fexit_spare_path_parentat: end_parent_walk);
 
-program! {
-    fexit fexit_spare_path_parentat(arguments) {
-        note_unlink(arguments, Task::current());
-        ALLOW
-    }
-}
-
-/// Whether or not unlink finds the name, its caller takes the name to be free afterwards. Gives false for
-/// the kernel's own walks.
+/// The end of every walk to a directory in which a name is to be made or removed.
 #[inline(always)]
-fn note_unlink(arguments: Arguments, task: Task<true>) -> bool {
-    let walk = Walk::<true>(arguments.get::<0>());
+fn end_parent_walk<const IS_SPARE: bool>(arguments: Arguments) -> i32 {
+    let (walk, task) = (Walk::<true>(arguments.get::<0>()), Task::current());
     if walk.is_internal() {
-        return false;
+        return ALLOW;
     }
-    if arguments.get::<3>() as i32 == 0 && task.in_unlink_call() && in_shared_directory(walk, task)
-    {
-        miss_last();
-    }
-    true
+    once::<IS_SPARE>(task, outcome(arguments), || {
+        // Whether or not unlink finds the name, its caller takes the name to be free afterwards.
+        let arrived = arguments.get::<3>() as i32 == 0;
+        if arrived && task.in_unlink_call() && in_shared_directory(walk, task) {
+            miss_last();
+        }
+        finish(arguments, task);
+    })
 }
 
 #[inline(always)]
-fn finish(arguments: Arguments, task: Task<true>) -> i32 {
+fn outcome(arguments: Arguments) -> u64 {
+    Path::<true>(arguments.get::<2>()).place().dentry.0 ^ number(arguments.get::<3>())
+}
+
+#[inline(always)]
+fn finish(arguments: Arguments, task: Task<true>) {
     if held::may_concern(task) {
         let end = Path::<true>(arguments.get::<2>()).place();
         finish_walk(end.dentry.0, end.mount.0, arguments.get::<3>() as i32);
     }
-    ALLOW
 }
 
 global! {
@@ -257,9 +242,11 @@ global! {
     /// The walk under way found an object in a shared directory.
     pub fn see(; key: u64, sight: u32, stored_owner: u32, mount: u64) -> u32 {
         let owner = IdMap::of(Mount(mount)).uid(stored_owner);
-        let mut visit = Visit::new(key, step::SEE, sight, owner);
+        // A look ends the memory of a check. During an upgrade the new set looks first, before it can refuse.
+        let is_in_charge = control::holds(Word::Reporter);
+        let mut visit = Visit::new(key, if is_in_charge { step::SEE } else { step::USE }, sight, owner);
         names::consult(&mut visit);
-        if owner != 0 && owner != Task::current().own().saved_uid() {
+        if is_in_charge && owner != 0 && owner != Task::current().own().saved_uid() {
             names::remember(&mut visit);
         }
         suspect_swap(key, visit.swapper, 1)
