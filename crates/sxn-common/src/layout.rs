@@ -98,6 +98,7 @@ fields! {
     WalkDentry: "nameidata.path.dentry",
     WalkInode: "nameidata.inode",
     WalkLastName: "nameidata.last.name",
+    WalkLastHash: "nameidata.last.hash",
     WalkLastLength: "nameidata.last.len",
     WalkLastType: "nameidata.last_type",
     WalkDepth: "nameidata.depth",

@@ -1,9 +1,13 @@
 //! The race rules hold for a victim that preempts another process inside one of sxn's programs.
 
 use std::env::set_current_dir;
-use std::os::unix::fs::chown;
+use std::os::fd::AsFd;
 use std::thread::sleep;
 use std::time::Duration;
+
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, open};
+use nix::sys::stat::Mode;
+use nix::unistd::fchownat;
 
 use crate::harness::prelude::*;
 
@@ -91,15 +95,26 @@ fn slow_no_check_is_lost() {
     assert_eq!(fs::read_to_string("read").unwrap(), UNSEEN);
 }
 
+/// Whether root gives away a file in `folder`, through its working directory or through a descriptor.
+fn gives_away(folder: &str, number: usize) -> bool {
+    let name = number.to_string();
+    let descriptor = open(folder, OFlag::O_PATH, Mode::empty()).unwrap();
+    set_current_dir(folder).unwrap();
+    [AT_FDCWD, descriptor.as_fd()].iter().any(|start| {
+        fchownat(start, name.as_str(), Some(MALLORY.into()), None, AtFlags::empty()).is_ok()
+    })
+}
+
 fn slow_no_held_mark_is_lost() {
     plant("etc", "home/link");
-    (0..TRIES).for_each(|number| file(&format!("etc/{number}"), SECRET, ROOT, 0o600));
-    let give_away = |number: usize| chown(number.to_string(), Some(MALLORY), None).is_ok();
-    let victim = || {
-        set_current_dir("home/link")?;
-        preempting(|number| !give_away(number))
+    (0..TRIES).for_each(|number| file(format!("etc/{number}"), SECRET, ROOT, 0o600));
+    let (home, link, real) = (full(""), full("home/link"), full("etc"));
+    let victim =
+        || preempting(|number| set_current_dir(&home).is_ok() && !gives_away(&link, number));
+    let rival = |name: &str| {
+        assert!(!exists(name) && File::open(name).is_err());
+        set_current_dir(".").unwrap();
     };
-    beside_a_rival(|name| assert!(!exists(name)), || act(ROOT, victim));
-    let with_no_mark = || set_current_dir("etc").and_then(|()| check(give_away(0)));
-    assert!(act(ROOT, with_no_mark));
+    beside_a_rival(rival, || act(ROOT, victim));
+    assert!(act(ROOT, || check(gives_away(&real, 0))));
 }

@@ -176,6 +176,7 @@ structure! {
         /// Outlasts `dentry`: after a failed walk it is the directory that lacked the name.
         inode: WalkInode => Inode,
         last_address: WalkLastName as u64,
+        last_hash: WalkLastHash as u32,
         last_length: WalkLastLength as u32,
         last_type: WalkLastType as u32,
         state: WalkState as u32,

@@ -102,7 +102,11 @@ pub fn run(files: &[PathBuf], name: Option<String>, context: &Context) -> Result
         let found =
             checked.policy.as_ref().map(|policy| warnings(policy, &ThisMachine, Timestamp::now()));
         let mut warnings = found.unwrap_or_default();
-        if !is_named && path.is_file() && source::name_of(path).is_none() {
+        if !is_named
+            && path.is_file()
+            && !path.starts_with("/dev")
+            && source::name_of(path).is_none()
+        {
             warnings.insert(
                 "in policy.d it would be ignored, since its name does not end in .toml".into(),
             );

@@ -4,8 +4,8 @@ use sxn_common::hash::mix;
 
 use crate::kernel::program::ALLOW;
 use crate::kernel::task::Task;
+use crate::races::held;
 use crate::races::walks::Walker;
-use crate::races::{held, names};
 
 /// Does `job` in the spare, and in the program after it only if the spare was skipped. `outcome` is what the
 /// hooked function gave or got. A task without a walker has it done twice, which the name memory bears.
@@ -21,12 +21,13 @@ pub fn once<const IS_SPARE: bool>(task: Task<true>, outcome: u64, job: impl FnOn
 }
 
 global! {
-    /// A receipt stays when the program is skipped, and must not pass for the next call's.
+    /// A receipt stays when the program is skipped, and then passes only for the same call with the same
+    /// outcome. The name's text is not in it, since a link's may have been freed by now.
     fn receipt(; outcome: u64) -> u64 {
         let task = Task::current();
         let walk = task.walk();
-        let name = if walk.is_null() { 0 } else { names::key(walk.inode(), walk.last_of_any_type()) };
-        mix(mix(task.call_signature(), outcome), name)
+        let name = if walk.is_null() { 0 } else { walk.last_hash() };
+        mix(mix(task.call_signature(), outcome), name.into())
     }
 }
 

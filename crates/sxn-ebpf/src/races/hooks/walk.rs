@@ -242,8 +242,9 @@ global! {
     /// The walk under way found an object in a shared directory.
     pub fn see(; key: u64, sight: u32, stored_owner: u32, mount: u64) -> u32 {
         let owner = IdMap::of(Mount(mount)).uid(stored_owner);
-        // A look ends the memory of a check. During an upgrade the new set looks first, before it can refuse.
-        let is_in_charge = control::holds(Word::Reporter);
+        // A look ends the memory of a check. During an upgrade the new set looks first, and cannot refuse
+        // until it is whole, which is when its proof begins.
+        let is_in_charge = control::holds(Word::Reporter) || control::holds(Word::Prover);
         let mut visit = Visit::new(key, if is_in_charge { step::SEE } else { step::USE }, sight, owner);
         names::consult(&mut visit);
         if is_in_charge && owner != 0 && owner != Task::current().own().saved_uid() {
