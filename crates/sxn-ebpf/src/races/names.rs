@@ -15,6 +15,8 @@ use crate::kernel::task::{TICKS_PER_SECOND, Task, ticks};
 use crate::policy::LAYOUT_CHANGE;
 
 map! {
+    /// In an upgrade that changes its layout, each set has its own, and the looks of the one that is not in
+    /// charge clear nothing. While both run, that one may refuse a name that was rightly checked again.
     static NAMES_V1: Array<Bucket, { NAME_BUCKETS + LAYOUT_CHANGE }>;
 }
 
