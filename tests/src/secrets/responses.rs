@@ -14,6 +14,7 @@ pub fn trials() -> Vec<Trial> {
         the_event_and_the_notification,
         kill_and_close,
         trusted_hosts,
+        a_host_is_trusted_with_one_policys_secrets,
         trusted_programs,
         a_scope_and_an_exception,
     ]
@@ -77,15 +78,14 @@ fn kill_and_close() {
 
 fn trusted_hosts() {
     keep("trusted_hosts = ['192.0.2.128/25', '2001:db8::/32']");
-    let gets = |to: &str, path: &str| {
-        !arrives(ROOT, &format!("cat {path} | nc -w 1 -N {to} {PORT}")).is_empty()
-    };
-    for to in [FRIEND, "2001:db8::2", &format!("-u {FRIEND}"), &format!("::ffff:{FRIEND}")] {
-        assert!(gets(to, "vault/key"), "{to}");
+    let gets = |sender: String| !arrives(ROOT, &format!("cat vault/key | {sender}")).is_empty();
+    let tcp = |to: &str| gets(format!("nc -N {to} {PORT}"));
+    // Over UDP nc ends only at a deadline.
+    let udp = |to: &str| gets(format!("bash -c 'cat > /dev/udp/{to}/{PORT}'"));
+    for to in [FRIEND, "2001:db8::2", &format!("::ffff:{FRIEND}")] {
+        assert!(tcp(to), "{to}");
     }
-    assert!(!gets(FAR, "vault/key") && !gets(&format!("-u {FAR}"), "vault/key"));
-    sxnd::load("other", &format!("[secrets]\npaths = ['{}']", full("etc/secret")));
-    assert!(!gets(FRIEND, "vault/key etc/secret"), "it is trusted with one policy's secrets only");
+    assert_eq!([udp(FRIEND), udp(FAR), tcp(FAR)], [true, false, false]);
 
     // A stream goes to its peer, whatever address a message bears.
     let (receiver, friend) =
@@ -100,6 +100,36 @@ fn trusted_hosts() {
         .map(drop)?)
     };
     assert_eq!(receiver.collect(spawn(ROOT, misaddressed)), b"");
+}
+
+fn a_host_is_trusted_with_one_policys_secrets() {
+    const OTHER: &str = "another's secret\n";
+    fs::write("etc/secret", OTHER).unwrap();
+    keep(&format!("trusted_hosts = ['{FRIEND}/32']"));
+    let gets = |output: &str| {
+        String::from_utf8(arrives(ROOT, &format!("{output} | nc -N {FRIEND} {PORT}"))).unwrap()
+    };
+    // sort writes nothing until it has read both.
+    let (together, in_turn) = ("sort vault/key etc/secret", "cat vault/key etc/secret");
+    assert_eq!(
+        [gets(together), gets(in_turn)],
+        [[OTHER, SECRET].concat(), [SECRET, OTHER].concat()]
+    );
+
+    sxnd::load("other", &format!("[secrets]\npaths = ['{}']", full("etc/secret")));
+    assert_eq!(gets(together), "");
+    // nc may pass on the first, as it is allowed to, before cat has read the second.
+    let got = gets(in_turn);
+    assert!(["", SECRET].contains(&&*got), "{got}");
+
+    // A connection that has carried the first does not take the second.
+    let receiver = Receiver::new();
+    let one_then_the_other = || {
+        let mut stream = TcpStream::connect((FRIEND, PORT))?;
+        stream.write_all(&fs::read("vault/key")?)?;
+        stream.write_all(&fs::read("etc/secret")?)
+    };
+    assert_eq!(receiver.collect(spawn(ROOT, one_then_the_other)), SECRET.as_bytes());
 }
 
 fn trusted_programs() {
