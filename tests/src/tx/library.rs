@@ -218,9 +218,17 @@ fn access_and_open_against_a_link_swapper() {
     fs::write("swapping", "").unwrap();
     let swapper =
         spawn(MALLORY, || std::iter::from_fn(|| exists("swapping").then(exchange)).collect());
-    let pause = || (0..2).for_each(|_| drop_caches().unwrap());
-    assert!(act(SETUID, || check((0..1000).any(|_| is_harmed("plain", &pause)))));
-    assert!(act(SETUID, || check(!(0..24).any(|_| is_harmed("thread", &pause)))));
+    // Only tries that pass the check count: any number can fail it while the swapper is off its CPU.
+    let is_harmed_within = |tries: u32, way: &str| {
+        let passed = std::cell::Cell::new(0);
+        let pause = || {
+            passed.set(passed.get() + 1);
+            (0..2).for_each(|_| drop_caches().unwrap());
+        };
+        std::iter::repeat(()).take_while(|()| passed.get() < tries).any(|()| is_harmed(way, &pause))
+    };
+    assert!(act(SETUID, || check(is_harmed_within(1000, "plain"))));
+    assert!(act(SETUID, || check(!is_harmed_within(24, "thread"))));
     fs::remove_file("swapping").unwrap();
     assert!(swapper.succeeds());
 }
