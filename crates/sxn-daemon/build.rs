@@ -18,7 +18,7 @@ const FLAGS: [&str; 4] = [
 ];
 
 /// The features of `sxn-ebpf` that are each one object.
-const OBJECTS: [&str; 6] = ["races", "calls", "recorder", "secrets", "tx", "hub"];
+const OBJECTS: [&str; 5] = ["races", "calls", "recorder", "secrets", "tx"];
 
 fn main() {
     println!("cargo:rerun-if-changed=../sxn-ebpf");
@@ -30,15 +30,9 @@ fn main() {
     // Every object is left at the same path, so two builds must not take turns there.
     let lock = File::create(work.join("objects.lock")).expect("the target folder is writable");
     lock.lock().expect("the lock can be taken");
-    let other_layout = env::var_os("CARGO_FEATURE_OTHER_LAYOUT").is_some();
     for name in OBJECTS {
-        let layout = if other_layout && ["races", "calls", "secrets"].contains(&name) {
-            ",other-layout"
-        } else {
-            ""
-        };
-        let object = build(&work, &format!("{name}{layout}"));
-        let (object, mut hasher) = (without_dwarf(&object), DefaultHasher::new());
+        let object = without_dwarf(&build(&work, name));
+        let mut hasher = DefaultHasher::new();
         hasher.write(&object);
         println!("cargo:rustc-env=SXN_HASH_{name}={:016x}", hasher.finish());
         fs::write(out.join(format!("{name}.bpf.o")), object).expect("OUT_DIR is writable");

@@ -7,6 +7,7 @@ mod harness;
 mod calls;
 mod daemon;
 mod demo;
+mod kernels;
 mod machine;
 mod races;
 mod sandbox;
@@ -39,7 +40,10 @@ fn main() -> ExitCode {
         return machine::run(&suite, &arguments);
     }
     let trials = match suite.as_str() {
-        "main" => [races::trials(), daemon::trials()].into_iter().flatten().collect(),
+        "main" => [races::trials(), kernels::gaps::trials(), daemon::trials()]
+            .into_iter()
+            .flatten()
+            .collect(),
         "calls" => calls::trials(),
         "tx" => tx::trials(),
         "secrets" => secrets::trials(),
@@ -47,12 +51,18 @@ fn main() -> ExitCode {
         "sandbox" => sandbox::trials(),
         "together" => together::trials(),
         "no-lsm" => daemon::start::without_lsm(),
-        _ => panic!(
-            "the suites are main, calls, tx, secrets, twins, sandbox, together, no-lsm, machine and demo"
-        ),
+        "no-ima" => kernels::gaps::without_ima(),
+        "core" => kernels::core(),
+        "backstop" => kernels::backstop(),
+        "newest" => kernels::newest(),
+        "upgrade" => kernels::upgrade::trials(),
+        _ => panic!("there is no suite {suite}; see docs/development.md"),
     };
     if !arguments.list {
         harness::guest::prepare();
+        if suite == "backstop" {
+            harness::btf::hide(kernels::HINTS);
+        }
         races::play_unprotected(|name| {
             trials.iter().any(|trial| trial.name() == name && !arguments.is_filtered_out(trial))
         });

@@ -16,8 +16,7 @@ const PACKAGES: &str = "dash,coreutils,dpkg,diffutils,findutils,gzip,tar,strace,
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// 6.1, 6.12, override, or the path of a kernel image
-    #[arg(long, default_value = "6.12")]
+    #[arg(long, default_value = "6.12", help = crate::kernel::HELP)]
     kernel: Kernel,
     /// Measure wall time even without KVM, where it means little
     #[arg(long)]

@@ -11,6 +11,8 @@ use crate::setup::unpack;
 
 /// Everything that builds for the host.
 pub const HOST: [&str; 3] = ["--workspace", "--exclude", "sxn-ebpf"];
+/// The commit of the last release.
+const RELEASED: &str = "5ec6a1a";
 const C_PROGRAMS: [&str; 6] = [
     "crates/libsxn/examples/show.c",
     "crates/libsxn/examples/transfer.c",
@@ -41,14 +43,20 @@ pub fn lint(sh: &Shell) -> Result<()> {
 /// Builds what runs in guests, and gives the folder that holds it.
 pub fn for_guests(sh: &Shell) -> Result<PathBuf> {
     let (release, folder) = (target(sh).join("release"), target(sh).join("guest/bin"));
-    // Both builds have the same targets, or their dependencies would get other features.
-    let targets = ["--exclude", "xtask", "--exclude", "sxn-fuzz", "--lib", "--bins", "--examples"];
-    let build = || cmd!(sh, "cargo build --release --locked").args(HOST).args(targets);
+    let targets = [
+        "--exclude",
+        "xtask",
+        "--exclude",
+        "sxn-fuzz",
+        "--exclude",
+        "sxn-survey",
+        "--lib",
+        "--bins",
+        "--examples",
+    ];
+    cmd!(sh, "cargo build --release --locked").args(HOST).args(targets).run()?;
     sh.remove_path(&folder)?;
     sh.create_dir(&folder)?;
-    build().arg("--features=sxn-daemon/other-layout").run()?;
-    sh.copy_file(release.join("sxnd"), folder.join("sxnd-other-layout"))?;
-    build().run()?;
     for program in
         ["sxnd", "sxnctl", "libsxn.so", "examples/count", "suite", "subject", "guest-bench"]
     {
@@ -62,4 +70,26 @@ pub fn for_guests(sh: &Shell) -> Result<PathBuf> {
     let nginx = cache::entry(sh, "nginx", |folder| unpack(sh, "nginx", folder))?;
     sh.copy_file(nginx.join("usr/sbin/nginx"), &folder)?;
     Ok(folder)
+}
+
+/// Builds the last release from the checkout's history, and adds its programs to the guests' as `released-NAME`.
+pub fn add_released(sh: &Shell, programs: &Path) -> Result<()> {
+    let folder = cache::entry(sh, &format!("released-{RELEASED}"), |folder| {
+        let source = sh.create_dir(folder.join("source"))?;
+        cmd!(sh, "git archive --output={folder}/source.tar {RELEASED}").run()?;
+        cmd!(sh, "tar -C {source} -xf {folder}/source.tar").quiet().run()?;
+        {
+            let _inside = sh.push_dir(&source);
+            cmd!(sh, "cargo build --release --locked -p sxn-daemon -p sxn-cli --target-dir target")
+                .run()?;
+        }
+        for name in ["sxnd", "sxnctl"] {
+            sh.copy_file(source.join("target/release").join(name), folder)?;
+        }
+        Ok(sh.remove_path(source)?)
+    })?;
+    for name in ["sxnd", "sxnctl"] {
+        sh.copy_file(folder.join(name), programs.join(format!("released-{name}")))?;
+    }
+    Ok(())
 }

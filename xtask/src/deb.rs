@@ -7,7 +7,7 @@ use xshell::{Shell, cmd};
 
 use crate::{build, setup};
 
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MAINTAINER: &str = "sxn maintainers <sxn@example.org>";
 const DOC: &str = "usr/share/doc/sxn";
 
@@ -47,7 +47,7 @@ pub fn release(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo build --release --locked -p sxn-daemon -p sxn-cli -p libsxn").run()?;
     let (programs, folder) = (build::target(sh).join("release"), build::target(sh).join("debian"));
     sh.remove_path(&folder)?;
-    let package = assemble(sh, &programs, "sxnd", VERSION, &folder)?;
+    let package = assemble(sh, &programs, &folder)?;
     lint(sh, &package)?;
     println!("{}", package.display());
     Ok(())
@@ -57,35 +57,29 @@ fn lint(sh: &Shell, package: &Path) -> Result<()> {
     Ok(cmd!(sh, "lintian --allow-root --fail-on error {package}").run()?)
 }
 
-/// Packs `sxnctl`, the library and `daemon` from the folder `programs`, and gives the package's path in `folder`.
-pub fn assemble(
-    sh: &Shell,
-    programs: &Path,
-    daemon: &str,
-    version: &str,
-    folder: &Path,
-) -> Result<PathBuf> {
+/// Packs the programs and the library from the folder `programs`, and gives the package's path in `folder`.
+pub fn assemble(sh: &Shell, programs: &Path, folder: &Path) -> Result<PathBuf> {
     setup::packages(sh, &["dpkg-dev", "binutils"])?;
     sh.create_dir(folder)?;
     let work = sh.create_temp_dir()?;
     let tree = work.path().join("debian/sxn");
     sh.create_dir(tree.join("usr/bin"))?;
     sh.create_dir(tree.join("etc/sxn/policy.d"))?;
-    for (from, to) in [(daemon, "sxnd"), ("sxnctl", "sxnctl")] {
-        let strip = cmd!(sh, "strip --remove-section=.comment -o {tree}/usr/bin/{to}");
-        strip.arg(programs.join(from)).quiet().run()?;
+    for name in ["sxnd", "sxnctl"] {
+        let strip = cmd!(sh, "strip --remove-section=.comment -o {tree}/usr/bin/{name}");
+        strip.arg(programs.join(name)).quiet().run()?;
     }
     for (from, to) in FILES {
         place(sh, Path::new(from), &tree.join(to))?;
     }
-    library(sh, programs, &tree, version)?;
+    library(sh, programs, &tree)?;
     manuals(sh, &tree, &work.path().join("manuals"))?;
-    documents(sh, &tree.join(DOC), version)?;
+    documents(sh, &tree.join(DOC))?;
     let architecture = cmd!(sh, "dpkg --print-architecture").read()?;
-    control(sh, work.path(), version, &architecture)?;
+    control(sh, work.path(), &architecture)?;
     // Whatever the umask was.
     cmd!(sh, "chmod -R u=rwX,go=rX {tree}").quiet().run()?;
-    let package = folder.join(format!("sxn_{version}_{architecture}.deb"));
+    let package = folder.join(format!("sxn_{VERSION}_{architecture}.deb"));
     let pack = cmd!(sh, "dpkg-deb --root-owner-group -Zxz --build {tree} {package}");
     pack.quiet().ignore_stdout().run()?;
     Ok(package)
@@ -96,13 +90,13 @@ fn place(sh: &Shell, from: &Path, to: &Path) -> Result<()> {
     Ok(sh.copy_file(from, to)?)
 }
 
-fn library(sh: &Shell, programs: &Path, tree: &Path, version: &str) -> Result<()> {
+fn library(sh: &Shell, programs: &Path, tree: &Path) -> Result<()> {
     let triplet = cmd!(sh, "dpkg-architecture -qDEB_HOST_MULTIARCH").read()?;
     let folder = sh.create_dir(tree.join("usr/lib").join(&triplet))?;
     cmd!(sh, "strip --strip-unneeded --remove-section=.comment -o {folder}/libsxn.so {programs}/libsxn.so").quiet().run()?;
     cmd!(sh, "chmod 644 {folder}/libsxn.so").quiet().run()?;
     let description = sh.read_file("crates/libsxn/sxn.pc.in")?.replace("@TRIPLET@", &triplet);
-    Ok(sh.write_file(folder.join("pkgconfig/sxn.pc"), description.replace("@VERSION@", version))?)
+    Ok(sh.write_file(folder.join("pkgconfig/sxn.pc"), description.replace("@VERSION@", VERSION))?)
 }
 
 fn compress(sh: &Shell, file: &Path) -> Result<()> {
@@ -128,7 +122,7 @@ fn manuals(sh: &Shell, tree: &Path, made: &Path) -> Result<()> {
     Ok(())
 }
 
-fn documents(sh: &Shell, doc: &Path, version: &str) -> Result<()> {
+fn documents(sh: &Shell, doc: &Path) -> Result<()> {
     for (from, extension, to) in DOCUMENTS.iter().filter(|(from, ..)| sh.path_exists(from)) {
         for file in sh.read_dir(from)? {
             if file.extension().is_some_and(|found| found == *extension) {
@@ -140,12 +134,12 @@ fn documents(sh: &Shell, doc: &Path, version: &str) -> Result<()> {
     sh.write_file(doc.join("copyright"), copyright)?;
     let moment = sh.var("SOURCE_DATE_EPOCH").map_or("now".into(), |seconds| format!("@{seconds}"));
     let date = cmd!(sh, "date --utc --rfc-email --date {moment}").read()?;
-    let entry = format!("sxn ({version}) unstable; urgency=medium\n\n  * Version {version}.");
+    let entry = format!("sxn ({VERSION}) unstable; urgency=medium\n\n  * Version {VERSION}.");
     sh.write_file(doc.join("changelog"), format!("{entry}\n\n -- {MAINTAINER}  {date}\n"))?;
     compress(sh, &doc.join("changelog"))
 }
 
-fn control(sh: &Shell, work: &Path, version: &str, architecture: &str) -> Result<()> {
+fn control(sh: &Shell, work: &Path, architecture: &str) -> Result<()> {
     let template = sh.read_file("packaging/debian/control")?;
     // dpkg-shlibdeps insists on the layout of a source package.
     sh.write_file(work.join("debian/control"), "")?;
@@ -155,7 +149,7 @@ fn control(sh: &Shell, work: &Path, version: &str, architecture: &str) -> Result
     let _in_tree = sh.push_dir("debian/sxn");
     let size = cmd!(sh, "du --summarize --apparent-size -k .").read()?;
     let values = [
-        ("@VERSION@", version),
+        ("@VERSION@", VERSION),
         ("@ARCHITECTURE@", architecture),
         ("@MAINTAINER@", MAINTAINER),
         ("@SIZE@", size.trim_end_matches(['.', '\t'])),

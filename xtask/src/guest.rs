@@ -38,6 +38,7 @@ pub struct Guest {
     command: Command,
     folder: PathBuf,
     counts_instructions: bool,
+    is_parallel: bool,
 }
 
 /// `/dev/kvm` can exist on a CPU that cannot run guests, and such a guest hangs.
@@ -69,7 +70,7 @@ impl Guest {
         command.arg(kernel.image(sh)?).arg("--disk").arg(disk);
         // For a kernel that boots without an initramfs.
         command.arg("--append").arg(format!("rootflags={ROOT_OPTIONS},{CACHED}"));
-        Ok(Self { label, command, folder, counts_instructions: false })
+        Ok(Self { label, command, folder, counts_instructions: false, is_parallel: false })
     }
 
     pub fn with_kernel_argument(mut self, argument: &str) -> Self {
@@ -89,8 +90,15 @@ impl Guest {
         Self { counts_instructions: true, ..self }
     }
 
+    /// Its two CPUs really run at once, also where they are emulated.
+    pub fn in_parallel(mut self, sh: &Shell) -> Result<Self> {
+        self.command.arg("--qemu").arg(setup::recent_qemu(sh)?);
+        Ok(Self { is_parallel: true, ..self })
+    }
+
     fn choose_cpus(&mut self) {
-        let emulator = format!("--qemu-opts=-accel {EMULATOR} {LEAN_MACHINE}");
+        let accelerator = if self.is_parallel { "tcg,thread=multi" } else { EMULATOR };
+        let emulator = format!("--qemu-opts=-accel {accelerator} {LEAN_MACHINE}");
         let arguments = format!("{WHEN_EMULATED} {UNUSED_MODULES}");
         self.command.args(match (self.counts_instructions, kvm_works()) {
             (true, _) => {

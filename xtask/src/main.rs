@@ -1,5 +1,6 @@
 //! `cargo xtask`: sets up, tests, measures and packages sxn.
 
+mod archive;
 mod bench;
 mod build;
 mod cache;
@@ -11,6 +12,8 @@ mod kernel;
 mod machine;
 mod setup;
 mod suites;
+mod survey;
+mod timing;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -34,14 +37,18 @@ enum Task {
     Test,
     /// Run the guest suites
     VmTest(suites::Selection),
+    /// Check sxn's hooks, fields and calls against Debian's kernels, with no guest
+    Kernels {
+        /// Such as 7.3 [default: each that Debian has today]
+        series: Vec<String>,
+    },
     /// Measure what sxn costs
     Bench(bench::Options),
     /// Build the Debian package in target/debian, and check it with lintian
     Deb,
     /// Boot a guest, and show harm done without sxn, and each protection stop it
     Demo {
-        /// 6.1, 6.12, override, or the path of a kernel image
-        #[arg(long, default_value = "6.12")]
+        #[arg(long, default_value = kernel::NEWEST, help = kernel::HELP)]
         kernel: Kernel,
         /// Open a shell there instead, to try them by hand
         #[arg(long)]
@@ -63,7 +70,8 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Setup { full: false } => setup::all(&sh),
         Task::Setup { full: true } => setup::ahead(&sh),
-        Task::Test => suites::everything(&sh),
+        Task::Test => timing::timed("everything", || suites::everything(&sh)),
+        Task::Kernels { series } => survey::run(&sh, series),
         Task::VmTest(selection) => suites::in_guests(&sh, &selection)?.conclude(),
         Task::Bench(options) => bench::run(&sh, &options),
         Task::Deb => deb::release(&sh),

@@ -8,8 +8,9 @@ use std::{env, thread};
 use anyhow::{Context, Result, bail, ensure};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::kernel::Kernel;
-use crate::{cache, fleet, machine};
+use crate::kernel::{self, Kernel};
+use crate::timing::timed;
+use crate::{archive, cache, fleet, machine};
 
 const LINKER: &str = "bpf-linker@0.10.3";
 const VIRTME: &str = "virtme-ng==1.42";
@@ -39,14 +40,14 @@ pub fn all(sh: &Shell) -> Result<()> {
 /// The same, and the quick suites' root image. What guests need is fetched during the `build`, since that is
 /// mostly waiting.
 pub fn beside<T>(sh: &Shell, build: impl FnOnce() -> Result<T>) -> Result<T> {
-    packages(sh, PACKAGES)?;
+    timed("installing packages", || packages(sh, PACKAGES))?;
     thread::scope(|scope| {
         let fetcher = scope.spawn(|| {
             let sh = Shell::new()?;
-            kernels(&sh)?;
-            machine::image::root(&sh, false)
+            timed("fetching the kernels", || kernels(&sh))?;
+            timed("the root image", || machine::image::root(&sh, false))
         });
-        let built = toolchain(sh).and_then(|()| build());
+        let built = timed("the toolchain", || toolchain(sh)).and_then(|()| build());
         let fetched = fetcher.join().unwrap_or_else(|panic| resume_unwind(panic));
         built.and_then(|built| fetched.map(|_| built))
     })
@@ -54,16 +55,21 @@ pub fn beside<T>(sh: &Shell, build: impl FnOnce() -> Result<T>) -> Result<T> {
 
 fn kernels(sh: &Shell) -> Result<()> {
     virtme(sh)?;
-    Kernel::Debian61.image(sh)?;
-    Kernel::Debian612.image(sh).map(drop)
+    for name in [kernel::NEWEST].into_iter().chain(kernel::OLDER) {
+        Kernel::named(name).image(sh)?;
+    }
+    Ok(())
 }
 
 /// Fills the cache with all that `vm-test --full` needs.
 pub fn ahead(sh: &Shell) -> Result<()> {
     all(sh)?;
     machine::image::root(sh, false)?;
-    Kernel::Override.image(sh)?;
+    for name in kernel::OTHERS {
+        Kernel::named(name).image(sh)?;
+    }
     fleet::collector(sh)?;
+    recent_qemu(sh)?;
     machine::image::root(sh, true).map(drop)
 }
 
@@ -91,6 +97,25 @@ pub fn unpack(sh: &Shell, package: &str, folder: &Path) -> Result<()> {
     let options = ["--quiet", "--variant=extract", "--mode=chrootless"];
     cmd!(sh, "mmdebstrap {options...} --include={package} bookworm {folder}").run()?;
     Ok(())
+}
+
+/// Debian 13's QEMU, which may give each CPU a thread. It runs with that release's libraries.
+pub fn recent_qemu(sh: &Shell) -> Result<PathBuf> {
+    let folder = cache::entry(sh, "qemu-trixie", |folder| {
+        let options =
+            ["--quiet", "--variant=extract", "--mode=chrootless", "--include=qemu-system-x86"];
+        let (root, mirror) = (folder.join("root"), archive::MIRROR);
+        cmd!(sh, "mmdebstrap {options...} trixie {root} {mirror}").run()?;
+        let script = r#"#!/bin/sh
+            usr=$(dirname "$0")/root/usr; libraries=$usr/lib/x86_64-linux-gnu
+            export QEMU_MODULE_DIR=$libraries/qemu
+            exec "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" \
+                "$usr/bin/qemu-system-x86_64" -L "$usr/share/qemu" -L "$usr/share/seabios" "$@"
+        "#;
+        sh.write_file(folder.join("qemu"), script)?;
+        Ok(cmd!(sh, "chmod 755 {folder}/qemu").quiet().run()?)
+    })?;
+    Ok(folder.join("qemu"))
 }
 
 /// A command prefix that gives root's rights, through sudo when needed.

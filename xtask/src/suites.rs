@@ -1,6 +1,7 @@
 //! Runs the tests, and adds up their results.
 
 use std::io::{BufRead, BufReader};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::thread;
@@ -9,7 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use xshell::{Shell, cmd};
 
 use crate::guest::{Guest, quote};
-use crate::kernel::Kernel;
+use crate::kernel::{self, Kernel};
+use crate::timing::timed;
 use crate::{build, fleet, machine, setup};
 
 /// Guests that run side by side.
@@ -17,17 +19,23 @@ const AT_ONCE: usize = 2;
 /// The security modules of a kernel that leaves BPF out, as Ubuntu's does.
 pub const WITHOUT_BPF: &str = "lsm=landlock,lockdown,yama,apparmor";
 /// The longest come first, so that both guests stay busy until the end.
-const SUITES: [&str; 9] =
-    ["machine", "tx", "main", "together", "calls", "sandbox", "secrets", "twins", "no-lsm"];
+const SUITES: [&str; 14] = [
+    "machine", "tx", "main", "together", "calls", "sandbox", "secrets", "twins", "backstop",
+    "newest", "core", "upgrade", "no-ima", "no-lsm",
+];
+/// `--full` runs these once more, with a thread for each CPU.
+const IN_PARALLEL: [&str; 5] = ["tx", "main", "together", "calls", "secrets"];
 
 #[derive(clap::Args, Default)]
 pub struct Selection {
-    /// Add the slow tests and the override kernel
+    /// Add the slow tests, and run every suite on every kernel
     #[arg(long)]
     pub full: bool,
-    /// 6.1, 6.12, override, or the path of a kernel image [default: 6.1 and 6.12]
-    #[arg(long)]
+    #[arg(long, help = kernel::HELP)]
     pub kernel: Vec<Kernel>,
+    /// Emulate each CPU of a guest in a thread of its own, with Debian 13's QEMU
+    #[arg(long)]
+    pub parallel: bool,
     /// Run only this suite; see docs/development.md
     #[arg(long, value_parser = SUITES)]
     pub suite: Vec<String>,
@@ -71,17 +79,33 @@ impl Results {
 }
 
 impl Selection {
-    pub fn kernels(&self) -> Vec<Kernel> {
-        if !self.kernel.is_empty() {
-            return self.kernel.clone();
+    /// The kernels on which to run a suite.
+    pub fn kernels(&self, suite: &str) -> Vec<Kernel> {
+        let is_asked_for = !self.suite.is_empty();
+        let is_quick_run = self.kernel.is_empty() && !self.full;
+        let mut kernels = self.kernel.clone();
+        if kernels.is_empty() {
+            let all = [kernel::NEWEST].into_iter().chain(kernel::OLDER).chain(kernel::OTHERS);
+            kernels.extend(all.map(Kernel::named));
         }
-        [Kernel::Debian612, Kernel::Debian61]
-            .into_iter()
-            .chain(self.full.then_some(Kernel::Override))
-            .collect()
+        kernels.retain(|kernel| {
+            let name = kernel.to_string();
+            let is_older = kernel::OLDER.contains(&name.as_str());
+            match suite {
+                // Its tests are some of the other suites'.
+                "core" if is_quick_run => is_older,
+                "core" => is_asked_for,
+                // The last release starts on no other.
+                "upgrade" => is_older && (self.full || is_asked_for),
+                _ if is_quick_run => name == kernel::NEWEST,
+                "newest" => kernel.is_at_least(kernel::NEWEST),
+                _ => true,
+            }
+        });
+        if self.has_suite(suite) { kernels } else { Vec::new() }
     }
 
-    pub fn has_suite(&self, name: &str) -> bool {
+    fn has_suite(&self, name: &str) -> bool {
         self.suite.is_empty() || self.suite.iter().any(|suite| suite == name)
     }
 
@@ -96,31 +120,66 @@ impl Selection {
     }
 }
 
+/// The jobs of one suite that runs under virtme-ng.
+fn jobs_of(
+    sh: &Shell,
+    selection: &Selection,
+    suite: &str,
+    programs: &Path,
+) -> Result<Vec<(String, Job)>> {
+    let program = programs.join("suite");
+    let arguments = &selection.arguments();
+    let kernels = selection.kernels(suite);
+    let tests = cmd!(sh, "{program} {suite} --list {arguments...}").read()?;
+    if tests.is_empty() || kernels.is_empty() {
+        return Ok(Vec::new());
+    }
+    if selection.full && tests.contains("collector") {
+        sh.copy_file(fleet::collector(sh)?, programs)?;
+    }
+    if suite == "upgrade" {
+        build::add_released(sh, programs)?;
+    }
+    let mut runs: Vec<_> = kernels.into_iter().map(|kernel| (kernel, selection.parallel)).collect();
+    if selection.full
+        && selection.kernel.is_empty()
+        && !selection.parallel
+        && IN_PARALLEL.contains(&suite)
+    {
+        runs.push((Kernel::named(kernel::NEWEST), true));
+    }
+    let words: Vec<_> = arguments.iter().map(quote).collect();
+    let mut jobs = Vec::new();
+    for (kernel, is_parallel) in runs {
+        let label = format!("{kernel} {suite}{}", if is_parallel { " parallel" } else { "" });
+        let mut guest =
+            Guest::new(sh, &kernel, label.clone(), if selection.full { 120 } else { 30 })?;
+        match suite {
+            "no-lsm" => guest = guest.with_kernel_argument(WITHOUT_BPF),
+            // IMA cannot be left out at boot, but this makes it as useless.
+            "no-ima" => guest = guest.with_kernel_argument("ima_hash=sha1"),
+            _ => {}
+        }
+        if is_parallel {
+            guest = guest.in_parallel(sh)?;
+        }
+        let script = format!("{} {suite} {}", quote(&program), words.join(" "));
+        jobs.push((
+            label,
+            Box::new(move |line: &mut dyn FnMut(&str)| guest.run(&script, line)) as Job,
+        ));
+    }
+    Ok(jobs)
+}
+
 pub fn in_guests(sh: &Shell, selection: &Selection) -> Result<Results> {
     setup::all(sh)?;
-    let programs = build::for_guests(sh)?;
-    let program = programs.join("suite");
-    let (arguments, mut jobs) = (selection.arguments(), machine::jobs(sh, selection, &programs)?);
-    for suite in
-        SUITES.into_iter().filter(|suite| *suite != "machine" && selection.has_suite(suite))
-    {
-        let (arguments, kernel_argument) = (&arguments, (suite == "no-lsm").then_some(WITHOUT_BPF));
-        let tests = cmd!(sh, "{program} {suite} --list {arguments...}").read()?;
-        if selection.full && tests.contains("collector") {
-            sh.copy_file(fleet::collector(sh)?, &programs)?;
-        }
-        for kernel in if tests.is_empty() { Vec::new() } else { selection.kernels() } {
-            let label =
-                if suite == "main" { kernel.to_string() } else { format!("{kernel} {suite}") };
-            let guest =
-                Guest::new(sh, &kernel, label.clone(), if selection.full { 120 } else { 30 })?;
-            let guest = kernel_argument.into_iter().fold(guest, Guest::with_kernel_argument);
-            let words: Vec<_> = arguments.iter().map(quote).collect();
-            let script = format!("{} {suite} {}", quote(&program), words.join(" "));
-            jobs.push((label, Box::new(move |line| guest.run(&script, line))));
-        }
+    let programs = timed("the release build", || build::for_guests(sh))?;
+    let mut jobs = machine::jobs(sh, selection, &programs)?;
+    for suite in SUITES.into_iter().filter(|suite| *suite != "machine") {
+        jobs.extend(jobs_of(sh, selection, suite, &programs)?);
     }
-    Ok(side_by_side(jobs))
+    Ok(timed("all guests", || side_by_side(jobs)))
 }
 
 fn side_by_side(jobs: Vec<(String, Job)>) -> Results {
@@ -131,14 +190,16 @@ fn side_by_side(jobs: Vec<(String, Job)>) -> Results {
             scope.spawn(|| {
                 while let Some((label, job)) = next() {
                     println!("[{label}] booting");
-                    let outcome = job(&mut |line| {
-                        println!("[{label}] {line}");
-                        let mut results = results.lock().unwrap();
-                        results.read(line);
-                        // A log's end should say what has failed.
-                        if line.starts_with("---- ") || line.starts_with("test panicked") {
-                            results.errors.push(format!("[{label}] {line}"));
-                        }
+                    let outcome = timed(&label, || {
+                        job(&mut |line| {
+                            println!("[{label}] {line}");
+                            let mut results = results.lock().unwrap();
+                            results.read(line);
+                            // A log's end should say what has failed.
+                            if line.starts_with("---- ") || line.starts_with("test panicked") {
+                                results.errors.push(format!("[{label}] {line}"));
+                            }
+                        })
                     });
                     results
                         .lock()
@@ -153,8 +214,12 @@ fn side_by_side(jobs: Vec<(String, Job)>) -> Results {
 }
 
 fn on_the_host(sh: &Shell) -> Result<Results> {
-    build::lint(sh)?;
-    fleet::check_alerts(sh)?;
+    timed("the lints", || build::lint(sh))?;
+    timed("the check of the alerts", || fleet::check_alerts(sh))?;
+    timed("the unit tests", || unit_tests(sh))
+}
+
+fn unit_tests(sh: &Shell) -> Result<Results> {
     let mut unit_tests =
         Command::from(cmd!(sh, "cargo test --locked --no-fail-fast").args(build::HOST));
     let mut child = unit_tests.stdout(Stdio::piped()).spawn()?;

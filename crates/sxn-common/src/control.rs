@@ -26,8 +26,6 @@ pub enum Word {
     Announced = 7,
     /// The set of programs that judges system calls.
     Judge = 8,
-    /// How many SHA-256 of files the kernel has given.
-    Digests = 9,
 }
 
 crate::words! {
@@ -59,6 +57,10 @@ crate::words! {
         OverrideSkipped = 40 "override_skipped",
         /// A label or a taint could not be set where nothing can be refused.
         Unfollowed = 41 "unfollowed",
+        /// A call that no hook sees was judged only when it returned.
+        JudgedLate = 42 "judged_late",
+        /// A call that seemed wrong could not be given a full judgement, and was refused.
+        Unjudged = 43 "unjudged",
     }
 }
 

@@ -1,4 +1,11 @@
 //! The kernel programs, in the order in which they are attached.
+//!
+//! Only LSM programs decide. A tracing program leaves *hints* for them, and a preemptible kernel
+//! skips it while another task is inside it. On such a kernel, and on one that lacks a traced
+//! function, the *backstop* is on: LSM programs notice each missing hint, and make up for it.
+
+use self::Attachment::{Fentry, Fexit, Tracepoint};
+use self::Otherwise::{Backstop, Fail, Lose, Nothing, Use};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attachment {
@@ -19,8 +26,24 @@ pub struct Hook {
     pub target: &'static str,
     /// How many arguments the program expects; it finds an fexit's result after them.
     pub arguments: Option<usize>,
-    /// Some kernels do this work in another hook, or lack the feature altogether.
-    pub optional: bool,
+    pub otherwise: Otherwise,
+    /// Whether it is attached only with the backstop.
+    pub is_backstop: bool,
+}
+
+/// What happens on a kernel that lacks a hook.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Otherwise {
+    /// Another hook does its job.
+    Use(&'static Hook),
+    /// The backstop does.
+    Backstop,
+    /// That kernel has no such job, or does it in a hook that is attached anyway.
+    Nothing,
+    /// The protection runs, but no longer covers this.
+    Lose(&'static str),
+    /// The protection cannot run.
+    Fail,
 }
 
 impl Attachment {
@@ -35,8 +58,27 @@ impl Attachment {
     }
 }
 
+impl Hook {
+    const fn or(self, otherwise: Otherwise) -> Self {
+        Self { otherwise, ..self }
+    }
+
+    const fn in_backstop(self) -> Self {
+        Self { is_backstop: true, ..self }
+    }
+
+    /// This hook, and then those that can stand in for it.
+    pub fn alternatives(self) -> impl Iterator<Item = Self> {
+        core::iter::successors(Some(self), |hook| match hook.otherwise {
+            Use(next) => Some(*next),
+            _ => None,
+        })
+    }
+}
+
 const fn hook(attachment: Attachment, target: &'static str) -> Hook {
-    Hook { attachment, role: attachment.role(), target, arguments: None, optional: false }
+    let role = attachment.role();
+    Hook { attachment, role, target, arguments: None, otherwise: Fail, is_backstop: false }
 }
 
 const fn lsm(target: &'static str) -> Hook {
@@ -47,19 +89,18 @@ const fn function(attachment: Attachment, target: &'static str, arguments: usize
     Hook { arguments: Some(arguments), ..hook(attachment, target) }
 }
 
-const fn optional(hook: Hook) -> Hook {
-    Hook { optional: true, ..hook }
-}
+/// Linux 6.16 and later inline `path_parentat` into this. Linux 6.1 cannot trace seven arguments.
+const PARENT_WALKS: Hook = function(Fexit, "__filename_parentat", 7).or(Backstop);
 
 /// Programs that end a mark come before those that begin one, so no mark outlives its holder.
 pub const RACES: &[Hook] = &[
     lsm("file_free_security"),
     lsm("task_free"),
-    function(Attachment::Fexit, "path_lookupat", 3),
-    function(Attachment::Fexit, "path_parentat", 3),
-    function(Attachment::Fexit, "path_openat", 3),
-    function(Attachment::Fentry, "set_fs_pwd", 2),
-    optional(function(Attachment::Fentry, "io_fsetxattr", 2)),
+    function(Fexit, "path_lookupat", 3).or(Backstop),
+    function(Fexit, "path_parentat", 3).or(Use(&PARENT_WALKS)),
+    function(Fexit, "path_openat", 3).or(Backstop),
+    function(Fentry, "set_fs_pwd", 2).or(Backstop),
+    function(Fentry, "io_fsetxattr", 2).or(Nothing),
     lsm("task_alloc"),
     lsm("inode_create"),
     lsm("inode_mknod"),
@@ -68,57 +109,54 @@ pub const RACES: &[Hook] = &[
     lsm("inode_rename"),
     lsm("inode_symlink"),
     lsm("file_open"),
-    lsm("path_mknod"),
-    lsm("path_mkdir"),
-    lsm("path_symlink"),
-    lsm("path_link"),
-    lsm("path_unlink"),
-    lsm("path_rmdir"),
-    lsm("path_rename"),
-    lsm("path_chroot"),
-    lsm("path_notify"),
-    lsm("inode_setattr"),
-    lsm("inode_setxattr"),
-    lsm("inode_removexattr"),
-    lsm("inode_getxattr"),
-    optional(lsm("inode_set_acl")),
-    optional(lsm("inode_remove_acl")),
-    lsm("file_ioctl"),
-    optional(lsm("file_ioctl_compat")),
-    lsm("sb_mount"),
-    lsm("sb_umount"),
-    lsm("sb_pivotroot"),
-    lsm("move_mount"),
-    lsm("unix_stream_connect"),
-    lsm("unix_may_send"),
-    lsm("inode_follow_link"),
+    lsm("path_mknod").or(Lose("the creation of files")),
+    lsm("path_mkdir").or(Lose("mkdir")),
+    lsm("path_symlink").or(Lose("symlink, and the plant rule")),
+    lsm("path_link").or(Lose("link")),
+    lsm("path_unlink").or(Lose("unlink")),
+    lsm("path_rmdir").or(Lose("rmdir")),
+    lsm("path_rename").or(Lose("rename")),
+    lsm("path_chroot").or(Lose("chroot")),
+    lsm("path_notify").or(Lose("inotify and fanotify")),
+    lsm("inode_setattr").or(Lose("chmod, chown, truncate and utimes")),
+    lsm("inode_setxattr").or(Lose("setxattr")),
+    lsm("inode_removexattr").or(Lose("removexattr")),
+    lsm("inode_getxattr").or(Lose("getxattr")),
+    lsm("inode_set_acl").or(Nothing),
+    lsm("inode_remove_acl").or(Nothing),
+    lsm("file_ioctl").or(Lose("chattr")),
+    lsm("file_ioctl_compat").or(Nothing),
+    lsm("inode_file_setattr").or(Nothing),
+    lsm("sb_mount").or(Lose("mount")),
+    lsm("sb_umount").or(Lose("umount")),
+    lsm("sb_pivotroot").or(Lose("pivot_root")),
+    lsm("move_mount").or(Lose("move_mount")),
+    lsm("unix_stream_connect").or(Lose("connections to Unix sockets")),
+    lsm("unix_may_send").or(Lose("datagrams to Unix sockets")),
+    lsm("inode_getattr").in_backstop(),
+    lsm("inode_readlink").in_backstop(),
+    lsm("inode_permission").in_backstop(),
+    lsm("inode_follow_link").or(Lose("the symlink rule")),
 ];
-
-/// A fully preemptible kernel skips an fentry or fexit while another task is preempted inside it, so there each
-/// of the race rules' has a spare. The spares must run first, which is to be attached last.
-pub fn spares() -> impl Iterator<Item = Hook> {
-    RACES.iter().filter_map(|hook| match hook.attachment {
-        Attachment::Fentry => Some(Hook { role: "fentry_spare", ..*hook }),
-        Attachment::Fexit => Some(Hook { role: "fexit_spare", ..*hook }),
-        _ => None,
-    })
-}
 
 /// The one program of this name refuses a doomed call, at any number of LSM hooks.
 pub const GUARD: &str = "guard";
 /// The same at the entries of calls, where the kernel has `bpf_override_return`.
 pub const OVERRIDE: &str = "override_call";
 
-pub const fn guard(target: &'static str, optional: bool) -> Hook {
-    Hook { role: GUARD, optional, ..lsm(target) }
+/// Where a kernel lacks it, its calls are stopped as those that have no hook are.
+pub const fn guard(target: &'static str) -> Hook {
+    Hook { role: GUARD, ..lsm(target) }.or(Nothing)
 }
 
 pub const EACH_TASK: Hook = hook(Attachment::Iterator, "task");
 pub const EACH_AREA: Hook = hook(Attachment::Iterator, "task_vma");
-const NEW_AREA: Hook = function(Attachment::Fentry, "perf_event_mmap", 1);
-const SIGNAL: Hook = hook(Attachment::Tracepoint, "signal_deliver");
-const CALL_END: Hook = hook(Attachment::Tracepoint, "sys_exit");
-const CALL_START: Hook = hook(Attachment::Tracepoint, "sys_enter");
+const NEW_AREA: Hook = function(Fentry, "perf_event_mmap", 1);
+const SIGNAL: Hook = hook(Tracepoint, "signal_deliver");
+const CALL_END: Hook = hook(Tracepoint, "sys_exit");
+pub const CALL_START: Hook = hook(Tracepoint, "sys_enter");
+const FORK: Hook = hook(Tracepoint, "sched_process_fork");
+const SECCOMP: Hook = hook(Fentry, "__seccomp_permit_syscall").or(Backstop);
 
 /// For any call rules.
 pub const CALLS: &[Hook] = &[
@@ -126,18 +164,26 @@ pub const CALLS: &[Hook] = &[
     lsm("task_alloc"),
     lsm("bprm_committed_creds"),
     lsm("task_fix_setuid"),
-    hook(Attachment::Tracepoint, "cgroup_attach_task"),
+    hook(Tracepoint, "cgroup_attach_task").or(Lose("processes that are moved to another unit")),
     lsm("path_mkdir"),
     lsm("ptrace_access_check"),
     CALL_START,
-    hook(Attachment::Fentry, "__secure_computing"),
+    CALL_END.in_backstop(),
+    hook(Fentry, "__secure_computing").or(Use(&SECCOMP)),
     EACH_TASK,
 ];
 /// The only program that may sleep.
 pub const DIGEST: Hook = Hook { role: "sha256", ..lsm("mmap_file") };
-/// The kernel runs the later of two links first, so the digest comes before the hub that seats the other.
-pub const SITES: &[Hook] = &[lsm("mmap_file"), DIGEST, NEW_AREA, EACH_AREA];
-pub const ORDER: &[Hook] = &[SIGNAL];
+/// The kernel runs the later of two links first, so the digest is there for the other program.
+pub const SITES: &[Hook] = &[
+    lsm("mmap_file"),
+    DIGEST,
+    lsm("mmap_addr").in_backstop(),
+    lsm("file_mprotect").in_backstop(),
+    NEW_AREA.or(Backstop),
+    EACH_AREA,
+];
+pub const ORDER: &[Hook] = &[SIGNAL.or(Backstop)];
 pub const MACHINES: &[Hook] = &[CALL_END];
 
 const fn named(target: &'static str) -> Hook {
@@ -166,8 +212,10 @@ pub const DELEGATED_PATHS: &[Hook] = &[named("file_receive")];
 
 /// Together with [`PATHS`].
 pub const RECORDER: &[Hook] = &[
-    hook(Attachment::Tracepoint, "sched_process_exit"),
-    hook(Attachment::Tracepoint, "sched_process_fork"),
+    lsm("task_free"),
+    hook(Tracepoint, "sched_process_exit"),
+    lsm("task_alloc"),
+    FORK,
     lsm("bprm_committed_creds"),
     NEW_AREA,
     SIGNAL,
@@ -177,14 +225,11 @@ pub const RECORDER: &[Hook] = &[
     EACH_AREA,
 ];
 
-/// The kernel may skip this one, and then a name that was found missing is not held.
-pub const MISSING_NAME: Hook = function(Attachment::Fentry, "d_splice_alias", 2);
-
 /// While transactions are open.
 pub const TX: &[Hook] = &[
     lsm("sb_delete"),
     lsm("d_instantiate"),
-    MISSING_NAME,
+    function(Fentry, "d_splice_alias", 2).or(Backstop),
     lsm("inode_permission"),
     lsm("inode_follow_link"),
     lsm("inode_getattr"),
@@ -194,7 +239,8 @@ pub const TX: &[Hook] = &[
     lsm("mmap_file"),
     lsm("file_lock"),
     lsm("file_ioctl"),
-    optional(lsm("file_ioctl_compat")),
+    lsm("file_ioctl_compat").or(Nothing),
+    lsm("inode_file_setattr").or(Nothing),
     lsm("inode_create"),
     lsm("inode_mknod"),
     lsm("inode_mkdir"),
@@ -206,8 +252,8 @@ pub const TX: &[Hook] = &[
     lsm("inode_setattr"),
     lsm("inode_setxattr"),
     lsm("inode_removexattr"),
-    optional(lsm("inode_set_acl")),
-    optional(lsm("inode_remove_acl")),
+    lsm("inode_set_acl").or(Nothing),
+    lsm("inode_remove_acl").or(Nothing),
     lsm("task_alloc"),
     lsm("path_chroot"),
     lsm("task_kill"),
@@ -219,34 +265,33 @@ pub const TX: &[Hook] = &[
     lsm("move_mount"),
 ];
 
-/// A reader that is waiting when the label comes has passed its LSM hook. Later kernels have split the
-/// first of these into the other two.
-pub const PIPE_READS: [Hook; 3] = [
-    optional(function(Attachment::Fexit, "pipe_read", 2)),
-    optional(function(Attachment::Fexit, "anon_pipe_read", 2)),
-    optional(function(Attachment::Fexit, "fifo_pipe_read", 2)),
-];
+/// Later kernels have split `pipe_read` into this and `fifo_pipe_read`.
+const PIPE_READ: Hook = function(Fexit, "anon_pipe_read", 2).or(Backstop);
+const SPLICE: Hook = function(Fentry, "get_pipe_info", 2);
 
 /// For any secrets. What ends or hands on a taint comes before what begins one.
 pub const SECRETS: &[Hook] = &[
     lsm("task_free"),
     lsm("inode_free_security"),
     lsm("sk_free_security"),
-    hook(Attachment::Tracepoint, "sched_process_fork"),
+    FORK.or(Backstop),
     lsm("task_alloc"),
-    NEW_AREA,
+    NEW_AREA.or(Backstop),
+    lsm("mmap_addr").in_backstop(),
     EACH_AREA,
     lsm("socket_sendmsg"),
     lsm("unix_may_send"),
-    lsm("msg_queue_msgsnd"),
+    lsm("msg_queue_msgsnd").or(Nothing),
     lsm("ptrace_access_check"),
-    function(Attachment::Fentry, "get_pipe_info", 2),
-    PIPE_READS[0],
-    PIPE_READS[1],
-    PIPE_READS[2],
-    function(Attachment::Fexit, "unix_stream_recvmsg", 4),
-    function(Attachment::Fexit, "unix_dgram_recvmsg", 4),
-    function(Attachment::Fexit, "unix_seqpacket_recvmsg", 4),
+    SPLICE.or(Lose("tee, vmsplice, and splice from a pipe")),
+    // No LSM hook sees data move between two pipes, so a second program stands in for the first.
+    Hook { role: "fentry_backup", ..SPLICE }.or(Nothing).in_backstop(),
+    // A reader that is waiting when the label comes has passed its LSM hook.
+    function(Fexit, "pipe_read", 2).or(Use(&PIPE_READ)),
+    function(Fexit, "fifo_pipe_read", 2).or(Nothing),
+    function(Fexit, "unix_stream_recvmsg", 4).or(Backstop),
+    function(Fexit, "unix_dgram_recvmsg", 4).or(Backstop),
+    function(Fexit, "unix_seqpacket_recvmsg", 4).or(Backstop),
     lsm("socket_recvmsg"),
     lsm("file_permission"),
     lsm("mmap_file"),

@@ -8,10 +8,10 @@
 
 pub mod budget;
 pub mod calls;
+pub mod component;
 pub mod control;
 pub mod hash;
 pub mod hooks;
-pub mod hub;
 pub mod layout;
 pub mod limits;
 pub mod pattern;

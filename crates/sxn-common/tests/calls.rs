@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use sxn_common::calls::glob::{Glob, STEPS};
 use sxn_common::calls::order::{FIRST_CALL, Order, PLACES, SIGNAL, START};
-use sxn_common::calls::{NameHasher, index};
+use sxn_common::calls::{NameHasher, index, trace};
 
 fn by_definition(pattern: &[u8], path: &[u8]) -> bool {
     let after = |rest, most| (0..=most).any(|taken| by_definition(rest, &path[taken..]));
@@ -67,4 +67,16 @@ fn a_librarys_name_outlasts_its_version() {
     assert_eq!(name("/lib/libz.so.1.2.13"), name("/lib/libz.so.1.3"));
     assert_ne!(name("/lib/libz.so.1"), name("/opt/libz.so.1"));
     assert_ne!(name("/a.so.d/one"), name("/a.so.d/two"));
+}
+
+proptest! {
+    /// Each call is recorded or not, and has its start and its end skipped or not.
+    #[test]
+    fn no_call_is_missed_uncounted(calls in vec(any::<[bool; 3]>(), 0..20)) {
+        let count = |test: fn(&[bool; 3]) -> bool| calls.iter().filter(|call| test(call)).count() as u64;
+        let unstarted = count(|call| *call == [true, true, false]);
+        let skips = [count(|call| call[1]), count(|call| call[2]), 0, 0];
+        let missed = trace::missed(unstarted, skips);
+        prop_assert!((count(|call| call[0] && call[1])..=skips[0]).contains(&missed));
+    }
 }

@@ -116,6 +116,21 @@ proptest! {
         prop_assert_eq!((visit.missed, visit.placer), (1, MALLORY.user));
     }
 
+    /// The end of the lookup is what a skipped hint would have told.
+    #[test]
+    fn a_lookup_with_no_end_counts_as_a_probe(noise in noise(), has_ended: bool) {
+        let mut memory = Memory::new();
+        let visit = memory.visit(VICTIM, 0, step::LOOK, names::LOOKING, NO_USER);
+        memory.remember(visit);
+        prop_assert_eq!(memory.open(VICTIM, 0, 1).missed, 0, "nobody has put anything there");
+        if has_ended {
+            memory.visit(VICTIM, 0, step::END_LOOK, names::LOOKING, NO_USER);
+        }
+        play(&mut memory, noise);
+        memory.place(MALLORY, 0);
+        prop_assert_eq!(memory.open(VICTIM, 0, 1).missed, u32::from(!has_ended));
+    }
+
     #[test]
     fn other_users_cannot_erase_a_check(noise in noise(), object in 1..3u64) {
         let mut memory = Memory::new();

@@ -11,6 +11,7 @@ use sxn_api::methods::{self, Changes};
 use sxn_common::control::{Mode, Word};
 use sxn_common::hash;
 use sxn_host::checks::{self, Level};
+use sxn_host::support::Unsupported;
 use sxn_host::{clock, pins};
 use sxn_policy::compile::kernel_mode;
 use tokio::sync::Notify;
@@ -75,7 +76,7 @@ fn preflight() -> Result<()> {
         nix::unistd::geteuid().is_root(),
         "only root can load sxn into the kernel. Fix: run `sudo sxnd`, or `sudo systemctl start sxn`"
     );
-    let failures = checks::kernel().into_iter().filter(|check| check.level == Level::Failure);
+    let failures = checks::essentials().into_iter().filter(|check| check.level == Level::Failure);
     let failures: Vec<_> = failures
         .map(|check| format!("{}\n  Fix: {}", check.detail, check.fix.unwrap_or_default()))
         .collect();
@@ -141,11 +142,14 @@ impl Daemon {
         self.tallies.reserve(self.kernel.control.get(Word::Epoch)? as u32);
         let admitted = self.ledger.admit(&self.policies);
         self.install_table_with_what_works()?;
-        self.attach_races()?;
+        let has_races = self.attach_races_if_supported()?;
         if let Err(error) = admitted.and_then(|()| self.install_secrets(true)) {
             warn!("secrets are not kept: {error:#}");
         }
-        self.retire_old_maps()?;
+        // Otherwise the last daemon's programs stay, with their maps.
+        if has_races {
+            self.retire_old_maps()?;
+        }
         self.remember();
         Ok(())
     }
@@ -173,6 +177,17 @@ impl Daemon {
     /// The programs cost nothing while no policy uses them.
     pub fn attach_races(&mut self) -> Result<()> {
         if self.wants_races()? { self.kernel.attach() } else { self.kernel.detach() }
+    }
+
+    /// Gives false on a kernel that cannot run them. The other protections do not depend on them.
+    fn attach_races_if_supported(&mut self) -> Result<bool> {
+        match self.attach_races() {
+            Err(error) if error.is::<Unsupported>() => {
+                warn!("the race rules are not enforced: {error:#}");
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true),
+        }
     }
 
     /// Brings the kernel's tables, and all programs but the race rules', up to date with the policies.

@@ -1,14 +1,24 @@
 //! Reads and replaces the daemon's own files.
 
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::libc::O_NONBLOCK;
+use sha2::{Digest, Sha256};
 use sxn_policy::diagnostic::Diagnostic;
 use tempfile::NamedTempFile;
+
+pub fn sha256(mut reader: impl Read) -> io::Result<[u8; 32]> {
+    let mut hasher = Sha256::new();
+    let mut block = vec![0; 1 << 16];
+    while let length @ 1.. = reader.read(&mut block)? {
+        hasher.update(&block[..length]);
+    }
+    Ok(hasher.finalize().into())
+}
 
 /// Makes a folder with `mode`, whatever the umask. An existing one is left as it is.
 pub fn make_folder(path: &Path, mode: u32) -> Result<()> {

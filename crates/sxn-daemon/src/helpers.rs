@@ -22,10 +22,11 @@ pub fn run(helper: &Helper, options: &Options) -> Result<()> {
     let daemon =
         || io::stdin().as_fd().try_clone_to_owned().map(|input| Channel::new(input.into()));
     match helper {
-        Helper::TxKeep => keeper::serve(daemon()?, &bpf::tx::programs()),
-        Helper::TxRecover => {
-            recovery::recover_and_sweep(&Records::new(&options.state_dir), &bpf::tx::programs())
-        }
+        Helper::TxKeep => keeper::serve(daemon()?, &bpf::tx::programs(&options.run_dir)),
+        Helper::TxRecover => recovery::recover_and_sweep(
+            &Records::new(&options.state_dir),
+            &bpf::tx::programs(&options.run_dir),
+        ),
         Helper::Trace => secrets::tracer::serve(daemon()?),
         Helper::Scrub => sxn_twin::scrubber::built_in(),
     }

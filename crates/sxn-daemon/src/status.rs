@@ -4,8 +4,11 @@ use anyhow::Result;
 use sxn_api::event;
 use sxn_api::methods::{Override, Protection, Status};
 use sxn_api::text::printable;
-use sxn_common::control::{Counter, Mode, Word};
+use sxn_common::component::Component;
+use sxn_common::control::{Counter, Mode};
 use sxn_host::calls::{LSM_AND_SIGNAL, OVERRIDE};
+use sxn_host::preemption;
+use sxn_host::support::Cost;
 
 use crate::daemon::Daemon;
 use crate::events::timestamp;
@@ -17,28 +20,14 @@ impl Daemon {
         if let (true, Err(error)) = (self.wants_calls()?, &proof) {
             problems.push(format!("the call rules are not enforced: {error:#}"));
         }
-        let mut has_profile = false;
         for name in self.policies.list().into_iter().map(|policy| policy.name) {
             let Some(entry) = self.policies.get(&name) else { continue };
-            has_profile |=
-                entry.policy.calls.as_ref().is_some_and(|calls| !calls.objects.is_empty());
             problems.extend(
                 self.builds.changed(&entry.policy).map(|cause| format!("policy {name}: {cause}")),
             );
         }
-        // A single file can fail for reasons of its own, and that is only a blind spot.
-        let control = &self.kernel.control;
-        if has_profile
-            && control.counter(Counter::NoDigest)? != 0
-            && control.get(Word::Digests)? == 0
-        {
-            problems.push(
-                "the kernel gave no SHA-256 of any file, so profiles count as stale; it needs \
-                 CONFIG_IMA=y, and ima_hash=sha256 on its command line unless that is its default"
-                    .into(),
-            );
-        }
-        let available = if self.kernel.fit.can_override { OVERRIDE } else { LSM_AND_SIGNAL };
+        let available =
+            if self.kernel.fit.support.can_override { OVERRIDE } else { LSM_AND_SIGNAL };
         Ok(Protection {
             name: event::CALLS.into(),
             wanted: self.policies.uses_calls(),
@@ -55,6 +44,31 @@ impl Daemon {
         }
         let (name, wanted) = (event::SECRETS.into(), self.policies.uses_secrets());
         Ok(Protection { name, wanted, proven: proof.is_ok(), lever: "lsm".into(), hooks })
+    }
+
+    /// What the kernel lacks. It is a problem where a policy asks for what is lost.
+    fn name_gaps(&self, problems: &mut Vec<String>, warnings: &mut Vec<String>) {
+        let support = &self.kernel.fit.support;
+        for component in Component::ALL {
+            let is_wanted = match component {
+                Component::Races => self.policies.uses_races(),
+                Component::Calls => self.policies.uses_calls(),
+                Component::Secrets => self.policies.uses_secrets(),
+                Component::Recorder | Component::Tx => false,
+            };
+            for gap in support.gaps(*component) {
+                let list = if is_wanted && gap.cost != Cost::Speed {
+                    &mut *problems
+                } else {
+                    &mut *warnings
+                };
+                list.push(gap.to_string());
+            }
+        }
+        if !support.has_backstop && preemption::is_full() == Some(true) {
+            problems
+                .push("the kernel has become preemptible since sxnd started: restart sxnd".into());
+        }
     }
 
     pub fn status(&mut self) -> Result<Status> {
@@ -82,6 +96,7 @@ impl Daemon {
         let mut warnings = self.folder_warnings.clone();
         warnings.extend(self.notes.values().chain(&self.chronicle.history.trouble).cloned());
         warnings.extend(self.ledger.warnings());
+        self.name_gaps(&mut problems, &mut warnings);
         let mut overrides = Vec::new();
         match (&self.settings.boot_argument, self.settings.boot_mode()) {
             (_, Some(mode)) => {

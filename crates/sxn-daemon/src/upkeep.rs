@@ -137,10 +137,11 @@ impl Daemon {
             return Ok(());
         }
         // A step that fails must not keep the others from running.
-        let steps = [
+        let steps: [fn(&mut Self) -> Result<()>; _] = [
             Self::collect,
             Self::repair,
             Self::follow_accounts,
+            |daemon| daemon.kernel.calls.renew_vouchers(&daemon.kernel.control),
             Self::end_overrides,
             Self::watch_blind_spots,
             Self::tend_transactions,
@@ -225,7 +226,7 @@ impl Daemon {
             return Ok(());
         }
         let before = std::mem::replace(&mut self.upkeep.blind_spots, self.kernel.blind_spots()?);
-        // A busy preemptible kernel skips programs all day, and a spare nearly always stands in.
+        // A busy preemptible kernel skips programs all day, and the backstop stands in.
         let causes = self.upkeep.blind_spots.iter().filter(|(cause, _)| *cause != "skipped");
         let risen: Vec<_> = causes
             .filter_map(|(cause, count)| Some((cause, count.checked_sub(*before.get(cause)?)?)))

@@ -48,11 +48,6 @@ pub fn count(counter: Counter) {
 }
 
 #[inline(always)]
-pub fn count_digest() {
-    increment(Word::Digests as u32);
-}
-
-#[inline(always)]
 pub fn next_sequence() -> u64 {
     increment(Word::Sequence as u32)
 }

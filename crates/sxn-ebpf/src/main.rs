@@ -22,8 +22,6 @@ mod calls;
 mod control;
 #[cfg(any(feature = "races", feature = "calls", feature = "secrets"))]
 mod events;
-#[cfg(feature = "hub")]
-mod hub;
 #[cfg(any(feature = "races", feature = "calls", feature = "secrets"))]
 mod policy;
 #[cfg(feature = "races")]

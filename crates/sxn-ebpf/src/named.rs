@@ -26,37 +26,37 @@ pub fn entry(directory: u64, name: u64) -> Place {
     Place::new(Dentry(name), Path::<true>(directory).mount())
 }
 
-/// Declares the programs. Each gives `$see` a [`naming`], a dentry and a mount, and refuses unless
-/// that returns zero.
+/// Declares the programs. Each gives `$see` a [`naming`], a dentry and a mount, which gives an
+/// error's number or zero.
 macro_rules! named_programs {
     ($see:path) => {
         mod named_programs {
             use $crate::kernel::code::Launch;
             use $crate::kernel::fs::{Dentry, File, Path, Place, flag};
-            use $crate::kernel::program::ALLOW;
+            use $crate::kernel::program::{PASS, or_else};
             use $crate::kernel::task::Task;
             use $crate::named::naming::*;
             use $crate::named::{entry, is_pipe};
 
             #[inline(always)]
-            fn see(naming: u32, place: impl FnOnce() -> Place) -> i32 {
+            fn see(naming: u32, place: impl FnOnce() -> Place) -> u32 {
                 let task = Task::current();
                 if task.storage() == 0 || task.acts_for_another() {
-                    return ALLOW;
+                    return PASS;
                 }
                 let place = place();
-                $see(naming, place.dentry.0, place.mount.0) as i32
+                $see(naming, place.dentry.0, place.mount.0)
             }
 
             named_programs! { @each
                 named_file_open(a) {
                     let file = File::<true>(a.get::<0>());
                     let is_exempt = Task::current().storage() == 0 || file.flags() & flag::EXECUTE != 0 || is_pipe(file);
-                    if is_exempt { ALLOW } else { see(FIRST, || file.place()) }
+                    if is_exempt { PASS } else { see(FIRST, || file.place()) }
                 }
                 named_file_receive(a) {
                     let file = File::<true>(a.get::<0>());
-                    if is_pipe(file) { ALLOW } else { see(FIRST, || file.place()) }
+                    if is_pipe(file) { PASS } else { see(FIRST, || file.place()) }
                 }
                 named_bprm_check_security(a) { see(PROGRAM, || Launch::<true>(a.get::<0>()).file().place()) }
                 named_path_mknod(a) {
@@ -68,10 +68,12 @@ macro_rules! named_programs {
                 named_path_unlink(a) { see(FIRST, || entry(a.get::<0>(), a.get::<1>())) }
                 named_path_rmdir(a) { see(FIRST, || entry(a.get::<0>(), a.get::<1>())) }
                 named_path_link(a) {
-                    see(FIRST, || entry(a.get::<1>(), a.get::<0>())) | see(SECOND, || entry(a.get::<1>(), a.get::<2>()))
+                    let first = see(FIRST, || entry(a.get::<1>(), a.get::<0>()));
+                    or_else(first, || see(SECOND, || entry(a.get::<1>(), a.get::<2>())))
                 }
                 named_path_rename(a) {
-                    see(FIRST, || entry(a.get::<0>(), a.get::<1>())) | see(SECOND, || entry(a.get::<2>(), a.get::<3>()))
+                    let first = see(FIRST, || entry(a.get::<0>(), a.get::<1>()));
+                    or_else(first, || see(SECOND, || entry(a.get::<2>(), a.get::<3>())))
                 }
                 named_path_chmod(a) { see(FIRST, || Path::<true>(a.get::<0>()).place()) }
                 named_path_chown(a) { see(FIRST, || Path::<true>(a.get::<0>()).place()) }
@@ -81,6 +83,6 @@ macro_rules! named_programs {
         }
     };
     (@each $($name:ident($arguments:ident) $body:block)+) => {
-        $(program! { lsm $name($arguments) $body })+
+        $(failing! { $name($arguments) $body })+
     };
 }

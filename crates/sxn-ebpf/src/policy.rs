@@ -21,15 +21,12 @@ use crate::kernel::memory::{assign, at_most, copy_bytes};
 use crate::kernel::program::repeat;
 use crate::kernel::text::Bytes;
 
-/// Extra entries that make the test build's maps differ from the released ones.
-pub const LAYOUT_CHANGE: usize = cfg!(feature = "other-layout") as usize;
-
 map! {
-    static POLICY_V1: Hash<Key, Row, { TABLE_ROWS + LAYOUT_CHANGE }>;
+    static POLICY_V1: Hash<Key, Row, TABLE_ROWS>;
 }
 
 map! {
-    static MEMBERS_V1: Hash<u64, u8, { MEMBERSHIPS + LAYOUT_CHANGE }>;
+    static MEMBERS_V1: Hash<u64, u8, MEMBERSHIPS>;
 }
 
 #[inline(always)]
@@ -145,6 +142,13 @@ impl Query {
 #[inline(always)]
 pub fn header() -> Option<&'static Header> {
     POLICY_V1.get(Key::HEADER).and_then(|row| row.held())
+}
+
+/// A policy of the table that is in force.
+#[inline(always)]
+pub fn by_index(index: u32) -> Option<&'static Policy> {
+    let generation = header()?.generation;
+    POLICY_V1.get(Key { generation, kind: Kind::Policy as u32, value: index.into() })?.held()
 }
 
 /// Sets `query.verdict` on a race, from all policies.

@@ -4,7 +4,9 @@
 //! has returned: by then the kernel has touched its strings, so they can be read.
 
 use sxn_common::calls::index;
-use sxn_common::calls::trace::{CUT, Kind, LIVE_THREADS, LOST, Trace, UNREAD, target};
+use sxn_common::calls::trace::{
+    self, CUT, Kind, LIVE_THREADS, LOST, Trace, UNREAD, UNSTARTED, target,
+};
 use sxn_common::limits::{DEPTH, NAME_BYTES, TEXT_BYTES};
 
 use crate::kernel::code::{Area, EXECUTABLE, Launch};
@@ -12,7 +14,7 @@ use crate::kernel::fs::{Dentry, File, Mount, Place};
 use crate::kernel::maps::{Array, RingBuffer, TaskStorage};
 use crate::kernel::memory::{at_most, copy, fetch_add, string_from_user};
 use crate::kernel::program::{ALLOW, repeat};
-use crate::kernel::task::{Handler, Node, Registers, Task, monotonic};
+use crate::kernel::task::{CLONE_THREAD, Handler, Node, Registers, Task, monotonic};
 use crate::kernel::text::{Text, read_string};
 use crate::named::naming;
 
@@ -22,7 +24,7 @@ map! {
 }
 
 map! {
-    static COUNTERS: Array<u64, 2>;
+    static COUNTERS: Array<u64, { trace::COUNTERS }>;
 }
 
 map! {
@@ -64,6 +66,12 @@ struct Followed {
     recorded: u32,
     /// Set once the call under way has shown its program.
     launched: u32,
+    /// Set for a new task until the hint of its fork comes.
+    is_unannounced: u32,
+    /// Set while it counts among [`LIVE_THREADS`].
+    is_live: u32,
+    /// Set while the end of a call may come with no start: a fork's, an exec's, or an older one's.
+    is_mid_call: u64,
     /// Its kind is zero between calls.
     call: Message,
 }
@@ -102,8 +110,23 @@ fn follow(task: Task<true>) -> bool {
         return false;
     };
     let is_new = core::mem::replace(&mut followed.recorded, 1) == 0;
-    count(LIVE_THREADS, is_new.into());
+    if is_new {
+        followed.is_live = 1;
+        followed.is_mid_call = 1;
+        count(LIVE_THREADS, 1);
+    }
     is_new
+}
+
+/// The current task, if it is recorded. It is from its first call on, even if its fork went unseen.
+#[inline(always)]
+fn calling() -> Option<&'static mut Followed> {
+    let task = Task::current();
+    let followed = if task.storage() == 0 { None } else { FOLLOWED.of(task) }?;
+    if core::mem::take(&mut followed.is_unannounced) != 0 && follow(task) {
+        count(LOST, 1);
+    }
+    (followed.recorded != 0).then_some(followed)
 }
 
 /// A message about `task`, to be filled in and given to [`send_note`].
@@ -144,7 +167,12 @@ fn send_with_file(notes: &mut Notes, file: File) {
 program! {
     tp_btf trace_sys_enter(arguments) {
         let task = Task::current();
-        let Some(followed) = recorded(task) else { return ALLOW };
+        let Some(followed) = calling() else { return ALLOW };
+        if followed.call.trace.kind != 0 {
+            // The end of its last call was skipped.
+            count(LOST, 1);
+        }
+        followed.is_mid_call = 0;
         let (registers, number) = (Registers::<true>(arguments.get::<0>()), arguments.get::<1>() as u32);
         let trace = &mut followed.call.trace;
         let [a, b, c, d, e, f] = registers.arguments(task.in_32_bit_call());
@@ -158,11 +186,15 @@ program! {
 
 program! {
     tp_btf trace_sys_exit(arguments) {
-        if let Some(followed) = recorded(Task::current()) && followed.call.trace.kind != 0 {
-            let call = &mut followed.call;
+        let Some(followed) = calling() else { return ALLOW };
+        let was_mid_call = core::mem::take(&mut followed.is_mid_call) != 0;
+        let call = &mut followed.call;
+        if call.trace.kind != 0 {
             call.trace.values[7] = arguments.get::<1>();
             let length = read_strings(call);
             finish(call, length);
+        } else if !was_mid_call {
+            count(UNSTARTED, 1);
         }
         ALLOW
     }
@@ -208,9 +240,10 @@ program! {
         if TARGET.load() == target::UNIT && is_in_unit(task.untyped().0) != 0 {
             follow(task);
         }
-        let Some(followed) = recorded(task) else { return ALLOW };
+        let Some(followed) = calling() else { return ALLOW };
         let call = &mut followed.call;
         if call.trace.kind != 0 {
+            followed.is_mid_call = 1;
             let name = Launch::<true>(arguments.get::<0>()).untyped().name();
             let length = read_string::<TEXT_BYTES>(&mut call.texts, name);
             call.trace.lengths[0] = length as u16;
@@ -224,11 +257,26 @@ program! {
 }
 
 program! {
-    tp_btf trace_sched_process_fork(arguments) {
-        let (parent, child) = (Task::current(), Task::<true>(arguments.get::<1>()));
+    /// The child has no pid yet, so it is announced later.
+    lsm lsm_task_alloc(arguments) {
+        let parent = Task::current();
         let Some(followed) = (if parent.storage() == 0 { None } else { FOLLOWED.of(parent) }) else { return ALLOW };
-        if (followed.recorded != 0 || child.pid() != parent.pid()) && follow(child)
-            && let Some(notes) = note(Kind::Fork, parent)
+        if followed.recorded | followed.is_unannounced != 0 || arguments.get::<1>() & CLONE_THREAD == 0 {
+            match FOLLOWED.make(Task(arguments.get::<0>())) {
+                Some(child) => child.is_unannounced = 1,
+                None => count(LOST, 1),
+            }
+        }
+        ALLOW
+    }
+}
+
+program! {
+    tp_btf trace_sched_process_fork(arguments) {
+        let child = Task::<true>(arguments.get::<1>());
+        let Some(followed) = (if child.storage() == 0 { None } else { FOLLOWED.of(child) }) else { return ALLOW };
+        if core::mem::take(&mut followed.is_unannounced) != 0 && follow(child)
+            && let Some(notes) = note(Kind::Fork, Task::current())
         {
             (notes.message.trace.values[0], notes.message.trace.values[1]) = (child.pid().into(), child.tid().into());
             send_note(notes, 0, 0);
@@ -248,7 +296,20 @@ program! {
         if let Some(notes) = note(Kind::Exit, task) {
             send_note(notes, 0, 0);
         }
+        followed.is_live = 0;
         count(LIVE_THREADS, u64::MAX);
+        ALLOW
+    }
+}
+
+program! {
+    /// Lets the recording end even if the hint of a task's exit is missing.
+    lsm lsm_task_free(arguments) {
+        let task = Task::<true>(arguments.get::<0>());
+        if recorded(task).is_some_and(|followed| followed.is_live != 0) {
+            count(LOST, 1);
+            count(LIVE_THREADS, u64::MAX);
+        }
         ALLOW
     }
 }

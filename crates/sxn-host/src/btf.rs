@@ -3,18 +3,41 @@
 //! Only an index is built, because the daemon wants a hundred facts out of 140,000 types.
 
 use std::collections::HashMap;
+use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
 use sxn_common::hooks::{Attachment, Hook};
-use sxn_common::layout::{ABSENT, FIELDS, Field};
+use sxn_common::layout::{ABSENT, Field};
 
 pub const PATH: &str = "/sys/kernel/btf/vmlinux";
+/// Missing where overlayfs is built into the kernel, and until its module is loaded.
+const OVERLAYFS_PATH: &str = "/sys/kernel/btf/overlay";
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const FUNCTION: u32 = 12;
 /// typedef, volatile, const, restrict and type tag.
 const ALIASES: [u32; 5] = [8, 9, 10, 11, 18];
+
+/// The bytes of a kernel's BTF, and of its overlayfs module's.
+pub struct Files {
+    pub kernel: Vec<u8>,
+    pub overlayfs: Option<Vec<u8>>,
+}
+
+impl Files {
+    pub fn of_running_kernel() -> Result<Self> {
+        Ok(Self { kernel: fs::read(PATH)?, overlayfs: fs::read(OVERLAYFS_PATH).ok() })
+    }
+
+    pub fn parse(&self) -> Result<Btf<'_>> {
+        let kernel = Btf::parse(&self.kernel)?;
+        match &self.overlayfs {
+            Some(module) => kernel.with_module(module),
+            None => Ok(kernel),
+        }
+    }
+}
 
 pub struct Btf<'a> {
     /// The kernel's, and then a module's, whose offsets go on from those.
@@ -27,7 +50,7 @@ pub struct Btf<'a> {
 #[derive(Clone, Copy)]
 struct Type<'a> {
     kind: u32,
-    /// The type that an alias or a function refers to.
+    /// The type that an alias or a function refers to, or the size of a struct.
     inner: u32,
     /// Members or parameters.
     items: &'a [u8],
@@ -42,7 +65,7 @@ impl<'a> Btf<'a> {
         Self { strings: Vec::new(), types: Vec::new(), named: HashMap::new() }.with_module(bytes)
     }
 
-    pub fn with_module(self, bytes: &'a [u8]) -> Result<Self> {
+    fn with_module(self, bytes: &'a [u8]) -> Result<Self> {
         ensure!(bytes.starts_with(&0xeb9f_u16.to_ne_bytes()), "this is not BTF");
         Self::index(self, bytes)
             .context("the BTF is cut short, or has a kind of type that is newer than sxn")
@@ -127,33 +150,28 @@ impl<'a> Btf<'a> {
         }
         let mut names = source.split('.');
         let root = *self.named.get(&(STRUCT, names.next()?.as_bytes()))?;
+        if !source.contains('.') {
+            return Some(self.get(root)?.inner);
+        }
         let found = names.try_fold((0, root), |(offset, id), name| {
             self.member(id, name, 16).map(|(inner, id)| (offset + inner, id))
         });
         found.map(|(offset, _)| offset)
     }
 
-    /// The offsets of all [`Field`]s on this kernel.
-    pub fn offsets(&self) -> Result<[u32; FIELDS]> {
-        let mut offsets = [0; FIELDS];
-        for (offset, field) in offsets.iter_mut().zip(Field::ALL) {
-            let found = field.sources().iter().find_map(|source| self.locate(source));
-            *offset =
-                found.with_context(|| format!("this kernel has no {}", field.sources()[0]))?;
-        }
-        Ok(offsets)
+    /// `None` if the kernel has none of the field's sources, and it is not optional.
+    pub fn offset(&self, field: Field) -> Option<u32> {
+        field.sources().iter().find_map(|source| self.locate(source))
     }
 
-    /// Those of `hooks` that the kernel has.
-    pub fn present(&self, hooks: &[Hook]) -> Result<Vec<Hook>> {
-        hooks
-            .iter()
-            .filter_map(|hook| self.has(hook).map(|has| has.then_some(*hook)).transpose())
-            .collect()
+    /// The names of all functions that start with `prefix`, without it.
+    pub fn functions(&self, prefix: &str) -> impl Iterator<Item = &'a str> {
+        let names = self.named.keys().filter(|(kind, _)| *kind == FUNCTION);
+        names.filter_map(move |(_, name)| str::from_utf8(name).ok()?.strip_prefix(prefix))
     }
 
-    /// Whether the kernel has `hook`. Fails when the programs cannot work as it is.
-    pub fn has(&self, hook: &Hook) -> Result<bool> {
+    /// Fails, with the cause, if no program can be attached to `hook`.
+    pub fn check(&self, hook: &Hook) -> Result<()> {
         let prefix = match hook.attachment {
             Attachment::Lsm => "bpf_lsm_",
             Attachment::Iterator => "bpf_iter_",
@@ -161,13 +179,14 @@ impl<'a> Btf<'a> {
             Attachment::Fentry | Attachment::Fexit => "",
         };
         let function = format!("{prefix}{}", hook.target);
-        match (self.parameters(&function), hook.arguments) {
-            (None, _) if hook.optional => Ok(false),
-            (None, _) => bail!("this kernel has no {function}"),
-            (Some(found), Some(expected)) if found.len() != expected => {
+        let Some(found) = self.parameters(&function) else {
+            bail!("this kernel has no {function}");
+        };
+        match hook.arguments {
+            Some(expected) if found.len() != expected => {
                 bail!("this kernel's {function} takes {} arguments, not {expected}", found.len())
             }
-            _ => Ok(true),
+            _ => Ok(()),
         }
     }
 }
@@ -206,7 +225,9 @@ mod tests {
         assert_eq!(btf.locate("outer.b.c"), Some(12));
         assert_eq!(btf.locate("f(c)"), Some(1));
         assert_eq!(btf.locate("outer.c"), None);
-        assert!(btf.offsets().unwrap_err().to_string().contains("task_struct"));
+        assert_eq!(btf.locate("outer"), Some(16));
+        assert_eq!(btf.offset(Field::TaskStorage), None);
+        assert_eq!(btf.offset(Field::InodeAcl), Some(ABSENT));
     }
 
     proptest! {

@@ -1,16 +1,16 @@
 //! What sxn needs from the machine, and the fix for each lack.
 
 use std::fs;
-use std::path::Path;
 
-use nix::mount::{MsFlags, mount};
-use nix::sys::utsname::uname;
 use serde::Serialize;
-use sxn_common::hooks;
+use sxn_common::component::Component;
+use sxn_common::hooks::{self, Attachment, Hook};
+use sxn_common::layout::Field;
 
-use crate::btf::{self, Btf};
-
-const SECURITYFS: &str = "/sys/kernel/security";
+use crate::btf::{self, Btf, Files};
+use crate::lsm::{self, Modules};
+use crate::release::{self, Series};
+use crate::support::{Cost, Support};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -51,76 +51,141 @@ impl Check {
     }
 }
 
-/// The checks that decide whether the programs can run, and those of what only call rules need.
+/// Without these, no program of sxn's can run.
+pub fn essentials() -> Vec<Check> {
+    let readable = Files::of_running_kernel().and_then(|files| files.parse().map(drop));
+    readable.err().map(unreadable_btf).into_iter().chain([lsm_list()]).collect()
+}
+
+/// Everything about the running kernel.
 pub fn kernel() -> Vec<Check> {
-    let bytes = fs::read(btf::PATH).map_err(anyhow::Error::from);
-    let parsed = bytes.as_ref().map_err(|error| error.to_string());
-    match parsed.and_then(|bytes| Btf::parse(bytes).map_err(|error| error.to_string())) {
-        Ok(btf) => {
-            let mut checks = vec![fields(&btf), lsm_list()];
-            checks.extend(hooks::RACES.iter().map(|hook| self::hook(&btf, hook)));
-            checks.extend([call_hooks(&btf), hashing(&btf), override_helper(&btf), preemption()]);
-            checks
-        }
-        Err(error) => {
-            let detail = format!("cannot read the kernel's BTF at {}: {error}", btf::PATH);
-            let fix = "boot a kernel built with CONFIG_DEBUG_INFO_BTF=y, as Debian's are, with /sys mounted";
-            vec![Check::failure("btf", detail, fix), lsm_list()]
-        }
+    let described = Files::of_running_kernel().and_then(|files| Ok(features(&files.parse()?)));
+    let mut checks = vec![version(), lsm_list()];
+    checks.extend(described.unwrap_or_else(|error| vec![unreadable_btf(error)]));
+    checks.extend(landlock_is_active());
+    checks.push(preemption());
+    checks
+}
+
+/// What the BTF of any kernel tells.
+pub fn features(btf: &Btf) -> Vec<Check> {
+    let support = Support::of(btf, true);
+    let mut checks = vec![fields(&support)];
+    checks.extend(hooks::RACES.iter().map(|hook| race_hook(&support, *hook)));
+    checks.extend([
+        protection(&support, "call hooks", &[Component::Calls, Component::Recorder]),
+        protection(&support, "secret hooks", &[Component::Secrets]),
+        protection(&support, "transaction hooks", &[Component::Tx]),
+        landlock(btf),
+        hashing(&support),
+        override_helper(btf),
+    ]);
+    checks
+}
+
+fn unreadable_btf(error: anyhow::Error) -> Check {
+    let detail = format!("cannot read the kernel's BTF at {}: {error:#}", btf::PATH);
+    let fix =
+        "boot a kernel built with CONFIG_DEBUG_INFO_BTF=y, as Debian's are, with /sys mounted";
+    Check::failure("btf", detail, fix)
+}
+
+fn tested_kernel() -> String {
+    format!("update sxn, or boot Linux {} to {}", release::OLDEST_TESTED, release::NEWEST_TESTED)
+}
+
+fn version() -> Check {
+    let name = release::name();
+    match Series::of(&name) {
+        Some(series) if series > release::NEWEST_TESTED => Check::warning(
+            "kernel",
+            format!(
+                "Linux {name} is newer than {}, the newest that sxn is tested on. \
+                 It may have new ways to do what sxn guards",
+                release::NEWEST_TESTED
+            ),
+            tested_kernel(),
+        ),
+        Some(series) if series < release::OLDEST_TESTED => Check::warning(
+            "kernel",
+            format!(
+                "Linux {name} is older than {}, the oldest that sxn is tested on",
+                release::OLDEST_TESTED
+            ),
+            tested_kernel(),
+        ),
+        _ => Check::ok("kernel", format!("Linux {name}")),
     }
 }
 
-fn fields(btf: &Btf) -> Check {
-    match btf.offsets() {
-        Ok(offsets) => {
-            Check::ok("btf", format!("describes all {} fields that sxn reads", offsets.len()))
-        }
-        Err(error) => Check::failure(
+fn fields(support: &Support) -> Check {
+    let missing: Vec<Field> = support.missing_fields().collect();
+    if missing.is_empty() {
+        return Check::ok(
             "btf",
-            error.to_string(),
-            "boot an x86-64 kernel, 6.1 or later, with CONFIG_BPF_LSM=y",
-        ),
+            format!("describes all {} fields that sxn reads", Field::ALL.len()),
+        );
     }
+    let names: Vec<_> = missing.iter().map(|field| field.sources()[0]).collect();
+    let detail = format!("this kernel has no {}", names.join(", "));
+    if missing.iter().any(|field| field.users().contains(&Component::Races)) {
+        return Check::failure(
+            "btf",
+            format!("{detail}, so the race rules cannot run"),
+            tested_kernel(),
+        );
+    }
+    Check::warning("btf", detail, tested_kernel())
 }
 
-fn hook(btf: &Btf, hook: &hooks::Hook) -> Check {
+fn race_hook(support: &Support, hook: Hook) -> Check {
     let name = format!("hook {}", hook.target);
-    match btf.has(hook) {
-        Ok(true) => Check::ok(name, "present"),
-        Ok(false) => Check::ok(name, "absent, and not needed on this kernel"),
-        Err(error) if hook.attachment == hooks::Attachment::Lsm => {
-            let fix = "boot a kernel with CONFIG_BPF_LSM=y, CONFIG_SECURITY_PATH=y and CONFIG_SECURITY_NETWORK=y";
-            Check::failure(name, error.to_string(), fix)
+    let gap = match support.resolve(Component::Races, hook) {
+        Ok(Some(found)) if found.target == hook.target => return Check::ok(name, "present"),
+        Ok(Some(found)) => return Check::ok(name, format!("{} stands in for it", found.target)),
+        Ok(None) => return Check::ok(name, "absent, and not needed on this kernel"),
+        Err(gap) => gap,
+    };
+    let fix = match hook.attachment {
+        Attachment::Lsm => {
+            "boot a kernel with CONFIG_BPF_LSM=y, CONFIG_SECURITY_PATH=y and CONFIG_SECURITY_NETWORK=y".into()
         }
-        Err(error) => {
-            let fix = "boot a kernel whose compiler left this function whole, such as Debian's 6.1 or 6.12";
-            Check::failure(name, error.to_string(), fix)
-        }
+        _ => tested_kernel(),
+    };
+    match gap.cost {
+        Cost::Speed => Check::warning(name, gap.to_string(), fix),
+        Cost::Part(_) | Cost::Whole => Check::failure(name, gap.to_string(), fix),
     }
 }
 
-fn call_hooks(btf: &Btf) -> Check {
-    use hooks::{CALLS, MACHINES, ORDER, PATHS, RECORDER, SITES};
-    let mut all = [CALLS, SITES, ORDER, MACHINES, PATHS, RECORDER].into_iter().flatten();
-    match all.try_for_each(|hook| btf.has(hook).map(drop)) {
-        Ok(()) => Check::ok("call hooks", "present"),
-        Err(error) => Check::warning(
-            "call hooks",
-            format!("{error}, so it can neither record calls nor enforce call rules"),
-            "boot a kernel with CONFIG_FTRACE_SYSCALLS=y and CONFIG_CGROUPS=y",
-        ),
+/// A protection that is off until a policy or a command asks for it.
+fn protection(support: &Support, name: &str, components: &[Component]) -> Check {
+    let gaps = components.iter().flat_map(|component| support.gaps(*component));
+    let gaps: Vec<_> = gaps.map(|gap| gap.to_string()).collect();
+    if gaps.is_empty() {
+        return Check::ok(name, "present");
     }
+    Check::warning(name, gaps.join("; "), tested_kernel())
 }
 
-fn hashing(btf: &Btf) -> Check {
-    if btf.parameters("ima_collect_measurement").is_some() {
-        return Check::ok("file hashing", "IMA is there to hash the objects of call profiles");
+fn landlock(btf: &Btf) -> Check {
+    if btf.functions("landlock_").next().is_some() {
+        return Check::ok("landlock", "present");
     }
-    Check::warning(
-        "file hashing",
-        "the kernel cannot hash files, so every call profile will count as stale",
-        "boot a kernel with CONFIG_IMA=y and CONFIG_IMA_DEFAULT_HASH_SHA256=y",
-    )
+    let detail = "this kernel has no Landlock, so no sandbox can run";
+    Check::warning("landlock", detail, "boot a kernel with CONFIG_SECURITY_LANDLOCK=y")
+}
+
+fn landlock_is_active() -> Option<Check> {
+    let modules = Modules::active().ok()?;
+    let detail = "landlock is not among the active security modules, so no sandbox can run";
+    let fix = "add landlock to lsm= on the kernel's command line, and reboot";
+    (!modules.has("landlock")).then(|| Check::warning("sandbox", detail, fix))
+}
+
+fn hashing(support: &Support) -> Check {
+    let hasher = if support.has_ima { "IMA" } else { "sxnd" };
+    Check::ok("file hashing", format!("{hasher} hashes the objects of call profiles"))
 }
 
 const OVERRIDE_HELPER: &str = "override helper";
@@ -139,7 +204,7 @@ fn override_helper(btf: &Btf) -> Check {
 
 /// On 6.1, while one task is preempted inside its storage, no other on that CPU gets at its own.
 fn preemption() -> Check {
-    let is_6_1 = uname().is_ok_and(|name| name.release().as_encoded_bytes().starts_with(b"6.1."));
+    let is_6_1 = Series::running() == Some(Series(6, 1));
     if !(is_6_1 && crate::preemption::is_full() == Some(true)) {
         return Check::ok("preemption", "no sign of a fully preemptible 6.1");
     }
@@ -153,38 +218,19 @@ fn preemption() -> Check {
 
 /// Without `bpf` in this list, LSM programs attach without an error and never run.
 fn lsm_list() -> Check {
-    let path = Path::new(SECURITYFS).join("lsm");
-    if !path.exists() {
-        // Fails for anyone but root, and the read below then says so.
-        let _ = mount(
-            Some("securityfs"),
-            SECURITYFS,
-            Some("securityfs"),
-            MsFlags::empty(),
-            None::<&str>,
-        );
-    }
-    match fs::read_to_string(&path) {
-        Ok(list) if list.trim().split(',').any(|module| module == "bpf") => {
-            Check::ok("lsm", list.trim())
-        }
-        Ok(list) => {
-            let mut wanted: Vec<_> =
-                list.trim().split(',').filter(|name| *name != "capability").collect();
-            wanted.push("bpf");
-            let fix = format!(
-                "add lsm={} to the kernel's command line (GRUB_CMDLINE_LINUX in /etc/default/grub, then update-grub) and reboot",
-                wanted.join(",")
-            );
-            Check::failure(
-                "lsm",
-                format!("bpf is not among the active security modules ({})", list.trim()),
-                fix,
-            )
-        }
+    match Modules::active() {
+        Ok(modules) if modules.has("bpf") => Check::ok("lsm", modules.to_string()),
+        Ok(modules) => Check::failure(
+            "lsm",
+            format!("bpf is not among the active security modules ({modules})"),
+            format!(
+                "add {} to the kernel's command line, as `sxnctl doctor --fix` does, and reboot",
+                modules.argument_with_bpf()
+            ),
+        ),
         Err(error) => {
-            let fix = format!("mount -t securityfs securityfs {SECURITYFS}");
-            Check::warning("lsm", format!("cannot read {}: {error}", path.display()), fix)
+            let fix = format!("mount -t securityfs securityfs {}", lsm::SECURITYFS);
+            Check::warning("lsm", format!("{error:#}"), fix)
         }
     }
 }

@@ -13,8 +13,7 @@ use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 use sxn_proc::Fields;
 
-use crate::attached::Attached;
-use crate::{hubs, pins};
+use crate::{links, pins};
 
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
@@ -35,19 +34,18 @@ pub fn start_timing() -> Result<OwnedFd> {
 }
 
 /// The programs and maps of each protection that has any attached. A shared map counts for the first.
-/// The kernel times a hub and the programs in its seats as one, so the hubs have an entry of their own.
 pub fn of_programs() -> Result<Vec<(&'static str, Usage)>> {
     let ids = |folders: Vec<PathBuf>| -> Vec<_> {
         // Any of them may be detached meanwhile.
         let pins = folders.iter().flat_map(|folder| pins::paths_in(folder)).flatten();
-        pins.flat_map(|pin| Attached::open(&pin)?.program_id()).collect()
+        let links = pins.flat_map(|pin| links::open(&pin));
+        links.flat_map(|link| link.info()).map(|link| link.program_id()).collect()
     };
     let parts = pins::sets()?.map(|(protection, folders)| (protection, ids(folders)));
-    let parts = parts.into_iter().chain([("shared hooks", hubs::programs()?)]);
     let mut programs: BTreeMap<_, _> =
         loaded_programs().flatten().map(|one| (one.id(), one)).collect();
     let (mut counted, mut all) = (BTreeSet::new(), Vec::new());
-    for (part, ids) in parts.filter(|(_, ids)| !ids.is_empty()) {
+    for (part, ids) in parts.into_iter().filter(|(_, ids)| !ids.is_empty()) {
         let mut usage = Usage::default();
         for program in ids.iter().filter_map(|id| programs.remove(id)) {
             (usage.cpu, usage.runs) =

@@ -3,16 +3,19 @@
 
 #![forbid(unsafe_code)]
 
-pub mod attached;
 pub mod btf;
 pub mod calls;
 pub mod checks;
 pub mod clock;
 pub mod control;
 pub mod cost;
-pub mod hubs;
+pub mod links;
+pub mod lsm;
+mod migration;
 pub mod options;
 pub mod pins;
 pub mod preemption;
+pub mod release;
 pub mod secrets;
+pub mod support;
 pub mod traces;

@@ -4,7 +4,6 @@
 //! control                     the control map
 //! proof                       a link whose use is always refused
 //! maps/NAME-KEY-VALUE-SIZE    a map, named after its layout
-//! hubs-V1/                    the programs at the hooks that several protections use
 //! links-OBJECT-ID-COUNT/      one set of attached programs; two during an upgrade
 //! calls-OBJECT-ID/            the same for the call rules, whose programs depend on the policies
 //! secrets-OBJECT/             the same for secrets
@@ -25,7 +24,7 @@ use sxn_common::control::{Mode, Word};
 use sxn_proc::Fields;
 
 use crate::control::Control;
-use crate::{attached, hubs};
+use crate::links;
 
 const BPFFS: &str = "/sys/fs/bpf";
 /// In the run folder while programs are meant to be attached.
@@ -35,7 +34,6 @@ pub const EXPECTED_SECRETS_FILE: &str = "attached-secrets";
 /// In the run folder: the timed policies, and the modes that have been set for single ones.
 pub const OVERRIDES_FILE: &str = "overrides/policies.json";
 pub const TX_LINKS: &str = "links";
-pub(crate) const TX: &str = "tx";
 
 /// In [`Word::Mode`]: the programs read it as off, and a daemon as the order to stop.
 pub const UNLOADED: u64 = 1 << 32 | Mode::Off as u64;
@@ -46,10 +44,6 @@ pub fn root() -> PathBuf {
 
 pub fn maps() -> PathBuf {
     root().join("maps")
-}
-
-pub fn hubs() -> PathBuf {
-    root().join("hubs-V1")
 }
 
 fn proof() -> PathBuf {
@@ -135,7 +129,7 @@ pub fn sets() -> Result<[(&'static str, Vec<PathBuf>); 4]> {
     Ok([
         ("races", race_sets()?),
         ("calls", call_sets()?),
-        (TX, tx_sets()?.iter().map(|set| set.join(TX_LINKS)).collect()),
+        ("tx", tx_sets()?.iter().map(|set| set.join(TX_LINKS)).collect()),
         ("secrets", secret_sets()?),
     ])
 }
@@ -186,9 +180,7 @@ pub fn unload(run_dir: &Path) -> Result<bool> {
     for file in [EXPECTED_FILE, EXPECTED_CALLS_FILE, EXPECTED_SECRETS_FILE, OVERRIDES_FILE] {
         gone(fs::remove_file(run_dir.join(file)))?;
     }
-    // The hubs go first, so that the keepers' seats cannot be found and freed.
-    let links = hubs::unpin_all()?;
-    attached::detach(&sets()?.map(|(_, folders)| folders).concat(), links)?;
+    links::detach(&sets()?.map(|(_, folders)| folders).concat(), Vec::new())?;
     gone(fs::remove_dir_all(root()))
         .with_context(|| format!("cannot remove {}", root().display()))?;
     Ok(loaded)

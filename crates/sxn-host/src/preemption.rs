@@ -2,14 +2,20 @@
 
 use std::fs;
 
+use crate::release::{self, Series};
+
+/// Later kernels on x86 have no mode without preemption, and ignore an argument that asks for one.
+const LAST_WITH_VOLUNTARY: Series = Series(6, 18);
+
 /// None if nothing tells: debugfs is closed to users and under lockdown, and `/boot` may hold no configuration.
 pub fn is_full() -> Option<bool> {
+    if Series::running().is_some_and(|series| series > LAST_WITH_VOLUNTARY) {
+        return Some(true);
+    }
     let read = |file: &str| fs::read_to_string(file).unwrap_or_default();
     let sources = ["/proc/sys/kernel/version", "/proc/cmdline", "/sys/kernel/debug/sched/preempt"];
-    by_settings(&sources.map(read).join(" ")).or_else(|| {
-        let release = read("/proc/sys/kernel/osrelease");
-        by_default(&read(&format!("/boot/config-{}", release.trim())))
-    })
+    by_settings(&sources.map(read).join(" "))
+        .or_else(|| by_default(&read(&format!("/boot/config-{}", release::name()))))
 }
 
 /// By how it was built, booted and set since. A caller may not see the latest, so any sign of full preemption counts.

@@ -2,11 +2,16 @@
 
 use anyhow::{Context, Result};
 use aya::maps::{Array, Map, MapData, RingBuf};
-use sxn_common::calls::trace::{LIVE_THREADS, LOST, Trace};
+use aya::programs::{ProgramFd, loaded_programs};
+use sxn_common::calls::trace::{self, LIVE_THREADS, LOST, PROGRAMS, SKIPPABLE, Trace, UNSTARTED};
+
+use crate::pins;
 
 pub struct Traces {
     ring: RingBuf<MapData>,
     counters: Array<MapData, u64>,
+    /// In the order of [`SKIPPABLE`].
+    programs: Vec<ProgramFd>,
 }
 
 impl Traces {
@@ -16,7 +21,14 @@ impl Traces {
                 .and_then(Map::from_map_data)
                 .context("cannot open the recorder's maps")
         };
-        Ok(Self { ring: open(ring)?.try_into()?, counters: open(counters)?.try_into()? })
+        let counters: Array<_, u64> = open(counters)?.try_into()?;
+        let mut programs = Vec::new();
+        for index in (PROGRAMS..).take(SKIPPABLE.len()) {
+            let id = counters.get(&index, 0)?;
+            let program = loaded_programs().flatten().find(|one| u64::from(one.id()) == id);
+            programs.push(program.context("cannot open the recorder's programs")?.fd()?);
+        }
+        Ok(Self { ring: open(ring)?.try_into()?, counters, programs })
     }
 
     /// Gives at most `limit` traces to `take`, each with its texts, and says whether more may wait.
@@ -34,8 +46,14 @@ impl Traces {
         Ok(true)
     }
 
+    /// How many traces are missing, at most.
     pub fn lost(&self) -> Result<u64> {
-        Ok(self.counters.get(&LOST, 0)?)
+        let mut skips = [0; SKIPPABLE.len()];
+        for (count, program) in skips.iter_mut().zip(&self.programs) {
+            *count = pins::skipped(program)?;
+        }
+        let missed = trace::missed(self.counters.get(&UNSTARTED, 0)?, skips);
+        Ok(self.counters.get(&LOST, 0)? + missed)
     }
 
     pub fn has_live_threads(&self) -> Result<bool> {

@@ -200,3 +200,25 @@ fn a_way_round_a_rule_is_closed_or_pointed_out() {
     assert!(calls.loopholes().first().unwrap().contains("mkdirat"));
     assert_eq!(read("calls = { deny = ['mkdir'], io_uring = true }").unwrap().denied().len(), 1);
 }
+
+#[test]
+fn a_rule_for_chroot_holds_for_fchroot() {
+    let denies = |rules| read(rules).unwrap().denied().contains(by_name("fchroot").unwrap());
+    assert!(denies("calls.deny = ['chroot']") && denies("calls.arguments.chroot.path = '/srv'"));
+    assert!(!denies("calls.deny = ['mkdir']"));
+    assert!(!denies("calls = { deny = ['chroot'], allow = ['fchroot'] }"));
+}
+
+#[test]
+fn a_call_can_be_named_by_its_number() {
+    let deny = |list: &str| read(&format!("calls.deny = [{list}]"));
+    for (spellings, name) in
+        [(["83", "'83'", "0x53"], "'mkdir'"), (["500", "'500'", "0x1f4"], "'syscall_0x1f4'")]
+    {
+        spellings.iter().for_each(|number| assert_eq!(deny(number).unwrap(), deny(name).unwrap()));
+    }
+    assert!(deny("512").unwrap_err().contains("from 0 to 511"));
+    assert!(deny("-1").unwrap_err().contains("from 0 to 511"));
+    let twice = read("calls.order = { mkdir = 'start', 83 = 'start' }");
+    assert!(twice.unwrap_err().contains("a second key for mkdir"));
+}

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod fields;
+mod locks;
 mod maps;
 
 use std::os::fd::{AsFd, AsRawFd};
@@ -10,6 +11,7 @@ use std::path::PathBuf;
 use std::{fs, io};
 
 pub use self::fields::Fields;
+pub use self::locks::Delegation;
 pub use self::maps::Area;
 
 pub fn pids() -> impl Iterator<Item = i32> {

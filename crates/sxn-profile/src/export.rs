@@ -6,7 +6,9 @@ use sxn_syscalls::{by_name, groups};
 
 /// Whether the calls are the allowed ones, and their names.
 fn filter(calls: &Calls) -> (bool, Vec<&'static str>) {
-    let names = |calls: CallSet| calls.iter().map(|call| call.name).collect();
+    let names = |calls: CallSet| {
+        calls.iter().filter(|call| call.is_named()).map(|call| call.name).collect()
+    };
     if !calls.is_closed() {
         return (false, names(calls.denied()));
     }
@@ -21,7 +23,14 @@ fn filter(calls: &Calls) -> (bool, Vec<&'static str>) {
 pub fn omissions(calls: &Calls) -> Vec<String> {
     let watched: Vec<_> = calls.watched().iter().map(|call| call.name).collect();
     let loses_execve = calls.is_closed() && calls.deny.iter().any(|call| call.name == "execve");
+    let unnamed = &calls.listed() | &calls.deny;
+    let unnamed: Vec<_> =
+        unnamed.iter().filter(|call| !call.is_named()).map(|call| call.name).collect();
     let omissions = [
+        (
+            !unnamed.is_empty(),
+            format!("a filter takes only names, so it lacks {}", unnamed.join(", ")),
+        ),
         (
             !watched.is_empty(),
             format!(

@@ -28,7 +28,7 @@ pub const AMBIENT: &[&str] = &[
 /// The calls whose order is learned: they change who a process is, or the world outside it.
 pub const SENSITIVE: &[&str] = &[
     "bind", "bpf", "capset", "chmod", "chown", "chroot", "connect", "delete_module", "execve",
-    "execveat", "fchmod", "fchmodat", "fchmodat2", "fchown", "fchownat", "finit_module",
+    "execveat", "fchmod", "fchmodat", "fchmodat2", "fchown", "fchownat", "fchroot", "finit_module",
     "init_module", "lchown", "link", "linkat", "listen", "mkdir", "mkdirat", "mknod", "mknodat",
     "mount", "pivot_root", "ptrace", "rename", "renameat", "renameat2", "rmdir", "setgid",
     "setgroups", "setns", "setregid", "setresgid", "setresuid", "setreuid", "setuid", "socket",
@@ -41,13 +41,15 @@ pub const SET_IDS: &[&str] =
 
 /// io_uring does their work with no system call.
 pub const IN_IO_URING: &[&str] = &[
-    "accept", "accept4", "bind", "close", "connect", "creat", "epoll_ctl", "fadvise64", "fallocate",
-    "fdatasync", "fgetxattr", "fsetxattr", "fsync", "ftruncate", "futex", "getsockopt", "getxattr",
-    "link", "linkat", "listen", "madvise", "mkdir", "mkdirat", "open", "openat", "openat2", "pipe",
-    "pipe2", "pread64", "preadv", "preadv2", "pwrite64", "pwritev", "pwritev2", "read", "readv",
-    "recvfrom", "recvmsg", "rename", "renameat", "renameat2", "rmdir", "sendmsg", "sendto",
-    "setsockopt", "setxattr", "shutdown", "socket", "splice", "statx", "symlink", "symlinkat",
-    "sync_file_range", "tee", "unlink", "unlinkat", "waitid", "write", "writev",
+    "accept", "accept4", "bind", "close", "connect", "creat", "epoll_ctl", "epoll_pwait",
+    "epoll_pwait2", "epoll_wait", "fadvise64", "fallocate", "fdatasync", "fgetxattr", "fsetxattr",
+    "fsync", "ftruncate", "futex", "futex_wait", "futex_waitv", "futex_wake", "getpeername",
+    "getsockname", "getsockopt", "getxattr", "link", "linkat", "listen", "madvise", "mkdir",
+    "mkdirat", "open", "openat", "openat2", "pipe", "pipe2", "pread64", "preadv", "preadv2",
+    "pwrite64", "pwritev", "pwritev2", "read", "readv", "recvfrom", "recvmsg", "rename", "renameat",
+    "renameat2", "rmdir", "sendmsg", "sendto", "setsockopt", "setxattr", "shutdown", "socket",
+    "splice", "statx", "symlink", "symlinkat", "sync_file_range", "tee", "unlink", "unlinkat",
+    "waitid", "write", "writev",
 ];
 
 /// Within each of these, one call can stand in for another.
@@ -65,6 +67,7 @@ pub const FAMILIES: &[&[&str]] = &[
     &["mkdir", "mkdirat"],
     &["mknod", "mknodat"],
     &["mprotect", "pkey_mprotect"],
+    &["open_tree", "open_tree_attr"],
     &["rename", "renameat", "renameat2"],
     &["rmdir", "unlinkat"],
     &["setgid", "setregid", "setresgid"],

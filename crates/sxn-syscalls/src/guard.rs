@@ -31,7 +31,8 @@ impl Call {
         match self.name {
             _ if self.hooks.is_empty() => Guarded::Never,
             "open" => when(1, libc::O_PATH as u64, false, &[0]),
-            "openat" => when(2, libc::O_PATH as u64, false, &[0]),
+            // The handle of a process or a namespace needs no capability.
+            "openat" | "open_by_handle_at" => when(2, libc::O_PATH as u64, false, &[0]),
             // It may hold O_PATH in memory.
             "openat2" => Guarded::Never,
             // TRACEME, ATTACH and SEIZE. The rest act on a process that is attached already.

@@ -13,6 +13,8 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::LazyLock;
 
+use sxn_common::calls::index::I386;
+
 use crate::constants::Set;
 
 #[derive(Clone, Copy, Debug)]
@@ -58,22 +60,31 @@ static CALLS: LazyLock<Vec<Call>> =
 static BY_NAME: LazyLock<BTreeMap<&str, &Call>> =
     LazyLock::new(|| all().iter().map(|call| (call.name, call)).collect());
 
+static UNNAMED: LazyLock<Vec<Call>> = LazyLock::new(|| {
+    let is_free = |number: &u32| all().binary_search_by_key(number, |call| call.number).is_err();
+    (0..I386).filter(is_free).map(Call::unnamed).collect()
+});
+
 /// In the order of their numbers.
 pub fn all() -> &'static [Call] {
     &CALLS
 }
 
-/// Those of [`all`], for a fraction of its cost.
-pub fn numbers() -> impl Iterator<Item = u32> {
-    lines(include_str!("x86_64.txt")).filter_map(|line| line.split(' ').next()?.parse().ok())
-}
-
+/// Also takes what strace calls a call that it does not know, such as `syscall_0x1d9`.
 pub fn by_name(name: &str) -> Option<&'static Call> {
-    BY_NAME.get(name).copied()
+    match name.strip_prefix("syscall_0x") {
+        Some(digits) => by_number(u64::from_str_radix(digits, 16).ok()?),
+        None => BY_NAME.get(name).copied(),
+    }
 }
 
+/// A number that is not in the table, but that a later kernel may use, gives a call with no arguments.
 pub fn by_number(number: u64) -> Option<&'static Call> {
-    all().binary_search_by_key(&number, |call| call.number.into()).ok().map(|index| &all()[index])
+    let find = |calls: &'static [Call]| {
+        let index = calls.binary_search_by_key(&number, |call| call.number.into());
+        index.ok().map(|index| &calls[index])
+    };
+    find(all()).or_else(|| find(&UNNAMED))
 }
 
 impl Call {
@@ -84,6 +95,16 @@ impl Call {
         let name = words.next().expect("a call has a name");
         let (name, entry) = name.split_once('=').unwrap_or((name, name));
         Self { number, name, entry, hooks, arguments: words.map(Argument::parse).collect() }
+    }
+
+    fn unnamed(number: u32) -> Self {
+        let name = format!("syscall_{number:#x}").leak();
+        Self { number, name, entry: "", hooks: "", arguments: Vec::new() }
+    }
+
+    /// False for a call that is known only by its number.
+    pub fn is_named(&self) -> bool {
+        !self.entry.is_empty()
     }
 
     /// The position of the argument called `name`.

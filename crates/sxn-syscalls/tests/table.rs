@@ -63,3 +63,12 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_number_names_a_call_before_and_after_the_table_has_it() {
+    let (known, unknown) = (by_name("syscall_0x1d8").unwrap(), by_name("syscall_0x1f0").unwrap());
+    assert_eq!((known.name, known.is_named()), ("fchroot", true));
+    assert_eq!((unknown.number, unknown.is_named()), (496, false));
+    assert_eq!(unknown.name, ways::name(496, 496));
+    assert_eq!(by_name("syscall_0x200"), None);
+}

@@ -78,6 +78,8 @@ fn control(request: u64) -> Option<&'static [Argument]> {
     Some(match request as u32 as u64 {
         TCGETS => &[Int, Int, Out(Bytes(36))],
         TCSETS | TCSETSW | TCSETSF => &[Int, Int, In(Bytes(36))],
+        TCGETS2 => &[Int, Int, Out(Bytes(44))],
+        TCSETS2 | TCSETSW2 | TCSETSF2 => &[Int, Int, In(Bytes(44))],
         TIOCGWINSZ => &[Int, Int, Out(Bytes(8))],
         TIOCGPGRP | FIONREAD | TIOCOUTQ => &[Int, Int, Out(Bytes(4))],
         TIOCSPGRP | FIONBIO | FIOASYNC => &[Int, Int, In(Bytes(4))],

@@ -3,6 +3,7 @@
 use nix::sys::signal::Signal;
 
 use super::subject::*;
+use crate::harness::pins;
 use crate::harness::prelude::*;
 
 pub fn trials() -> Vec<Trial> {
@@ -67,7 +68,8 @@ fn the_rules_outlast_the_daemon_and_an_upgrade() {
 
     let (tries, events) = watch(|| {
         sxnd::stop(Signal::SIGTERM);
-        sxnd::launch(&mut command("sxnd-other-layout"));
+        pins::make_outdated();
+        sxnd::launch(&mut command("sxnd"));
         let mut tries = 0;
         while !exists(sxnd::SOCKET) || sxnctl("status").code != 0 {
             assert!(sxnd::is_running(), "{}", sxnd::log());
@@ -82,18 +84,20 @@ fn the_rules_outlast_the_daemon_and_an_upgrade() {
     refused("stray:mkdir:harm", "EPERM", "site");
 }
 
-/// Each level of logging has its own programs, which use the same maps. The other layout has its own digests.
+/// Each level of logging has its own programs, which use the same maps. An outdated set has its own digests.
 fn slow_an_upgrade_makes_no_library_stale() {
     sxnd::load("subject", &profile().replace("\"numbers\"", "'deny'"));
     let (steps, all_ok) = ("dlopen:libz.so.1 ".repeat(500), ["ok"; 500].join(" "));
     std::thread::scope(|scope| {
         let upgrades = scope.spawn(|| {
-            let (same, other) = ("sxnd", "sxnd-other-layout");
-            let daemons =
-                [(same, "debug"), (same, "info"), (same, "debug"), (other, "info"), (same, "info")];
-            for (daemon, level) in daemons {
+            for (level, is_outdated) in
+                [("debug", false), ("info", false), ("debug", false), ("info", true)]
+            {
                 sxnd::stop(Signal::SIGTERM);
-                sxnd::start_with(command(daemon).env("RUST_LOG", level));
+                if is_outdated {
+                    pins::make_outdated();
+                }
+                sxnd::start_with(command("sxnd").env("RUST_LOG", level));
             }
         });
         while !upgrades.is_finished() {

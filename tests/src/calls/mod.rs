@@ -26,7 +26,7 @@ pub fn trials() -> Vec<Trial> {
     files.into_iter().flat_map(|trials| trials()).collect()
 }
 
-fn with_subject(test: fn()) {
+pub fn with_subject(test: fn()) {
     subject::reset();
     crate::harness::stage::enter(crate::harness::guest::EXT4);
     test();

@@ -22,21 +22,48 @@ pub fn trials() -> Vec<Trial> {
 
 /// For a guest that was booted with an `lsm=` list that lacks bpf.
 pub fn without_lsm() -> Vec<Trial> {
-    vec![trial(module_path!(), "without_bpf_in_the_lsm_list", || {
-        enter(TMPFS);
-        refuses("sxnd")
-            .says("bpf is not among")
-            .says("add lsm=")
-            .says(",bpf to the kernel's command line");
-        sxnctl("doctor").exits(4).says("FAILURE lsm");
-        // With the list out of sight the programs attach, and only the proof can tell.
-        let hidden = "unshare --mount sh -ec 'mount -t tmpfs none /sys/kernel/security
+    vec![
+        trial(module_path!(), "without_bpf_in_the_lsm_list", || {
+            enter(TMPFS);
+            refuses("sxnd")
+                .says("bpf is not among")
+                .says("add lsm=")
+                .says(",bpf to the kernel's command line");
+            sxnctl("doctor").exits(4).says("FAILURE lsm");
+            // With the list out of sight the programs attach, and only the proof can tell.
+            let hidden = "unshare --mount sh -ec 'mount -t tmpfs none /sys/kernel/security
                       echo capability,bpf > /sys/kernel/security/lsm; exec sxnd'";
-        must("mount -t bpf bpf /sys/fs/bpf || mountpoint /sys/fs/bpf");
-        refuses(hidden).says("attached but do not run");
-        sxnctl("status").exits(3).says("nothing is enforced");
-        assert!(simple_attack());
-    })]
+            must("mount -t bpf bpf /sys/fs/bpf || mountpoint /sys/fs/bpf");
+            refuses(hidden).says("attached but do not run");
+            sxnctl("status").exits(3).says("nothing is enforced");
+            assert!(simple_attack());
+        }),
+        trial(module_path!(), "doctor_fixes_the_boot_loader", doctor_fixes_the_boot_loader),
+    ]
+}
+
+/// The boot loaders' programs are stand-ins. That of GRUB reads its settings as the real one does.
+fn doctor_fixes_the_boot_loader() {
+    const WANTED: &str = ",bpf";
+    enter(TMPFS);
+    let fix = |answer: &str| {
+        Run::from(shell(ROOT, &format!("echo {answer} | PATH=$PWD/etc:$PATH sxnctl doctor --fix")))
+    };
+    let update_grub = r#"#!/bin/sh
+        GRUB_CMDLINE_LINUX=audit=1 GRUB_CMDLINE_LINUX_DEFAULT='quiet lsm=yama splash'
+        for file in /etc/default/grub.d/*.cfg; do . $file; done
+        echo $GRUB_CMDLINE_LINUX $GRUB_CMDLINE_LINUX_DEFAULT > booted"#;
+    must("mount -t tmpfs none /etc/default");
+    file("etc/update-grub", update_grub, ROOT, 0o755);
+    fix("n").exits(4).says(WANTED).says("Nothing was changed");
+    assert!(!exists("/etc/default/grub.d") && !exists("booted"));
+    fix("y").exits(0);
+    let active = must("sed s/capability,// /sys/kernel/security/lsm");
+    assert_eq!(must("cat booted"), format!("audit=1 lsm={active}{WANTED} quiet splash\n"));
+
+    file("etc/grubby", "#!/bin/sh\necho \"$@\" > booted", ROOT, 0o755);
+    fix("yes").exits(0);
+    assert_eq!(must("cat booted"), format!("--update-kernel=ALL --args=lsm={active}{WANTED}\n"));
 }
 
 #[track_caller]

@@ -2,6 +2,7 @@
 
 use nix::sys::signal::Signal;
 
+use crate::harness::pins::{self, PINS};
 use crate::harness::prelude::*;
 
 pub fn trials() -> Vec<Trial> {
@@ -18,11 +19,8 @@ pub fn trials() -> Vec<Trial> {
         full_disk_loses_no_event,
         slow_upgrade_in_audit_mode_doubles_no_event,
         slow_unload_with_a_hung_daemon,
-        slow_a_seat_without_a_pin_is_freed,
     ]
 }
-
-const PINS: &str = "/sys/fs/bpf/sxn";
 
 fn events_wait_for_the_next_daemon() {
     for how in [Signal::SIGTERM, Signal::SIGKILL] {
@@ -57,18 +55,18 @@ fn pinned_maps() -> String {
     must(&format!("ls {PINS}/maps"))
 }
 
-fn upgrade(program: &str) {
+fn upgrade() {
     let (maps, links) = (pinned_maps(), attached_links());
     sxnd::stop(Signal::SIGTERM);
-    sxnd::start_with(&mut command(program));
-    assert!(pinned_maps() != maps && pinned_maps().lines().count() == maps.lines().count());
-    assert_eq!(attached_links(), links);
+    pins::make_outdated();
+    assert_ne!(pinned_maps(), maps);
+    sxnd::start();
+    assert_eq!((pinned_maps(), attached_links()), (maps, links));
 }
 
 fn slow_upgrade_to_other_map_layouts() {
     let (events, attacker) = (Events::from_now(), Attacker::start());
-    upgrade("sxnd-other-layout");
-    upgrade("sxnd");
+    upgrade();
     let tries = attacker.finish();
     assert_eq!(events.hits(), tries);
     assert!(events.of_rule("tamper").is_empty());
@@ -101,8 +99,7 @@ fn slow_upgrade_forgets_no_check() {
 fn slow_upgrade_in_audit_mode_doubles_no_event() {
     sxnctl("mode audit").exits(0);
     let (events, attacker) = (Events::from_now(), Attacker::expecting(true));
-    upgrade("sxnd-other-layout");
-    upgrade("sxnd");
+    upgrade();
     let tries = attacker.finish();
     assert_eq!(events.hits(), tries);
 }
@@ -110,7 +107,7 @@ fn slow_upgrade_in_audit_mode_doubles_no_event() {
 fn removed_pins_are_put_back() {
     let pins = || must(&format!("find {PINS} 2> /dev/null | sort"));
     let (before, attacker) = (pins(), Attacker::start());
-    for doomed in ["/links-*/lsm_file_open", "/hubs-V1/file_open-*", ""] {
+    for doomed in ["/links-*/lsm_file_open", "/maps/NAMES_V1-*", ""] {
         let events = Events::from_now();
         sxnd::signal(Signal::SIGSTOP);
         must(&format!("rm -r {PINS}{doomed}"));
@@ -126,23 +123,10 @@ fn removed_pins_are_put_back() {
 fn slow_pins_removed_while_stopped_are_reported() {
     let events = Events::from_now();
     sxnd::stop(Signal::SIGTERM);
-    must(&format!("rm {PINS}/hubs-V1/file_open-*-link"));
+    must(&format!("rm {PINS}/links-*/lsm_file_open"));
     eventually("the program is detached", simple_attack);
     sxnctl("status").exits(3).says("nothing is enforced");
     sxnd::start();
-    assert!(!simple_attack());
-    assert_eq!(events.of_rule("tamper").len(), 1);
-}
-
-/// A daemon that is killed while it attaches leaves the same.
-fn slow_a_seat_without_a_pin_is_freed() {
-    let in_kernel = || (attached_links(), aya::programs::loaded_programs().count());
-    let (events, before) = (Events::from_now(), in_kernel());
-    sxnd::stop(Signal::SIGTERM);
-    must(&format!("rm {PINS}/links-*/lsm_file_open"));
-    assert!(!simple_attack());
-    sxnd::start();
-    eventually("the old programs have gone", || in_kernel() == before);
     assert!(!simple_attack());
     assert_eq!(events.of_rule("tamper").len(), 1);
 }

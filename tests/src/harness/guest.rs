@@ -49,19 +49,8 @@ pub fn prepare() {
     must(SETUP);
     let own = env::current_exe().unwrap();
     for program in [
-        "sxnd",
-        "sxnctl",
-        "sxnd-other-layout",
-        "subject",
-        "suite",
-        "count",
-        "show",
-        "transfer",
-        "handle",
-        "stale",
-        "escape",
-        "racer",
-        "nginx",
+        "sxnd", "sxnctl", "subject", "suite", "count", "show", "transfer", "handle", "stale",
+        "escape", "racer", "nginx",
     ] {
         fs::copy(own.with_file_name(program), format!("/usr/bin/{program}")).unwrap();
     }

@@ -1,9 +1,12 @@
 //! What the tests are written with.
 
 pub mod attacker;
+pub mod btf;
 pub mod far;
 pub mod guest;
 pub mod memory;
+pub mod pins;
+pub mod rival;
 pub mod screen;
 pub mod stage;
 pub mod sxnd;

@@ -123,6 +123,36 @@ pub fn bind_mount(source: &CStr, target: &str, ids: Option<BorrowedFd>) -> io::R
     Ok(())
 }
 
+/// An argument of [`call`].
+#[derive(Clone, Copy)]
+pub enum Argument<'a> {
+    Number(i32),
+    Text(&'a CStr),
+    Words(&'a [u64]),
+}
+
+/// A call that libc does not know, and that writes none of the caller's memory.
+pub fn call(number: i64, arguments: &[Argument]) -> io::Result<i64> {
+    let mut registers = [0; 5];
+    for (register, argument) in registers.iter_mut().zip(arguments) {
+        *register = match argument {
+            Argument::Number(number) => *number as usize,
+            Argument::Text(text) => text.as_ptr() as usize,
+            Argument::Words(words) => words.as_ptr() as usize,
+        };
+    }
+    let [first, second, third, fourth, fifth] = registers;
+    // SAFETY: the kernel only reads what the arguments borrow.
+    Ok(Errno::result(unsafe { libc::syscall(number, first, second, third, fourth, fifth) })?)
+}
+
+/// Sets the flag "no dump", as `chattr +d` does, but by a path.
+pub fn file_setattr(path: &CStr) -> io::Result<()> {
+    use Argument::{Number, Text, Words};
+    const NO_DUMP: u64 = 0x80;
+    call(469, &[Number(libc::AT_FDCWD), Text(path), Words(&[NO_DUMP, 0, 0]), Number(24)]).map(drop)
+}
+
 /// Makes ext4 or XFS stop writing at once. With `flush_log`, its metadata still gets to the disk.
 pub fn shut_down(folder: &str, flush_log: bool) {
     const SHUTDOWN: libc::c_ulong = 0x8004_587d;

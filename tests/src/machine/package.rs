@@ -20,10 +20,19 @@ pub fn without_lsm() -> Vec<Trial> {
     trials![untouched: slow_installs_on_an_unfit_kernel_and_points_to_doctor]
 }
 
-/// The BPF links in the kernel. Nothing else on this machine makes any.
+/// sxn's BPF links in the kernel. Those of systemd are at cgroups, or at one LSM hook.
 pub fn links() -> usize {
-    let links = must("bpftool --json link list");
-    serde_json::from_str::<Vec<serde_json::Value>>(&links).unwrap().len()
+    let list = |what| -> Vec<serde_json::Value> {
+        serde_json::from_str(&must(&format!("bpftool --json {what} list"))).unwrap()
+    };
+    let mut programs = list("prog");
+    let is_systemds = |name: &str| {
+        name.starts_with("sd_") || ["restrict_filesystems", "sysctl_monitor"].contains(&name)
+    };
+    programs.retain(|program| !program["name"].as_str().is_some_and(is_systemds));
+    let is_own =
+        |link: &&serde_json::Value| programs.iter().any(|program| program["id"] == link["prog_id"]);
+    list("link").iter().filter(is_own).count()
 }
 
 fn slow_starts_nothing_when_policy_forbids_it() {

@@ -203,10 +203,14 @@ fn attack_never_succeeds_across_an_upgrade() {
     let maps = || must("ls /sys/fs/bpf/sxn/maps");
     let (old_maps, old_links) = (maps(), links());
     under_attack(|| {
-        let said = must("dpkg --install /opt/suite/sxn-other-layout.deb");
+        // A stopped daemon cannot put its pins back, and systemd wakes it only to end it.
+        must("systemctl kill --signal=STOP sxn");
+        crate::harness::pins::make_outdated();
+        assert_ne!(maps(), old_maps);
+        let said = must(&format!("dpkg --install {PACKAGE}"));
         assert!(!said.contains("could not start") && !said.contains("audit mode"), "{said}");
     });
-    assert_ne!(maps(), old_maps);
+    assert_eq!(maps(), old_maps);
     assert_eq!(links(), old_links);
     assert_eq!(sxnd::status().mode, "enforce");
 }

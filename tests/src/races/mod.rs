@@ -15,7 +15,9 @@ macro_rules! attacks {
 }
 
 mod honest;
+mod mounts;
 mod namespaces;
+mod new_calls;
 mod operations;
 mod preemption;
 mod routes;
@@ -53,6 +55,7 @@ pub fn attacks() -> impl Iterator<Item = &'static Attack> + Clone {
         tempfile::ATTACKS,
         symlink::ATTACKS,
         operations::ATTACKS,
+        mounts::ATTACKS,
         swap::ATTACKS,
         routes::ATTACKS,
         namespaces::ATTACKS,
@@ -61,15 +64,22 @@ pub fn attacks() -> impl Iterator<Item = &'static Attack> + Clone {
     .flatten()
 }
 
+pub fn attack_trials() -> Vec<Trial> {
+    attacks().map(Attack::trial).collect()
+}
+
+pub fn new_call_trials() -> Vec<Trial> {
+    new_calls::ATTACKS.iter().map(Attack::trial).collect()
+}
+
 pub fn trials() -> Vec<Trial> {
-    let stopped = attacks().map(|attack| trial(attack.module, attack.function, || attack.stop()));
     let others = [honest::trials(), namespaces::trials(), preemption::trials(), verdicts::trials()];
-    stopped.chain(others.into_iter().flatten()).collect()
+    attack_trials().into_iter().chain(others.into_iter().flatten()).collect()
 }
 
 /// Runs before any daemon has.
 pub fn play_unprotected(selected: impl Fn(&str) -> bool) {
-    for attack in attacks().filter(|attack| selected(&attack.name())) {
+    for attack in attacks().chain(new_calls::ATTACKS).filter(|attack| selected(&attack.name())) {
         assert!(!exists("/sys/fs/bpf/sxn"));
         let harms = |base: &&str| {
             enter(base);
@@ -100,6 +110,10 @@ fn gist(event: &Event) -> [String; 4] {
 impl Attack {
     pub fn name(&self) -> String {
         trial_name(self.module, self.function)
+    }
+
+    fn trial(&'static self) -> Trial {
+        trial(self.module, self.function, || self.stop())
     }
 
     fn play_on(&self, base: &str) -> (bool, Vec<Event>) {

@@ -1,7 +1,7 @@
 //! All five protections at once: each pair, and a soak. As in the tests of secrets, the suite must stay clean.
 
 mod calls;
-mod hubs;
+mod hooks;
 mod races;
 mod secrets;
 mod soak;
@@ -28,7 +28,7 @@ const DELEGATE: &str = sandbox!("delegate");
 
 pub fn trials() -> Vec<Trial> {
     let own = || trials![with_all_on: top_shows_transactions_and_every_protections_cost];
-    [races::trials, secrets::trials, calls::trials, hubs::trials, own, soak::trials]
+    [races::trials, secrets::trials, calls::trials, hooks::trials, own, soak::trials]
         .into_iter()
         .flat_map(|trials| trials())
         .collect()
@@ -78,7 +78,7 @@ fn top_shows_transactions_and_every_protections_cost() {
     sxnctl("tx begin watched").exits(0);
     let top = sxnctl("top --interval 1s");
     sxnctl("tx abort watched").exits(0);
-    ["watched", "MiB  races", "MiB  calls", "MiB  tx", "MiB  secrets", "MiB  shared hooks"]
+    ["watched", "MiB  races", "MiB  calls", "MiB  tx", "MiB  secrets"]
         .into_iter()
         .fold(top.exits(0), sxnd::Run::says);
 }

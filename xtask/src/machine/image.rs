@@ -1,11 +1,13 @@
-//! The root filesystem of the `machine` suite: Debian 12 on ext4, with systemd as init.
+//! The root filesystem of the `machine` suite: Debian 13 on ext4, with systemd as init.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{cache, setup};
+use crate::{archive, cache, setup};
+
+const RELEASE: &str = "trixie";
 
 #[rustfmt::skip]
 const QUICK: &[&str] = &[
@@ -37,17 +39,23 @@ const OPTIONS: &[&str] = &[
 /// The image, built on first use. Guests must not write to it.
 pub fn root(sh: &Shell, full: bool) -> Result<PathBuf> {
     let packages = [QUICK, if full { SLOW } else { &[] }].concat().join(",");
-    let folder = cache::entry(sh, &cache::keyed("machine", (&packages, OPTIONS)), |folder| {
-        let (tree, image) = (folder.join("tree"), folder.join("root.img"));
-        let as_root = || setup::as_root(sh).map(|command| command.quiet());
-        let bootstrap = as_root()?.arg("mmdebstrap").args(OPTIONS);
-        let built = bootstrap.arg(format!("--include={packages}")).arg("bookworm").arg(&tree).run();
-        cmd!(sh, "truncate --size=4G {image}").quiet().run()?;
-        let format = as_root()?.args(["/sbin/mkfs.ext4", "-q", "-d"]).arg(&tree).arg(&image);
-        let built = built.and_then(|()| format.run());
-        // The tree is root's, so the cache could not remove it after a failure.
-        as_root()?.args(["rm", "-rf", "--one-file-system"]).arg(&tree).run()?;
-        Ok(built?)
-    })?;
+    let folder =
+        cache::entry(sh, &cache::keyed("machine", (RELEASE, &packages, OPTIONS)), |folder| {
+            let (tree, image) = (folder.join("tree"), folder.join("root.img"));
+            let as_root = || setup::as_root(sh).map(|command| command.quiet());
+            let bootstrap = as_root()?.arg("mmdebstrap").args(OPTIONS);
+            let built = bootstrap
+                .arg(format!("--include={packages}"))
+                .arg(RELEASE)
+                .arg(&tree)
+                .arg(archive::MIRROR)
+                .run();
+            cmd!(sh, "truncate --size=4G {image}").quiet().run()?;
+            let format = as_root()?.args(["/sbin/mkfs.ext4", "-q", "-d"]).arg(&tree).arg(&image);
+            let built = built.and_then(|()| format.run());
+            // The tree is root's, so the cache could not remove it after a failure.
+            as_root()?.args(["rm", "-rf", "--one-file-system"]).arg(&tree).run()?;
+            Ok(built?)
+        })?;
     Ok(folder.join("root.img"))
 }

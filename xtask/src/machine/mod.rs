@@ -14,6 +14,7 @@ use xshell::{Shell, cmd};
 use crate::guest::{EMULATOR, WHEN_EMULATED, kvm_works, quote, show_console};
 use crate::kernel::Kernel;
 use crate::suites::{Job, Selection, WITHOUT_BPF};
+use crate::timing::timed;
 use crate::{build, deb};
 
 /// The suite of each boot, and its kernel argument. The first leaves sxn installed for the others, and
@@ -54,7 +55,8 @@ pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(S
             boots.push(boot);
         }
     }
-    if boots.is_empty() || !selection.has_suite("machine") {
+    let kernels = selection.kernels("machine");
+    if boots.is_empty() || kernels.is_empty() {
         return Ok(Vec::new());
     }
     if boots.contains(&&BOOTS[3]) {
@@ -64,12 +66,8 @@ pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(S
     boots.dedup();
 
     let root = image::root(sh, selection.full)?;
-    let pack = |daemon, version: &str| deb::assemble(sh, programs, daemon, version, programs);
-    let files = vec![
-        (suite, "suite"),
-        (pack("sxnd", deb::VERSION)?, "sxn.deb"),
-        (pack("sxnd-other-layout", &format!("{}+layout", deb::VERSION))?, "sxn-other-layout.deb"),
-    ];
+    let package = deb::assemble(sh, programs, programs)?;
+    let files = vec![(suite, "suite"), (package, "sxn.deb")];
     let job = |kernel: &Kernel| {
         let machine = Machine {
             label: format!("{kernel} machine"),
@@ -83,7 +81,7 @@ pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(S
         let (label, boots) = (machine.label.clone(), boots.clone());
         Ok((label, Box::new(move |line: &mut dyn FnMut(&str)| machine.run(&boots, line)) as Job))
     };
-    selection.kernels().iter().map(job).collect()
+    kernels.iter().map(job).collect()
 }
 
 impl Machine {
@@ -94,8 +92,11 @@ impl Machine {
         cmd!(sh, "cp --reflink=auto {root} {disk}").quiet().run()?;
         let second = self.folder.join("second.img");
         cmd!(sh, "/sbin/mkfs.ext4 -q {second} 16M").quiet().ignore_stdout().run()?;
-        let result =
-            boots.iter().try_for_each(|(suite, argument)| self.boot(&sh, suite, argument, line));
+        let result = boots.iter().try_for_each(|(suite, argument)| {
+            timed(&format!("{}, boot {suite}", self.label), || {
+                self.boot(&sh, suite, argument, line)
+            })
+        });
         fs::remove_file(disk)?;
         result
     }

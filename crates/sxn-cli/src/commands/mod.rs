@@ -24,7 +24,7 @@ pub enum Command {
     /// Show what is enforced, after a test attack
     Status,
     /// Check this machine, and give the fix for each lack
-    Doctor,
+    Doctor(doctor::Arguments),
     /// Show or override the global mode; works without sxnd
     Mode(mode::Arguments),
     /// Show events as they happen
@@ -65,7 +65,7 @@ impl Command {
     pub fn run(self, context: &Context) -> Result<Exit> {
         match self {
             Self::Status => status::run(context),
-            Self::Doctor => doctor::run(context),
+            Self::Doctor(arguments) => doctor::run(context, &arguments),
             Self::Mode(arguments) => mode::run(arguments, context),
             Self::Tail(arguments) => tail::run(*arguments, context),
             Self::Top(arguments) => top::run(arguments, context),

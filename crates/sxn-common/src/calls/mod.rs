@@ -48,6 +48,17 @@ pub fn object(seed: u64, digest: [u64; 4]) -> u64 {
     digest.into_iter().fold(seed, mix) | origin::OBJECT
 }
 
+/// The daemon's word on the file that one of its threads is mapping.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Voucher {
+    pub thread: u64,
+    /// The file's change time before it was hashed, in nanoseconds.
+    pub changed: u64,
+    /// As [`object`] gives it.
+    pub object: u64,
+}
+
 /// Hashes a path up to the `.so` in its last component, which is what an update leaves alone.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]

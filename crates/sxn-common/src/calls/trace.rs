@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 /// The daemon's programs and the client must agree on this.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 crate::words! {
     Kind {
@@ -58,3 +58,19 @@ pub mod target {
 /// The indexes of the recorder's counters.
 pub const LOST: u32 = 0;
 pub const LIVE_THREADS: u32 = 1;
+/// Calls that returned with no start: `sys_enter` was skipped, or a seccomp filter turned them away.
+pub const UNSTARTED: u32 = 2;
+/// From here on the daemon writes the ids of the programs in [`SKIPPABLE`].
+pub const PROGRAMS: u32 = 3;
+pub const COUNTERS: usize = PROGRAMS as usize + SKIPPABLE.len();
+
+/// The targets of the programs whose skips no other program can tell exactly.
+pub const SKIPPABLE: [&str; 4] = ["sys_enter", "sys_exit", "perf_event_mmap", "signal_deliver"];
+
+/// How many traces may be missing, besides those in [`LOST`]. `skips` are the kernel's counts for
+/// [`SKIPPABLE`], which include those of processes that are not recorded.
+pub fn missed(unstarted: u64, skips: [u64; 4]) -> u64 {
+    let [starts, ends, mappings, signals] = skips;
+    // A call whose start and end were both skipped has left no sign.
+    starts.min(unstarted + ends) + mappings + signals
+}

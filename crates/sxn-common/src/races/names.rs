@@ -14,6 +14,9 @@ pub const MISSING: u32 = 0;
 pub const CHECKED: u32 = 1;
 /// A user is moving or hard-linking somebody else's object to the name.
 pub const PLACING: u32 = 2;
+/// A walk has come to the name, and nothing has said what it found. That matters only once a foreign
+/// user puts something there, and then the name counts as seen missing.
+pub const LOOKING: u32 = 3;
 const KIND: u32 = 3;
 /// In an object's identity: it is a symbolic link.
 pub const IS_LINK: u32 = 4;
@@ -69,6 +72,10 @@ pub mod step {
     pub const USE: u32 = 2;
     /// It puts an object there.
     pub const PLACE: u32 = 3;
+    /// It is about to look the name up.
+    pub const LOOK: u32 = 4;
+    /// What that lookup found is known now.
+    pub const END_LOOK: u32 = 5;
 }
 
 /// One process's step at one name, and what the entries for that name reveal about it.
@@ -148,12 +155,18 @@ impl Visit {
         if self.step == step::PLACE {
             return self.place(entry);
         }
+        if self.step >= step::LOOK {
+            return self.look(entry);
+        }
         if kind == PLACING {
             self.placer = entry.user;
             return Change::Keep;
         }
-        if kind == MISSING && entry.user != self.own.user && seconds < PLANT_SECONDS {
+        if kind != CHECKED && entry.user != self.own.user && seconds < PLANT_SECONDS {
             (self.watcher_pid, self.watcher_uid) = (entry.process & PID_BITS, entry.user);
+        }
+        if kind == LOOKING && entry.culprit == NO_USER {
+            return Change::Keep;
         }
         if entry.sight & !HANDED_OVER == self.own.sight {
             if entry.process != self.own.process || self.step == step::USE {
@@ -165,7 +178,7 @@ impl Visit {
         if self.step == step::MISS || !self.counts_as_own(entry, seconds) {
             return Change::Keep;
         }
-        if kind == MISSING {
+        if kind != CHECKED {
             self.missed = 1;
             if entry.culprit != NO_USER {
                 self.placer = entry.culprit;
@@ -174,6 +187,24 @@ impl Visit {
             (self.swapper, self.checked) = (entry.culprit, entry.sight & !HANDED_OVER);
         }
         if self.step == step::SEE { self.correct(entry) } else { Change::Keep }
+    }
+
+    #[inline(always)]
+    fn look(&mut self, entry: &mut Entry) -> Change {
+        if entry.sight != LOOKING || entry.process != self.own.process {
+            return Change::Keep;
+        }
+        if self.step == step::END_LOOK {
+            return Change::Forget;
+        }
+        // It is left from an earlier walk, so the end of this one must not take back what has
+        // happened since.
+        if entry.culprit != NO_USER {
+            entry.sight = MISSING;
+            return Change::Keep;
+        }
+        self.remembered = 1;
+        Change::Refresh
     }
 
     #[inline(always)]

@@ -77,6 +77,10 @@ pub enum Word {
     Tracer,
     /// Set once a sandbox's agent has served a tainted process.
     HasAgents,
+    /// Rises when a pipe or a socket is labelled, or loses its label.
+    ChannelEpoch,
+    /// Set once a child has been left its taint in its own storage.
+    HasHeirs,
 }
 
 pub const WORDS: usize = 16;

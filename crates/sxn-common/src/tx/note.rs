@@ -20,6 +20,8 @@ crate::words! {
         GroupSignal = 7 "group signal",
         /// The keeper took too long over `Watch`.
         Unwatched = 8 "unwatched",
+        /// `path` is about to be looked up while it may be changing. It is missing, unless `Unsure` follows.
+        Presumed = 9 "presumed",
         Network = 16 "used the network",
         Mount = 17 "changed a mount",
         Device = 18 "opened a device for writing",

@@ -8,33 +8,28 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use aya::Btf;
 use aya::maps::{HashMap, MapData};
 use bytemuck::Pod;
 use sxn_common::calls::rows::{Row, needs};
-use sxn_common::control::Word;
+use sxn_common::control::{Counter, Word};
 use sxn_common::hooks::{EACH_AREA, EACH_TASK};
 use sxn_common::limits::NAME_BYTES;
-use sxn_host::attached::Attached;
 use sxn_host::control::{Control, random};
-use sxn_host::hubs::Owner;
 use sxn_host::pins::{self, gone};
 use sxn_policy::calls::compile::CallTable;
 use tracing::debug;
 
+use super::code_files::CodeFiles;
 use super::held::HeldMaps;
 use super::levers::{Plan, override_name, with_levers};
 use super::links::Links;
-use super::object::{Fit, Object};
-use super::sharing::Attacher;
-use super::tables::{self, Tables};
-use super::{programs, running};
+use super::object::Object;
+use super::{programs, tables};
 
 pub struct Calls {
     object: Object,
     /// The pins of the maps that the race rules do not share.
     own_pins: Vec<PathBuf>,
-    can_override: bool,
     attached: Option<Set>,
     /// Holds the number of links while there are meant to be any.
     marker: PathBuf,
@@ -51,6 +46,9 @@ struct Set {
     written: CallTable,
     settled: bool,
     count: u64,
+    files: CodeFiles,
+    /// The count of files without a digest, when the running processes were last looked at.
+    unhashed: u64,
 }
 
 fn folder(object: &Object, id: u64) -> PathBuf {
@@ -78,8 +76,17 @@ fn keep_only<V, const N: usize>(pin: &Path, wanted: &BTreeMap<u64, V>) -> Result
 impl Set {
     fn open(object: &Object, id: u64) -> Result<Self> {
         let links = Links::open(folder(object, id))?;
-        let (maps, lacking, written) = Default::default();
-        Ok(Self { id, count: links.count(), links, maps, lacking, written, settled: false })
+        Ok(Self {
+            id,
+            count: links.count(),
+            links,
+            maps: HeldMaps::default(),
+            lacking: BTreeSet::new(),
+            written: CallTable::default(),
+            settled: false,
+            files: CodeFiles::default(),
+            unhashed: 0,
+        })
     }
 
     fn attach_missing(&mut self, plan: &Plan, object: &Object) -> Result<()> {
@@ -95,34 +102,34 @@ impl Set {
     }
 
     fn attach(&mut self, missing: &BTreeSet<String>, plan: &Plan, object: &Object) -> Result<()> {
-        let (mut ebpf, btf) = (object.load(self.id)?, Btf::from_sys_fs()?);
+        let mut ebpf = object.load(self.id)?;
+        let verifier = object.fit.verifier()?;
         let is_missing = |hook: &&_| missing.contains(&programs::name(hook));
         let hooks: Vec<_> = plan.hooks.iter().filter(is_missing).copied().collect();
-        programs::verify(&hooks, &mut ebpf, &btf)?;
+        verifier.verify(&hooks, &mut ebpf)?;
         let mut keep = |name, link| match link {
             Some(link) => self.links.add(name, link),
             None => Ok(_ = self.lacking.insert(name)),
         };
-        let mut attacher = Attacher::new(&btf, Owner::Daemon);
         for hook in plan.guards.iter().filter(is_missing) {
-            let exists = programs::verify_guard(hook, &mut ebpf, &btf)?;
+            let exists = verifier.verify_guard(hook, &mut ebpf)?;
             keep(
                 programs::name(hook),
-                exists.then(|| attacher.attach(hook, &mut ebpf)).transpose()?,
+                exists.then(|| programs::attach(hook, &mut ebpf)).transpose()?,
             )?;
         }
         for function in
             plan.overrides.iter().filter(|function| missing.contains(&override_name(function)))
         {
             // A call that this kernel leaves out has nothing to stop.
-            let link = programs::attach_override(function, &mut ebpf).map(Attached::Link);
+            let link = programs::attach_override(function, &mut ebpf);
             keep(
                 override_name(function),
                 link.inspect_err(|error| debug!("{function}: {error:#}")).ok(),
             )?;
         }
         for hook in &hooks {
-            keep(programs::name(hook), Some(attacher.attach(hook, &mut ebpf)?))?;
+            keep(programs::name(hook), Some(programs::attach(hook, &mut ebpf)?))?;
         }
         self.settled = false;
         self.links.pin().map(drop)
@@ -130,11 +137,13 @@ impl Set {
 
     /// Has every process judged again at its next call. One that is forked meanwhile may get a
     /// number that the first pass has left behind.
-    fn review_processes(&self, table: &CallTable, seed: u64) -> Result<()> {
+    fn review_processes(&mut self, table: &CallTable, object: &Object) -> Result<()> {
+        self.files.forget_installed();
+        self.files.show_installed(table, object);
         let run = |hook| fs::read(self.links.folder.join(programs::name(&hook)));
         for _ in 0..2 {
             if table.needs & needs::SITES != 0 {
-                running::identify_files(|name| table.builds.contains_key(&name), seed);
+                self.files.show_running(table, object);
                 run(EACH_AREA).context("cannot look at the running processes' code")?;
             }
             run(EACH_TASK).context("cannot look at the running processes")?;
@@ -148,7 +157,6 @@ impl Calls {
     pub fn open(
         object: Object,
         races: &Object,
-        fit: &Fit,
         control: &Control,
         run_dir: &Path,
     ) -> Result<(Self, bool)> {
@@ -162,7 +170,7 @@ impl Calls {
         let is_whole = !tampered && object.pins.values().all(|pin| pin.exists());
         let attached = (is_whole && folder(&object, id).exists()).then(|| Set::open(&object, id));
         let attached = attached.transpose()?;
-        let calls = Self { object, own_pins, can_override: fit.can_override, attached, marker };
+        let calls = Self { object, own_pins, attached, marker };
         Ok((calls, tampered))
     }
 
@@ -172,7 +180,7 @@ impl Calls {
             Some(attached) => attached,
             none => none.insert(Set::open(&self.object, random()?)?),
         };
-        attached.attach_missing(&Plan::new(table, self.can_override), &self.object)?;
+        attached.attach_missing(&Plan::new(table, &self.object.fit.support)?, &self.object)?;
         attached.maps.hold(&self.own_pins)?;
         let new = with_levers(table, self.object.seed, |name| attached.links.has(name));
         if new != attached.written {
@@ -191,7 +199,6 @@ impl Calls {
         table: &CallTable,
         changed: bool,
         control: &mut Control,
-        tables: &mut Tables,
     ) -> Result<()> {
         let attached = self.attached.as_mut().context("the call rules are not attached")?;
         if attached.settled && !changed {
@@ -200,20 +207,32 @@ impl Calls {
         // What the last daemon's programs judge goes on until these know the processes. Only a prover
         // has its files identified, and a first try makes it one.
         _ = sxn_host::calls::prove();
-        attached.review_processes(table, self.object.seed)?;
+        attached.review_processes(table, &self.object)?;
         let judge = control.get(Word::Judge)?;
         control.set(Word::Judge, attached.id)?;
         if let Err(error) = sxn_host::calls::prove() {
             control.set(Word::Judge, judge)?;
             return Err(error.context("the call rules are attached but do not run"));
         }
-        attached.links.replace(pins::call_sets()?, tables)?;
+        attached.links.replace(pins::call_sets()?)?;
         keep_only::<_, { size_of::<Row>() }>(self.object.pin("CALLS_V1")?, &attached.written.rows)?;
         keep_only::<_, NAME_BYTES>(self.object.pin("PATTERNS_V1")?, &attached.written.patterns)?;
-        let wanted = Plan::new(table, self.can_override).names();
+        let wanted = Plan::new(table, &self.object.fit.support)?.names();
         attached.links.retain(|name| wanted.contains(name))?;
         (attached.count, attached.settled) = (attached.links.count(), true);
         Ok(fs::write(&self.marker, attached.count.to_string())?)
+    }
+
+    /// On a kernel that gives no digests: vouches for the files that have come or changed.
+    pub fn renew_vouchers(&mut self, control: &Control) -> Result<()> {
+        let Some(set) = self.attached.as_mut().filter(|set| set.settled) else { return Ok(()) };
+        set.files.show_installed(&set.written, &self.object);
+        let unhashed = control.counter(Counter::NoDigest)?;
+        if set.files.needs_vouchers() && set.unhashed != unhashed {
+            set.unhashed = unhashed;
+            set.files.show_running(&set.written, &self.object);
+        }
+        Ok(())
     }
 
     pub fn detach(&mut self) -> Result<()> {
@@ -232,9 +251,9 @@ impl Calls {
     }
 
     /// Puts back the pins that have been removed, and gives how many.
-    pub fn repin(&mut self, of_hubs: &BTreeSet<String>) -> Result<usize> {
+    pub fn repin(&mut self) -> Result<usize> {
         let Some(attached) = &mut self.attached else { return Ok(0) };
-        Ok(attached.maps.repin()? + attached.links.repin(of_hubs)?)
+        Ok(attached.maps.repin()? + attached.links.pin()?)
     }
 
     pub fn pins(&self) -> &[PathBuf] {

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use sxn_common::calls::index::GETPGID;
 use sxn_common::calls::rows::{self, flag, needs};
+use sxn_common::component::Component;
 use sxn_common::hooks::{self, Hook};
+use sxn_host::support::{Support, Unsupported};
 use sxn_policy::calls::compile::CallTable;
 use sxn_syscalls::groups;
 use sxn_syscalls::guard::Guarded;
@@ -36,7 +38,7 @@ fn needs_override(way: &Way) -> bool {
 }
 
 impl Plan {
-    pub fn new(table: &CallTable, can_override: bool) -> Self {
+    pub fn new(table: &CallTable, support: &Support) -> Result<Self, Unsupported> {
         let groups = [
             (table.needs & needs::SITES != 0, hooks::SITES),
             (table.needs & needs::ORDER != 0, hooks::ORDER),
@@ -46,15 +48,16 @@ impl Plan {
             (true, hooks::CALLS),
         ];
         let hooks = groups.iter().filter(|(wanted, _)| *wanted).flat_map(|(_, hooks)| *hooks);
-        let guards: BTreeSet<_> = refusable(table).flat_map(|way| way.native.hooks()).collect();
-        let guards = guards.into_iter().filter(|(hook, _)| *hook != PROVING_HOOK);
-        let overridden =
-            refusable(table).filter(|way| needs_override(way)).chain(ways::by_index(GETPGID));
-        Self {
-            hooks: hooks.copied().collect(),
-            guards: guards.map(|(hook, optional)| hooks::guard(hook, optional)).collect(),
-            overrides: overridden.filter(|_| can_override).map(|way| way.entry.as_str()).collect(),
+        let hooks = support.choose(Component::Calls, &hooks.copied().collect::<Vec<_>>())?;
+        let mut guards: BTreeSet<_> =
+            refusable(table).flat_map(|way| way.native.hooks()).map(|(hook, _)| hook).collect();
+        guards.remove(PROVING_HOOK);
+        let mut overrides = BTreeSet::new();
+        if support.can_override {
+            let ways = refusable(table).filter(|way| needs_override(way));
+            overrides.extend(ways.chain(ways::by_index(GETPGID)).map(|way| way.entry.as_str()));
         }
+        Ok(Self { hooks, guards: guards.into_iter().map(hooks::guard).collect(), overrides })
     }
 
     /// Of the links' pins.
@@ -73,7 +76,10 @@ pub fn with_levers(table: &CallTable, seed: u64, attached: impl Fn(&str) -> bool
         if let Guarded::When { argument, mask, negated, values } = guarded {
             whole.restrict(key, argument, mask, negated, values);
         }
-        if guarded != Guarded::Never {
+        let has_guard =
+            |hook| hook == PROVING_HOOK || attached(&programs::name(&hooks::guard(hook)));
+        let has_guards = way.native.hooks().all(|(hook, optional)| optional || has_guard(hook));
+        if guarded != Guarded::Never && has_guards {
             whole.row(key).flags |= flag::GUARDED;
         }
         if needs_override(way) && attached(&override_name(&way.entry)) {

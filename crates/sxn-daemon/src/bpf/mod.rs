@@ -1,6 +1,7 @@
 //! sxn's presence in the kernel: attaching, taking over from an earlier daemon, and repair.
 
 pub mod calls;
+mod code_files;
 mod held;
 pub mod labels;
 mod levers;
@@ -8,11 +9,10 @@ mod links;
 mod object;
 mod programs;
 pub mod recorder;
-mod running;
+mod relocation;
 pub mod secrets;
 #[allow(unsafe_code)]
 pub mod shared;
-mod sharing;
 pub mod tables;
 pub mod tx;
 
@@ -23,17 +23,19 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use sxn_common::component::Component;
 use sxn_common::control::{Counter, Word};
+use sxn_common::hooks::{Hook, RACES};
 use sxn_host::control::{Control, random};
-use sxn_host::hubs::{self, Owner};
 use sxn_host::pins::{self, LinkSet, gone};
+use sxn_host::support::Unsupported;
 use sxn_policy::compile::Table;
 
 use self::calls::Calls;
 use self::held::HeldMaps;
 use self::links::Links;
 pub use self::object::release_memory;
-use self::object::{CALLS_BYTES, Fit, Object, RACES_BYTES, SECRETS_BYTES};
+use self::object::{Fit, Object};
 use self::secrets::Secrets;
 use self::tables::Tables;
 
@@ -53,6 +55,8 @@ pub struct Kernel {
     maps: HeldMaps,
     /// The race rules' programs.
     links: Option<(LinkSet, Links)>,
+    /// Why this kernel cannot run them.
+    rejection: Option<Unsupported>,
     /// Exists while programs are meant to be attached.
     marker: PathBuf,
     lock: File,
@@ -66,9 +70,13 @@ fn lock() -> Result<File> {
     }
 }
 
+fn race_hooks(fit: &Fit) -> Result<Vec<Hook>, Unsupported> {
+    fit.support.choose(Component::Races, RACES)
+}
+
 /// The set that this daemon would attach under `id`.
-fn link_set(object: &Object, fit: &Fit, id: u64) -> LinkSet {
-    LinkSet { object: object.identity, id, links: fit.race_hooks.len() as u64 }
+fn link_set(object: &Object, id: u64) -> Result<LinkSet, Unsupported> {
+    Ok(LinkSet { object: object.identity, id, links: race_hooks(&object.fit)?.len() as u64 })
 }
 
 impl Kernel {
@@ -76,8 +84,6 @@ impl Kernel {
     pub fn open(run_dir: &Path) -> Result<(Self, bool)> {
         pins::prepare()?;
         let lock = lock()?;
-        hubs::remove_remnants()?;
-        hubs::sweep(Owner::Daemon)?;
         let control = match Control::open()? {
             Some(control) => control,
             None => {
@@ -87,21 +93,22 @@ impl Kernel {
                 Control::create()?
             }
         };
-        let (fit, seed) = (Fit::read()?, control.get(Word::Seed)?);
-        let object = Object::new(RACES_BYTES, &fit, seed)?;
+        let fit = Fit::read(run_dir)?;
+        let seed = control.get(Word::Seed)?;
+        let object = Object::new(Component::Races, &fit, seed)?;
         let has_maps = object.pins.values().all(|pin| pin.exists());
         let reporter = control.get(Word::Reporter)?;
         let last = LinkSet::all()?.into_iter().find(|set| set.id == reporter);
         let last = last.filter(|set| set.is_whole().unwrap_or(false));
-        let same = last.filter(|set| *set == link_set(&object, &fit, set.id));
+        let same = last.filter(|set| link_set(&object, set.id).is_ok_and(|own| own == *set));
         let marker = run_dir.join(pins::EXPECTED_FILE);
         let tampered = marker.exists() && (last.is_none() || same.is_some() && !has_maps);
 
         let adopt = |set: LinkSet| Links::open(set.path()).map(|links| (set, links));
         let links = same.filter(|_| has_maps).map(adopt).transpose()?;
-        let calls = Object::new(CALLS_BYTES, &fit, seed)?;
-        let (calls, calls_tampered) = Calls::open(calls, &object, &fit, &control, run_dir)?;
-        let secrets = Secrets::new(Object::new(SECRETS_BYTES, &fit, seed)?, &object, &fit, run_dir);
+        let calls = Object::new(Component::Calls, &fit, seed)?;
+        let (calls, calls_tampered) = Calls::open(calls, &object, &control, run_dir)?;
+        let secrets = Secrets::new(Object::new(Component::Secrets, &fit, seed)?, &object, run_dir);
         if !has_maps {
             // A set whose maps are new must never be taken over, even by the next daemon.
             same.map(|set| fs::rename(set.path(), LinkSet { object: 0, ..set }.path()))
@@ -113,7 +120,19 @@ impl Kernel {
         maps.hold(object.pins.values())?;
         let tampered = tampered || calls_tampered || secrets.was_tampered_with();
         Ok((
-            Self { control, tables, calls, secrets, fit, object, maps, links, marker, lock },
+            Self {
+                control,
+                tables,
+                calls,
+                secrets,
+                fit,
+                object,
+                maps,
+                links,
+                rejection: None,
+                marker,
+                lock,
+            },
             tampered,
         ))
     }
@@ -130,10 +149,12 @@ impl Kernel {
     /// upgrade has no unprotected moment, and a failed one changes nothing.
     pub fn attach(&mut self) -> Result<()> {
         if self.prove().is_err() {
-            self.attach_anew()?;
+            let outcome = self.attach_anew();
+            self.rejection = outcome.as_ref().err().and_then(|error| error.downcast_ref()).cloned();
+            outcome?;
         }
         let (_, links) = self.links.as_ref().context("the programs are not attached")?;
-        links.replace(pins::race_sets()?, &mut self.tables)?;
+        links.replace(pins::race_sets()?)?;
         Ok(fs::write(&self.marker, "")?)
     }
 
@@ -143,7 +164,7 @@ impl Kernel {
             self.forget_races()?;
         }
         let id = random()?;
-        let set = link_set(&self.object, &self.fit, id);
+        let set = link_set(&self.object, id)?;
         let links = self.attach_set(set);
         release_memory();
         let mut links = links?;
@@ -170,10 +191,12 @@ impl Kernel {
 
     /// After an error none is attached.
     fn attach_set(&self, set: LinkSet) -> Result<Links> {
-        let (object, hooks) = (&self.object, &self.fit.race_hooks);
+        let object = &self.object;
         let attach = || {
-            let (mut ebpf, mut links) = (object.load(set.id)?, Links::open(set.path())?);
-            links.attach(hooks, &mut ebpf).map(|()| links)
+            let mut ebpf = object.load(set.id)?;
+            let mut links = Links::open(set.path())?;
+            links.attach(&race_hooks(&object.fit)?, &mut ebpf, &object.fit)?;
+            Ok(links)
         };
         // malloc keeps the pieces that a thread has freed, and with them their pages, until it ends.
         thread::scope(|scope| scope.spawn(attach).join())
@@ -189,7 +212,7 @@ impl Kernel {
         }
         let changed = self.tables.write_policies(table)?;
         match &wanted {
-            Some(calls) => self.calls.enforce(calls, changed, &mut self.control, &mut self.tables),
+            Some(calls) => self.calls.enforce(calls, changed, &mut self.control),
             None => self.calls.detach(),
         }
     }
@@ -202,6 +225,9 @@ impl Kernel {
 
     /// Succeeds when this daemon's programs refuse a test attack.
     pub fn prove(&mut self) -> Result<()> {
+        if let Some(rejection) = &self.rejection {
+            return Err(rejection.clone().into());
+        }
         let (set, links) = self.links.as_ref().context("the programs are not attached")?;
         ensure!(links.count() == set.links, "a program has been detached");
         self.control.set(Word::Prover, set.id)?;
@@ -222,9 +248,8 @@ impl Kernel {
             count += 1;
         }
         count += self.maps.repin()?;
-        let of_hubs = hubs::pinned()?;
-        count += self.links.as_mut().map_or(Ok(0), |(_, links)| links.repin(&of_hubs))?;
-        Ok(count + self.calls.repin(&of_hubs)? + self.secrets.repin(&of_hubs)?)
+        count += self.links.as_mut().map_or(Ok(0), |(_, links)| links.pin())?;
+        Ok(count + self.calls.repin()? + self.secrets.repin()?)
     }
 
     /// Whether `sxnctl unload` has run while this daemon did not answer.

@@ -1,51 +1,50 @@
 //! The embedded BPF objects, fitted to the running kernel.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use aya::{Ebpf, EbpfLoader};
 use nix::time::{ClockId, clock_getres};
-use object::{Object as _, ObjectSection, SectionKind};
 use rustix::mount::{FsOpenFlags, fsopen};
+use sxn_common::component::Component;
 use sxn_common::hash;
-use sxn_common::hooks::{self, Hook, RACES, SECRETS};
-use sxn_common::layout::{ABSENT, FIELDS, Field, PLACEHOLDER};
-use sxn_host::btf::{self, Btf};
+use sxn_common::layout::Field;
 use sxn_host::control::Control;
-use sxn_host::{pins, preemption};
+use sxn_host::support::Support;
+use sxn_host::{btf, pins, preemption};
 use tracing::level_filters::LevelFilter;
 
-const CONTROL: &str = "CONTROL_V1";
-/// Missing where overlayfs is built into the kernel.
-const OVERLAYFS: &str = "/sys/kernel/btf/overlay";
-/// The opcode `BPF_LDX | BPF_MEM`, and the bits beside it that give the size.
-const LOAD: u8 = 0x61;
-const OPERAND_SIZE: u8 = 0x18;
+use super::programs::Verifier;
+use super::relocation::relocate;
 
-pub static RACES_BYTES: &[u8] =
-    aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/races.bpf.o"));
-pub static CALLS_BYTES: &[u8] =
-    aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/calls.bpf.o"));
-pub static RECORDER_BYTES: &[u8] =
-    aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/recorder.bpf.o"));
-pub static SECRETS_BYTES: &[u8] =
-    aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/secrets.bpf.o"));
-pub static TX_BYTES: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/tx.bpf.o"));
-pub static HUB_BYTES: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/hub.bpf.o"));
+const CONTROL: &str = "CONTROL_V1";
+
+pub fn bytes_of(component: Component) -> &'static [u8] {
+    macro_rules! embedded {
+        ($name:literal) => {{
+            static BYTES: &[u8] =
+                aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/", $name, ".bpf.o"));
+            BYTES
+        }};
+    }
+    match component {
+        Component::Races => embedded!("races"),
+        Component::Calls => embedded!("calls"),
+        Component::Recorder => embedded!("recorder"),
+        Component::Secrets => embedded!("secrets"),
+        Component::Tx => embedded!("tx"),
+    }
+}
 
 /// What the running kernel is like.
 #[derive(Clone)]
 pub struct Fit {
-    /// The race rules' hooks that it has.
-    pub race_hooks: Vec<Hook>,
-    /// The same for secrets, or what it lacks for those.
-    pub secret_hooks: Result<Vec<Hook>, String>,
-    pub can_override: bool,
-    offsets: [u32; FIELDS],
+    pub support: Support,
     ticks_per_second: u64,
+    /// Where the verifier's log of a rejected program goes.
+    run_dir: PathBuf,
 }
 
 pub struct Object {
@@ -56,16 +55,14 @@ pub struct Object {
     /// Whether the programs write debug messages.
     pub logs: bool,
     pub seed: u64,
-    bytes: &'static [u8],
-    fit: Fit,
+    component: Component,
+    pub fit: Fit,
 }
 
 /// After a load, which reads the objects and the kernel's BTF.
 pub fn release_memory() {
     crate::sys::trim_heap();
-    [RACES_BYTES, CALLS_BYTES, RECORDER_BYTES, SECRETS_BYTES, TX_BYTES, HUB_BYTES]
-        .into_iter()
-        .for_each(crate::sys::page_out);
+    Component::ALL.iter().for_each(|component| crate::sys::page_out(bytes_of(*component)));
 }
 
 fn is_carried(map: &str) -> bool {
@@ -76,77 +73,47 @@ fn logs() -> bool {
     LevelFilter::current() >= LevelFilter::DEBUG
 }
 
-/// The kernel's BTF, with that of overlayfs if it is a module that is or can be loaded.
-pub fn with_btf<T>(work: impl FnOnce(&Btf) -> Result<T>) -> Result<T> {
-    // This has the module loaded. The service may not, and its unit has seen to that.
-    _ = fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC);
-    let (kernel, module) = (fs::read(btf::PATH)?, fs::read(OVERLAYFS).ok());
-    work(&module.iter().try_fold(Btf::parse(&kernel)?, |btf, module| btf.with_module(module))?)
-}
-
 impl Fit {
-    pub fn read() -> Result<Self> {
-        with_btf(Self::of)
-    }
-
-    pub fn of(btf: &Btf) -> Result<Self> {
+    pub fn read(run_dir: &Path) -> Result<Self> {
+        // This has the module loaded. The service may not, and its unit has seen to that.
+        _ = fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC);
+        let files = btf::Files::of_running_kernel()?;
+        let btf = files.parse()?;
         let tick = Duration::from(clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?);
-        let mut race_hooks = RACES.to_vec();
-        if preemption::is_full() != Some(false) {
-            race_hooks.extend(hooks::spares());
-        }
         Ok(Self {
-            race_hooks: btf.present(&race_hooks)?,
-            secret_hooks: btf.present(SECRETS).map_err(|error| error.to_string()),
-            can_override: btf.can_override(),
-            offsets: btf.offsets()?,
+            support: Support::of(&btf, preemption::is_full() != Some(false)),
             ticks_per_second: tick.as_secs_f64().recip().round() as u64,
+            run_dir: run_dir.to_owned(),
         })
     }
 
-    pub fn has(&self, field: Field) -> bool {
-        self.offsets[field as usize] != ABSENT
-    }
-
-    /// An object with this kernel's offsets in its direct loads. The verifier rejects one that is left as it
-    /// was, unless it is never reached.
-    fn relocate(&self, object: &[u8]) -> Result<Vec<u8>> {
-        let mut bytes = object.to_vec();
-        let sections = object::File::parse(object)?;
-        let code = sections.sections().filter(|section| section.kind() == SectionKind::Text);
-        for (start, length) in code.filter_map(|section| section.file_range()) {
-            for instruction in bytes[start as usize..][..length as usize].as_chunks_mut::<8>().0 {
-                let [opcode, _, low, high, ..] = instruction;
-                let back = i16::from_le_bytes([*low, *high]).min(0).unsigned_abs();
-                if *opcode & !OPERAND_SIZE == LOAD
-                    && let Some(field) = usize::from(back).checked_sub(PLACEHOLDER)
-                    && let Ok(offset) = i16::try_from(self.offsets[field])
-                {
-                    [*low, *high] = offset.to_le_bytes();
-                }
-            }
-        }
-        Ok(bytes)
+    pub fn verifier(&self) -> Result<Verifier> {
+        Verifier::new(&self.run_dir)
     }
 
     /// Creates an object's maps, with what `adjust` adds. The programs are not verified yet.
     pub fn load<'a>(
         &'a self,
-        object: &[u8],
+        component: Component,
         adjust: impl FnOnce(&mut EbpfLoader<'a>),
     ) -> Result<Ebpf> {
         let mut loader = EbpfLoader::new();
-        let log = if logs() { VerifierLogLevel::default() } else { VerifierLogLevel::STATS };
-        loader.btf(None).allow_unsupported_maps().verifier_log_level(log);
-        loader.override_global("OFFSETS", &self.offsets, true);
+        loader.btf(None).allow_unsupported_maps();
+        loader.override_global(
+            "BACKSTOP",
+            if self.support.has_backstop { &1u64 } else { &0 },
+            true,
+        );
         loader.override_global("TICKS_PER_SECOND", &self.ticks_per_second, false);
         adjust(&mut loader);
-        loader.load(&self.relocate(object)?).context("cannot create sxn's BPF maps")
+        let object = relocate(bytes_of(component), |field| self.support.offset(field))?;
+        loader.load(&object).context("cannot create sxn's BPF maps")
     }
 }
 
 impl Object {
-    pub fn new(bytes: &'static [u8], fit: &Fit, seed: u64) -> Result<Self> {
+    pub fn new(component: Component, fit: &Fit, seed: u64) -> Result<Self> {
+        let bytes = bytes_of(component);
         // aya reuses a pinned map whatever its layout, so the layout is part of the pin's name.
         let maps = aya_obj::Object::parse(bytes)?.maps.into_iter();
         let pins = maps.filter(|(name, _)| is_carried(name)).map(|(name, map)| {
@@ -154,9 +121,10 @@ impl Object {
                 format!("{name}-{}-{}-{}", map.key_size(), map.value_size(), map.max_entries());
             (name, pins::maps().join(pin))
         });
-        let identity = hash::text(hash::text(seed, bytes), bytemuck::cast_slice(&fit.offsets));
-        let identity = hash::mix(identity, logs().into());
-        Ok(Self { identity, pins: pins.collect(), logs: logs(), seed, bytes, fit: fit.clone() })
+        let offsets = Field::ALL.iter().map(|field| fit.support.offset(*field).into());
+        let settings = offsets.chain([logs().into(), fit.support.has_backstop.into()]);
+        let identity = settings.fold(hash::text(seed, bytes), hash::mix);
+        Ok(Self { identity, pins: pins.collect(), logs: logs(), seed, component, fit: fit.clone() })
     }
 
     pub fn pin(&self, map: &str) -> Result<&PathBuf> {
@@ -172,7 +140,7 @@ impl Object {
     /// Creates and pins the maps that are missing.
     pub fn load(&self, instance: u64) -> Result<Ebpf> {
         let log_level = if self.logs { log::Level::Debug as u8 } else { 0 };
-        self.fit.load(self.bytes, |loader| {
+        self.fit.load(self.component, |loader| {
             for (name, pin) in &self.pins {
                 loader.map_pin_path(name, pin);
             }

@@ -1,14 +1,16 @@
 //! Verifies programs and attaches them.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::thread;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, bail};
 use aya::programs::links::FdLink;
 use aya::programs::{KProbe, Lsm, Program, ProgramError};
 use aya::{Btf, BtfError, Ebpf};
 use sxn_common::hooks::{GUARD, Hook, OVERRIDE};
+use sxn_host::support::Unsupported;
 
 const VERIFIERS: usize = 4;
 
@@ -35,50 +37,83 @@ macro_rules! with_program {
     };
 }
 
-/// Has the kernel verify the programs, on several CPUs.
-pub fn verify(hooks: &[Hook], ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
-    let mut programs: BTreeMap<_, _> = ebpf.programs_mut().collect();
-    let queue = Mutex::new(hooks.iter().map(|hook| (hook, programs.remove(name(hook).as_str()))));
-    let next = || queue.lock().ok()?.next();
-    let work = || {
-        std::iter::from_fn(next).try_for_each(|(hook, found)| {
-            with_program!(found, hook, program => program.load(hook.target, btf))
-                .with_context(|| format!("the kernel rejects the program for {}", hook.target))
-        })
-    };
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(VERIFIERS);
-    thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
-        workers
-            .into_iter()
-            .try_for_each(|worker| worker.join().ok().context("a verifying thread failed")?)
-    })
+/// The line of a verifier's log that gives the cause. Only statistics come after it.
+fn cause_in(log: &str) -> Option<&str> {
+    const STATISTICS: [&str; 5] =
+        ["processed ", "verification time ", "stack depth ", "insns processed ", "subprog "];
+    let is_statistic = |line: &str| STATISTICS.iter().any(|start| line.starts_with(start));
+    log.lines().rev().map(str::trim).find(|line| !line.is_empty() && !is_statistic(line))
 }
 
-/// Attaches a program that has been verified, by a link of its own.
+pub struct Verifier {
+    btf: Btf,
+    log_directory: PathBuf,
+}
+
+impl Verifier {
+    pub fn new(log_directory: &Path) -> Result<Self> {
+        Ok(Self { btf: Btf::from_sys_fs()?, log_directory: log_directory.to_owned() })
+    }
+
+    /// One line about a program that did not load. The verifier's own thousands go to a file.
+    fn rejection(&self, hook: &Hook, error: ProgramError) -> anyhow::Error {
+        let start = format!("the kernel rejects the program for {}", hook.target);
+        let ProgramError::LoadError { io_error, verifier_log } = error else {
+            return Unsupported(format!("{start}: {error}")).into();
+        };
+        let log = verifier_log.to_string();
+        let cause = cause_in(&log).map_or_else(|| io_error.to_string(), str::to_owned);
+        let path = self.log_directory.join(format!("verifier-{}.log", name(hook)));
+        let end = match fs::write(&path, &log) {
+            Ok(()) => format!("the verifier's log is {}", path.display()),
+            Err(error) => format!("cannot write the verifier's log to {}: {error}", path.display()),
+        };
+        Unsupported(format!("{start} ({cause}); {end}")).into()
+    }
+
+    /// Has the kernel verify the programs, on several CPUs.
+    pub fn verify(&self, hooks: &[Hook], ebpf: &mut Ebpf) -> Result<()> {
+        let mut programs: BTreeMap<_, _> = ebpf.programs_mut().collect();
+        let jobs = hooks.iter().map(|hook| (hook, programs.remove(name(hook).as_str())));
+        let queue = Mutex::new(jobs);
+        let next = || queue.lock().ok()?.next();
+        let work = || {
+            std::iter::from_fn(next).try_for_each(|(hook, found)| {
+                with_program!(found, hook, program => program.load(hook.target, &self.btf))
+                    .map_err(|error| self.rejection(hook, error))
+            })
+        };
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(VERIFIERS);
+        thread::scope(|scope| {
+            let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
+            workers
+                .into_iter()
+                .try_for_each(|worker| worker.join().ok().context("a verifying thread failed")?)
+        })
+    }
+
+    /// Has the kernel verify a copy of the guard, in place of the one before. False if it lacks the hook.
+    pub fn verify_guard(&self, hook: &Hook, ebpf: &mut Ebpf) -> Result<bool> {
+        let program: &mut Lsm = ebpf.program_mut(GUARD).context("no guard")?.try_into()?;
+        if program.fd().is_ok() {
+            program.unload()?;
+        }
+        match program.load(hook.target, &self.btf) {
+            Ok(()) => Ok(true),
+            Err(ProgramError::Btf(BtfError::UnknownBtfTypeName { .. })) => Ok(false),
+            Err(error) => Err(self.rejection(hook, error)),
+        }
+    }
+}
+
+/// Attaches a program that has been verified.
 pub fn attach(hook: &Hook, ebpf: &mut Ebpf) -> Result<FdLink> {
     let link: Result<FdLink> = with_program!(ebpf.program_mut(&symbol(hook)), hook, program => (|| {
         let id = program.attach()?;
         #[allow(clippy::unnecessary_fallible_conversions, reason = "an iterator's link needs it")]
         Ok(program.take_link(id)?.try_into()?)
     })());
-    link.with_context(|| format!("cannot attach to {}", hook.target))
-}
-
-pub fn lsm<'a>(hook: &Hook, ebpf: &'a mut Ebpf) -> Result<&'a mut Lsm> {
-    Ok(ebpf.program_mut(&symbol(hook)).context("the BPF object lacks a program")?.try_into()?)
-}
-
-/// Has the kernel verify a copy of the guard, in place of the one before. False if it lacks the hook, and may.
-pub fn verify_guard(hook: &Hook, ebpf: &mut Ebpf, btf: &Btf) -> Result<bool> {
-    let program = lsm(hook, ebpf)?;
-    if program.fd().is_ok() {
-        program.unload()?;
-    }
-    match program.load(hook.target, btf) {
-        Err(ProgramError::Btf(BtfError::UnknownBtfTypeName { .. })) if hook.optional => Ok(false),
-        loaded => loaded.map(|()| true).with_context(|| format!("cannot guard {}", hook.target)),
-    }
+    link.map_err(|error| Unsupported(format!("cannot attach to {}: {error:#}", hook.target)).into())
 }
 
 /// Attaches the kprobe that makes a doomed call fail.
@@ -89,4 +124,17 @@ pub fn attach_override(function: &str, ebpf: &mut Ebpf) -> Result<FdLink> {
     }
     let id = program.attach(function, 0)?;
     Ok(program.take_link(id)?.try_into()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::cause_in;
+
+    #[test]
+    fn the_cause_comes_before_the_statistics() {
+        let log = "12: (85) call pc+7\nR2 is not a scalar\nverification time 90 usec\n\
+                   stack depth 8+0\nprocessed 13 insns (limit 1000000)\n\n";
+        assert_eq!(cause_in(log), Some("R2 is not a scalar"));
+        assert_eq!(cause_in(""), None);
+    }
 }

@@ -1,16 +1,16 @@
 //! One recording's programs. They are pinned nowhere, so they end with it.
 
 use anyhow::{Context, Result};
-use aya::Btf;
 use aya::maps::{Array, Map};
 use aya::programs::iter::IterLink;
 use aya::programs::links::FdLink;
 use sxn_api::methods::Recording;
 use sxn_common::calls::trace::{self, target};
-use sxn_common::hooks::{self, Attachment};
+use sxn_common::component::Component;
+use sxn_common::hooks::Attachment;
 use sxn_common::limits::NAME_BYTES;
 
-use super::object::{Fit, RECORDER_BYTES};
+use super::object::Fit;
 use super::programs;
 
 pub enum Target<'a> {
@@ -31,7 +31,9 @@ impl Recorder {
             Target::Process(pid) => (target::PROCESS, pid.into(), ""),
             Target::Unit(name) => (target::UNIT, 0, name),
         };
-        let mut ebpf = fit.load(RECORDER_BYTES, |loader| {
+        let hooks: Vec<_> = Component::Recorder.hooks().collect();
+        let hooks = fit.support.choose(Component::Recorder, &hooks)?;
+        let mut ebpf = fit.load(Component::Recorder, |loader| {
             loader
                 .map_max_entries("TRACES", buffer_bytes)
                 .override_global("TARGET", &kind, true)
@@ -53,8 +55,17 @@ impl Recorder {
         Array::<_, [u8; NAME_BYTES]>::try_from(ebpf.map_mut("UNIT").context("no map")?)?
             .set(0, name, 0)?;
 
-        let (hooks, mut links) = ([hooks::PATHS, hooks::RECORDER].concat(), Vec::new());
-        programs::verify(&hooks, &mut ebpf, &Btf::from_sys_fs()?)?;
+        fit.verifier()?.verify(&hooks, &mut ebpf)?;
+        for (index, target) in (trace::PROGRAMS..).zip(trace::SKIPPABLE) {
+            let hook = hooks.iter().find(|hook| hook.target == target).context("no such hook")?;
+            let id = ebpf.program(&programs::name(hook)).context("no program")?.info()?.id();
+            Array::<_, u64>::try_from(ebpf.map_mut("COUNTERS").context("no map")?)?.set(
+                index,
+                u64::from(id),
+                0,
+            )?;
+        }
+        let mut links = Vec::new();
         for hook in &hooks {
             let link = programs::attach(hook, &mut ebpf)?;
             if hook.attachment == Attachment::Iterator {

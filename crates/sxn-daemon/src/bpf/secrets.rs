@@ -1,25 +1,25 @@
 //! The programs for secrets: attaching them, taking them over from an earlier daemon, and repair.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use sxn_common::hooks::{EACH_AREA, Hook, PIPE_READS};
+use sxn_common::component::Component;
+use sxn_common::hooks::{EACH_AREA, Hook, SECRETS};
 use sxn_host::control::random;
 use sxn_host::pins::{self, gone};
 use sxn_host::secrets::prove;
+use sxn_host::support::Unsupported;
 
 use super::held::HeldMaps;
 use super::labels::Labels;
 use super::links::Links;
-use super::object::{Fit, Object};
+use super::object::Object;
 use super::programs;
-use super::tables::Tables;
 
 pub struct Secrets {
     object: Object,
-    hooks: Result<Vec<Hook>, String>,
+    hooks: Result<Vec<Hook>, Unsupported>,
     /// The pins of the maps that the race rules do not share.
     own_pins: Vec<PathBuf>,
     attached: Option<(Links, HeldMaps)>,
@@ -28,10 +28,11 @@ pub struct Secrets {
 }
 
 impl Secrets {
-    pub fn new(object: Object, races: &Object, fit: &Fit, run_dir: &Path) -> Self {
+    pub fn new(object: Object, races: &Object, run_dir: &Path) -> Self {
         let own_pins = object.pins_besides(races);
         let marker = run_dir.join(pins::EXPECTED_SECRETS_FILE);
-        Self { object, hooks: fit.secret_hooks.clone(), own_pins, attached: None, marker }
+        let hooks = object.fit.support.choose(Component::Secrets, SECRETS);
+        Self { object, hooks, own_pins, attached: None, marker }
     }
 
     fn folder(&self) -> PathBuf {
@@ -53,17 +54,8 @@ impl Secrets {
 
     /// Ends with one proven set attached. `fill` runs before any new program does, and older programs
     /// go only after the proof.
-    pub fn attach(
-        &mut self,
-        tables: &mut Tables,
-        fill: impl FnOnce(&mut Labels) -> Result<()>,
-    ) -> Result<Labels> {
-        let hooks = self.hooks.clone().map_err(anyhow::Error::msg)?;
-        ensure!(
-            hooks.iter().any(|hook| PIPE_READS.contains(hook)),
-            "this kernel has no {}",
-            PIPE_READS[0].target
-        );
+    pub fn attach(&mut self, fill: impl FnOnce(&mut Labels) -> Result<()>) -> Result<Labels> {
+        let hooks = self.hooks.clone()?;
         let is_adopted = self.attached.take().is_none() && self.is_whole() && prove().is_ok();
         if !is_adopted && self.folder().exists() {
             fs::rename(self.folder(), pins::root().join(format!("secrets-old-{:x}", random()?)))?;
@@ -72,14 +64,14 @@ impl Secrets {
         let (mut labels, mut links) = (Labels::open(&self.object)?, Links::open(self.folder())?);
         fill(&mut labels)?;
         if let Some(mut ebpf) = ebpf {
-            links.attach(&hooks, &mut ebpf)?;
+            links.attach(&hooks, &mut ebpf, &self.object.fit)?;
             prove().context("the programs are attached but do not run")?;
             links.pin()?;
             fs::read(self.folder().join(programs::name(&EACH_AREA)))
                 .context("cannot look at the running processes")?;
         }
         crate::bpf::release_memory();
-        links.replace(pins::secret_sets()?, tables)?;
+        links.replace(pins::secret_sets()?)?;
         let mut maps = HeldMaps::default();
         maps.hold(&self.own_pins)?;
         self.attached = Some((links, maps));
@@ -94,16 +86,16 @@ impl Secrets {
     }
 
     pub fn prove(&self) -> Result<()> {
-        let hooks = self.hooks.as_ref().map_err(|lack| anyhow::Error::msg(lack.clone()))?;
+        let hooks = self.hooks.as_ref().map_err(Unsupported::clone)?;
         ensure!(self.attached.is_some(), "the programs are not attached");
         ensure!(self.hooks() == hooks.len() as u64, "a program has been detached");
         prove()
     }
 
     /// Puts back the pins that have been removed, and gives how many.
-    pub fn repin(&mut self, of_hubs: &BTreeSet<String>) -> Result<usize> {
+    pub fn repin(&mut self) -> Result<usize> {
         let Some((links, maps)) = &mut self.attached else { return Ok(0) };
-        Ok(maps.repin()? + links.repin(of_hubs)?)
+        Ok(maps.repin()? + links.pin()?)
     }
 
     pub fn pin(&self, map: &str) -> Result<&PathBuf> {

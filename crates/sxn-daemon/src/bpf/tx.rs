@@ -5,37 +5,38 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use sxn_common::hooks::{MISSING_NAME, TX};
+use sxn_common::component::Component;
+use sxn_common::hooks::TX;
 use sxn_common::layout::Field;
-use sxn_host::hubs::Owner;
 use sxn_host::pins;
-use sxn_tx::isolation::{MAPS, Programs, SKIPPABLE};
+use sxn_tx::isolation::{MAPS, Programs};
 
-use super::object::{Fit, TX_BYTES, with_btf};
+use super::object::Fit;
 use super::programs;
-use super::sharing::Attacher;
 
-pub fn programs() -> Programs {
-    Programs { folder: pins::root().join(concat!("tx-", env!("SXN_HASH_tx"))), attach }
+pub fn programs(run_dir: &Path) -> Programs {
+    let run_dir = run_dir.to_owned();
+    Programs {
+        folder: pins::root().join(concat!("tx-", env!("SXN_HASH_tx"))),
+        attach: Box::new(move |folder| attach(folder, &Fit::read(&run_dir)?)),
+    }
 }
 
-fn attach(folder: &Path) -> Result<()> {
-    let (fit, hooks) = with_btf(|btf| Ok((Fit::of(btf)?, btf.present(TX)?)))?;
+fn attach(folder: &Path, fit: &Fit) -> Result<()> {
+    let support = &fit.support;
+    let hooks = support.choose(Component::Tx, TX)?;
     ensure!(
-        fit.has(Field::OverlayUpper)
-            && (fit.has(Field::OverlayLower) || fit.has(Field::LayersFirst)),
+        support.has(Field::OverlayUpper)
+            && (support.has(Field::OverlayLower) || support.has(Field::LayersFirst)),
         "this kernel has no overlayfs, or does not describe it; that needs CONFIG_DEBUG_INFO_BTF_MODULES=y"
     );
-    let (mut ebpf, btf) = (fit.load(TX_BYTES, |_| ())?, aya::Btf::from_sys_fs()?);
-    programs::verify(&hooks, &mut ebpf, &btf)?;
-    let (links, mut attacher) = (folder.join(pins::TX_LINKS), Attacher::new(&btf, Owner::Keeper));
+    let mut ebpf = fit.load(Component::Tx, |_| ())?;
+    fit.verifier()?.verify(&hooks, &mut ebpf)?;
+    let links = folder.join(pins::TX_LINKS);
     fs::create_dir(&links)?;
     for hook in &hooks {
-        attacher.attach(hook, &mut ebpf)?.pin(&links.join(programs::name(hook)))?;
+        programs::attach(hook, &mut ebpf)?.pin(links.join(programs::name(hook)))?;
     }
-    ebpf.program_mut(&programs::name(&MISSING_NAME))
-        .context("a program is missing")?
-        .pin(folder.join(SKIPPABLE))?;
     MAPS.iter().try_for_each(|name| {
         Ok(ebpf.map(name).context("a map is missing")?.pin(folder.join(name))?)
     })

@@ -9,11 +9,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
 use nix::libc::O_NONBLOCK;
-use sha2::{Digest, Sha256};
 use sxn_api::text::escape;
 use sxn_common::calls::NameHasher;
 use sxn_policy::calls::model::Object;
 use sxn_policy::model::{Containers, Path, Policy};
+
+use crate::files;
 
 type Stamp = (u64, u64, i64, i64);
 type Known = (Stamp, Option<[u8; 32]>);
@@ -23,12 +24,8 @@ type Known = (Stamp, Option<[u8; 32]>);
 pub struct Builds(RefCell<BTreeMap<Path, Known>>);
 
 fn digest(path: &OsStr, size: u64) -> Option<[u8; 32]> {
-    let mut file = File::options().read(true).custom_flags(O_NONBLOCK).open(path).ok()?.take(size);
-    let (mut hasher, mut block) = (Sha256::new(), vec![0; 1 << 16]);
-    while let length @ 1.. = file.read(&mut block).ok()? {
-        hasher.update(&block[..length]);
-    }
-    Some(hasher.finalize().into())
+    let file = File::options().read(true).custom_flags(O_NONBLOCK).open(path).ok()?;
+    files::sha256(file.take(size)).ok()
 }
 
 impl Builds {

@@ -213,10 +213,7 @@ impl Daemon {
             ledger.take_steps()?;
             (ledger.labels, ledger.naming, ledger.twins) = Default::default();
             let store = ledger.store()?;
-            let labels = self
-                .kernel
-                .secrets
-                .attach(&mut self.kernel.tables, |labels| fill(labels, store))?;
+            let labels = self.kernel.secrets.attach(|labels| fill(labels, store))?;
             let labels = ledger.labels.insert(labels);
             self.new_steps.notify_one();
             labels.forget_folders()?;

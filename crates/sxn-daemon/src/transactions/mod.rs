@@ -43,8 +43,6 @@ pub(crate) struct Transactions {
     overdue: Option<String>,
     /// When one was last open, or the daemon started.
     busy: Option<Instant>,
-    /// What `busy` was when the programs were last detached.
-    tidied: Option<Instant>,
     pool: Pool,
 }
 
@@ -72,7 +70,7 @@ impl Daemon {
             let Ok(record) = read else { continue };
             let is_late = || {
                 record.transaction.state == State::Committed
-                    && bpf::tx::programs().overdue().as_ref() == Some(&id)
+                    && bpf::tx::programs(&self.options.run_dir).overdue().as_ref() == Some(&id)
             };
             if overdue.as_ref() != Some(&id) && (record.transaction.fence_expired || is_late()) {
                 self.chronicle.expired_fence(&record.transaction)?;
@@ -107,15 +105,14 @@ impl Daemon {
     /// Also lets go of the keepers and programs that have been idle for long enough.
     pub(crate) fn tend_transactions(&mut self) -> Result<()> {
         self.follow_transactions()?;
-        let Transactions { open, starting, busy, tidied, pool, .. } = &mut self.transactions;
+        let Transactions { open, starting, busy, pool, .. } = &mut self.transactions;
         pool.tend(open);
         if starting.is_empty() && busy.get_or_insert_with(Instant::now).elapsed() >= LINGER {
             let records = Records::new(&self.options.state_dir);
             if let Some(_all) = records.try_lock_all()
                 && records.ids()?.is_empty()
             {
-                isolation::detach(tidied != busy)?;
-                *tidied = *busy;
+                isolation::detach()?;
             }
         }
         Ok(())

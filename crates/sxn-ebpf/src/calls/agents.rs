@@ -4,23 +4,31 @@
 
 use sxn_common::control::Word;
 
+use super::backstop;
 use super::enter::enter;
-use super::state::{Process, THREADS_V1, Thread, doom};
+use super::state::{PROCESSES_V1, Process, THREADS_V1, Thread, doom};
 use crate::control::{self, INSTANCE};
 use crate::kernel::program::{ALLOW, REFUSE};
 use crate::kernel::task::Task;
 
-program! {
-    fentry fentry___secure_computing(_arguments) {
-        let task = Task::current();
-        if let Some(process) = Process::current() && task.untyped().has_agent() && control::holds(Word::Judge) {
-            enter(task, process, task.registers(), task.registers().call() as u32);
-            if process.count != 0 && let Some(thread) = Thread::needed(task) {
-                thread.early = task.call_signature();
-            }
+program! { fentry fentry___secure_computing(_arguments) { judge_early() } }
+program! { fentry fentry___seccomp_permit_syscall(_arguments) { judge_early() } }
+
+#[inline(always)]
+fn judge_early() -> i32 {
+    let task = Task::current();
+    if let Some(process) = Process::current()
+        && task.untyped().has_agent()
+        && control::holds(Word::Judge)
+    {
+        enter(task, process, task.registers(), task.registers().call() as u32);
+        if process.count != 0
+            && let Some(thread) = Thread::needed(task)
+        {
+            thread.early = task.call_signature();
         }
-        ALLOW
     }
+    ALLOW
 }
 
 global! {
@@ -36,6 +44,11 @@ program! {
         let other = Task::<true>(arguments.get::<0>());
         if other.storage() == 0 || !Task::current().is_reaching() {
             return ALLOW;
+        }
+        if backstop::has_missed(other) && other.is_in_call() && other.untyped().has_agent() {
+            let Some(process) = PROCESSES_V1.of(other.leader()) else { return ALLOW };
+            let refuses = control::holds(Word::Judge) && backstop::refuses_foreign(other, process);
+            return if refuses { REFUSE } else { ALLOW };
         }
         match THREADS_V1.of(other) {
             Some(thread) if thread.early != 0 && thread.armed_by == INSTANCE.load() && thread.call.doom != 0 => {

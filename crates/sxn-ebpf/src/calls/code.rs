@@ -157,6 +157,29 @@ program! {
 }
 
 program! {
+    /// The backstop for an area that takes the place of known code. The kernel is asked about it later.
+    lsm lsm_mmap_addr(arguments) {
+        let Some(process) = Process::current() else { return ALLOW };
+        let task = Task::current();
+        let start = arguments.get::<0>();
+        let length = if task.in_mmap_call() { task.registers().arguments(task.in_32_bit_call())[1] } else { 1 };
+        forget(process, start, start.wrapping_add(length));
+        ALLOW
+    }
+}
+
+program! {
+    /// The same for code that becomes writable.
+    lsm lsm_file_mprotect(arguments) {
+        if arguments.get::<2>() & WRITABLE != 0 && let Some(process) = Process::current() {
+            let area = Area::<true>(arguments.get::<0>());
+            forget(process, area.start(), area.end());
+        }
+        ALLOW
+    }
+}
+
+program! {
     /// The daemon runs this after a change of policies, when it has had the files identified.
     iter each_task_vma(arguments) {
         let (task, area) = (Task::<true>(arguments.get::<1>()), Area::<true>(arguments.get::<2>()));

@@ -9,10 +9,10 @@ use sxn_common::verdict::Action;
 
 use super::case::{self, Case};
 use super::state::{self, PROCESSES_V1, Process, THREADS_V1, Thread, doom};
-use super::{agents, code, files, levers, scope};
+use super::{agents, backstop, code, files, levers, scope};
 use crate::control::{self, INSTANCE};
 use crate::kernel::memory::{at_most, compare_and_swap};
-use crate::kernel::program::ALLOW;
+use crate::kernel::program::{ALLOW, has_backstop};
 use crate::kernel::task::{Handler, Registers, Task, kill_current, now};
 
 pub struct Kernel;
@@ -59,9 +59,16 @@ program! {
 
 #[inline(always)]
 pub fn enter(task: Task<true>, process: &mut Process, registers: Registers<true>, number: u32) {
+    let was_judged = process.is_judged();
+    if has_backstop() && was_judged && backstop::note_start() == 0 {
+        return;
+    }
     let mut call = Call { index: task.call_index(number), ..Call::default() };
     if process.review | process.armed | process.prover != 0 {
         attend(process, call.index);
+        if has_backstop() && !was_judged && process.is_judged() {
+            backstop::note_start();
+        }
     }
     if process.needs & needs::SITES != 0 {
         code::locate(process, &mut call, registers.ip().wrapping_sub(2));
@@ -94,6 +101,8 @@ global! {
             if thread.call.undecided != 0 && let Some(case) = case::CALL_CASES.of(Task::current()) {
                 case::close(case);
             }
+            // The hint for the file that it has mapped is missing, unless the call failed.
+            process.adopted |= u32::from(has_backstop() && thread.call.mapping.object != 0);
             thread.disarm(process);
         }
         if process.review != 0 && let Some(case) = scope::review(process, false) && case.newly_stale != 0 {
@@ -113,7 +122,7 @@ global! {
 }
 
 global! {
-    fn judge_all(process: &mut Process, call: &mut Call;) -> u32 {
+    pub fn judge_all(process: &mut Process, call: &mut Call;) -> u32 {
         let mut findings = PASSES;
         for slot in 0..process.count.min(BINDINGS as u32) {
             findings |= judge_one(process, call, slot);
@@ -123,7 +132,7 @@ global! {
 }
 
 /// Set in a word of findings, a byte for each slot, by anything but [`WATCHED`].
-const VIOLATIONS: u64 = u64::MAX / 0xff * 0xfe;
+pub const VIOLATIONS: u64 = u64::MAX / 0xff * 0xfe;
 
 global! {
     /// For a call that does not simply pass. `suspicion` is above [`WATCHED`] if it seems wrong.
@@ -206,7 +215,7 @@ global! {
 }
 
 global! {
-    fn settle_all(process: &mut Process, call: &mut Call;) -> u64 {
+    pub fn settle_all(process: &mut Process, call: &mut Call;) -> u64 {
         let mut findings = 0;
         for slot in 0..process.count.min(BINDINGS as u32) {
             findings |= u64::from(settle(process, call, slot)) << (8 * slot);
@@ -227,21 +236,22 @@ global! {
         if row.flags & (flag::PATTERNS | flag::PATTERNS << 1) != 0 {
             thread.arm(process).watched = call.index + 1;
         }
-        if row.flags & flag::ORDERED != 0 {
-            let before = thread.order(process).advance(slot, row.place);
-            if !order::allows(row.follows, row.place, before) {
-                // A refused call did not happen. Otherwise a second try would follow the first.
-                thread.order(process).advance(slot, before);
-                return Rule::Order as u32;
-            }
+        if row.flags & flag::ORDERED != 0 && take_place(process, thread, slot, row.follows, row.place) == 0 {
+            return Rule::Order as u32;
         }
         if row.flags & flag::MACHINES == 0 {
             return PASSES;
         }
+        let is_in_doubt = has_backstop() && backstop::take_doubt(slot) != 0;
         for _ in 0..4 {
             let states = &mut process.binding(slot).states;
             let before = *states;
-            let after = step(before, call.index, process.binding(slot).profile);
+            let profile = process.binding(slot).profile;
+            let mut after = step(before, call.index, profile);
+            let [earlier, latest] = thread.steps[at_most(slot, BINDINGS - 1)];
+            if after == machines::REFUSED && is_in_doubt && before == u64::from(latest) {
+                after = step(earlier.into(), call.index, profile);
+            }
             if after == machines::REFUSED {
                 break;
             }
@@ -252,6 +262,27 @@ global! {
             }
         }
         Rule::State as u32
+    }
+}
+
+global! {
+    /// Moves a slot's order on to a call's `place`. Gives zero if it may not follow the one before.
+    fn take_place(process: &mut Process, thread: &mut Thread; slot: u32, follows: u64, place: u32) -> u32 {
+        let order = thread.order(process);
+        let before = order.advance(slot, place);
+        if order::allows(follows, place, before) {
+            return 1;
+        }
+        // A refused call did not happen. Otherwise a second try would follow the first.
+        order.advance(slot, before);
+        // The hint that a handler has begun may be missing.
+        let fits_handler = has_backstop() && order::allows(follows, place, order::SIGNAL);
+        if !fits_handler || backstop::may_be_in_handler() == 0 {
+            return 0;
+        }
+        order.enter_handler();
+        order.advance(slot, place);
+        1
     }
 }
 
@@ -295,18 +326,38 @@ program! {
 }
 
 program! {
-    /// A call that fails, or that is going to be restarted, moves no machine.
     tp_btf trace_sys_exit(arguments) {
-        if (-4095..0).contains(&(arguments.get::<1>() as i64))
-            && let Some(thread) = Thread::armed()
-            && let Some(process) = Process::current()
-        {
-            for (slot, (binding, [before, after])) in process.bindings.iter_mut().zip(&thread.steps).enumerate() {
-                if thread.call.stepped >> slot & 1 != 0 {
-                    compare_and_swap(&mut binding.states, (*after).into(), (*before).into());
-                }
+        let result = arguments.get::<1>() as i64;
+        let has_failed = (-4095..0).contains(&result);
+        if !has_failed && !has_backstop() {
+            return ALLOW;
+        }
+        let Some(process) = Process::current() else { return ALLOW };
+        let task = Task::current();
+        let is_late = process.is_judged() && backstop::is_unjudged(task, result);
+        let is_restarting = is_late && backstop::is_restart(result);
+        if is_late {
+            if !is_restarting {
+                control::count(Counter::JudgedLate);
             }
+            enter(task, process, task.registers(), task.registers().call() as u32);
+        }
+        backstop::note_end(task, is_restarting);
+        if has_failed && !is_restarting && let Some(thread) = Thread::armed() {
+            undo_steps(process, thread);
         }
         ALLOW
+    }
+}
+
+global! {
+    /// A call that fails, or that is going to be restarted, moves no machine.
+    fn undo_steps(process: &mut Process, thread: &mut Thread;) -> u32 {
+        for (slot, (binding, [before, after])) in process.bindings.iter_mut().zip(&thread.steps).enumerate() {
+            if thread.call.stepped >> slot & 1 != 0 {
+                compare_and_swap(&mut binding.states, (*after).into(), (*before).into());
+            }
+        }
+        0
     }
 }

@@ -1,7 +1,7 @@
 //! Tells which object a file is, by its SHA-256, when it is mapped as code.
 
 use sxn_common::calls::rows::{self, needs};
-use sxn_common::calls::{self, NameHasher, Rule, origin};
+use sxn_common::calls::{self, NameHasher, Rule, Voucher, origin};
 use sxn_common::control::{Counter, Word};
 use sxn_common::hash::mix;
 use sxn_common::limits::{BINDINGS, KNOWN_FILES, TEXT_BYTES};
@@ -13,15 +13,27 @@ use crate::control::{self, SEED};
 use crate::kernel::code::EXECUTABLE;
 use crate::kernel::fs::{File, Inode};
 use crate::kernel::magic;
-use crate::kernel::maps::Cache;
+use crate::kernel::maps::{Array, Cache};
 use crate::kernel::memory::at_most;
 use crate::kernel::program::{ALLOW, REFUSE, repeat};
 use crate::kernel::task::Task;
-use crate::policy::LAYOUT_CHANGE;
 
 map! {
     static FILES_V2: Cache<u64, Known, KNOWN_FILES>;
 }
+
+map! {
+    /// The objects that the daemon has hashed, for a kernel that gives no digests. They have a map of
+    /// their own, so that no other file pushes one out. A key holds the file's change time.
+    static VOUCHED_V1: Cache<u64, u64, KNOWN_FILES>;
+}
+
+map! {
+    static VOUCHER_V1: Array<Voucher, 1>;
+}
+
+/// Of the nanoseconds of a change time. Later kernels set the top bit when somebody reads that time.
+const FRACTION_BITS: u32 = u32::MAX >> 1;
 
 /// In place of a change time, when the digest may be another inode's. The inode of an area may lie under
 /// the overlay whose file was hashed, and have changed without the overlay's knowing.
@@ -36,13 +48,12 @@ struct Known {
     /// unlinks it keeps these.
     written: u64,
     identity: Identity,
-    other_layout: [u64; LAYOUT_CHANGE],
 }
 
 impl Known {
     #[inline(always)]
     fn new(changed: u64, written: u64, identity: Identity) -> Self {
-        Self { changed, written, identity, other_layout: [0; LAYOUT_CHANGE] }
+        Self { changed, written, identity }
     }
 }
 
@@ -55,7 +66,7 @@ global! {
 global! {
     fn changed(; inode: u64) -> u64 {
         let inode = Inode::<false>(inode);
-        mix(mix(written(inode.0), inode.changed()), inode.changed_fraction().into())
+        mix(mix(written(inode.0), inode.changed()), (inode.changed_fraction() & FRACTION_BITS).into())
     }
 }
 
@@ -140,17 +151,35 @@ fn hash_if_unknown(file: File<true>, inode: Inode) {
     // A new link or mode moves the change time too.
     for _ in 0..2 {
         let before = changed(inode.0);
-        let Some(digest) = file.sha256() else {
+        let object = match file.sha256() {
+            Some(digest) => calls::object(SEED.load(), digest),
+            None => vouched_object(inode.0, mix(key, before)),
+        };
+        if object == 0 {
             FILES_V2.remove(mix(key, before));
             FILES_V2.remove(key);
             return control::count(Counter::NoDigest);
-        };
-        control::count_digest();
+        }
         if changed(inode.0) == before {
-            let identity = Identity { object: calls::object(SEED.load(), digest), name: 0 };
+            let identity = Identity { object, name: 0 };
             FILES_V2.set(mix(key, before), &Known::new(before, 0, identity));
             return;
         }
+    }
+}
+
+global! {
+    /// What the daemon has found a file to be, or zero. It tells by mapping the file.
+    fn vouched_object(; inode: u64, version: u64) -> u64 {
+        let inode = Inode::<false>(inode);
+        let time = inode.changed() * 1_000_000_000 + u64::from(inode.changed_fraction() & FRACTION_BITS);
+        if let Some(voucher) = VOUCHER_V1.get(0)
+            && voucher.thread == u64::from(Task::current_untyped().tid())
+            && voucher.changed == time
+        {
+            VOUCHED_V1.set(version, &{ voucher.object });
+        }
+        VOUCHED_V1.get(version).map_or(0, |object| *object)
     }
 }
 

@@ -6,18 +6,19 @@ use sxn_common::calls::{PROOF, index};
 use sxn_common::control::Word;
 use sxn_common::verdict::Action;
 
+use super::backstop;
 use super::case::Case;
 use super::enter::Kernel;
 use super::state::{self, Process, Thread, doom};
 use crate::control::{self, SEED};
-use crate::kernel::program::{ALLOW, REFUSE};
+use crate::kernel::program::{ALLOW, PASS, errno, or_else};
 use crate::kernel::task::Task;
 
 global! {
     /// Dooms the case's call. If nothing is sure to stop it, the process has to die after it.
     pub fn condemn(process: &mut Process, case: &mut Case;) -> u32 {
         let key = rows::lever(SEED.load(), case.call.index);
-        let lever = state::row(key).map_or(0, |row| row.flags);
+        let lever = if backstop::has_run() { 0 } else { state::row(key).map_or(0, |row| row.flags) };
         let guarded = lever & flag::GUARDED != 0 && Kernel.admits(key);
         let overridden = lever & flag::OVERRIDDEN != 0;
         if let Some(thread) = Thread::needed(Task::current()) {
@@ -32,19 +33,22 @@ global! {
 }
 
 #[inline(always)]
-fn refusal() -> i32 {
-    if Thread::armed().is_some_and(|thread| thread.call.doom != 0) { REFUSE } else { ALLOW }
+fn refusal() -> u32 {
+    or_else(backstop::catch_up(), || match Thread::armed() {
+        Some(thread) if thread.call.doom != 0 => errno::EPERM,
+        _ => PASS,
+    })
 }
 
-program! {
-    lsm guard(_arguments) {
+failing! {
+    guard(_arguments) {
         refusal()
     }
 }
 
 program! {
     kprobe override_call(arguments) {
-        if let Some(thread) = Thread::armed() && thread.call.doom != 0 {
+        if let Some(thread) = Thread::armed() && thread.call.doom != 0 && backstop::is_current(Task::current()) {
             thread.call.doom = doom::AT_HOOK;
             arguments.refuse_function();
         }
@@ -52,9 +56,9 @@ program! {
     }
 }
 
-program! {
+failing! {
     /// A guard that also lets root ask for the proof.
-    lsm lsm_path_mkdir(_arguments) {
+    lsm_path_mkdir(_arguments) {
         let task = Task::current();
         if task.registers().si() as u32 == PROOF && task.own().effective_uid() == 0
             && let Some(process) = Process::marked(task.leader())
@@ -65,13 +69,18 @@ program! {
     }
 }
 
+/// Whether the current call is one of the two with which a prover tries the levers.
+#[inline(always)]
+pub fn is_proof(index: u32) -> bool {
+    let at = Task::current().registers();
+    index == index::MKDIR && at.si() as u32 == PROOF
+        || index == index::GETPGID && at.di() as u32 == PROOF
+}
+
 global! {
-    /// Dooms the two calls with which a prover tries the levers.
+    /// Dooms those two calls.
     pub fn prove(process: &mut Process; index: u32) -> u32 {
-        let (task, at) = (Task::current(), Task::current().registers());
-        let (first, second) = (at.di() as u32, at.si() as u32);
-        let asked = index == index::MKDIR && second == PROOF || index == index::GETPGID && first == PROOF;
-        if asked && control::holds(Word::Judge) && let Some(thread) = Thread::needed(task) {
+        if is_proof(index) && control::holds(Word::Judge) && let Some(thread) = Thread::needed(Task::current()) {
             thread.arm(process).doom = doom::AT_HOOK;
         }
         0

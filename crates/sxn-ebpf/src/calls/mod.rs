@@ -4,8 +4,10 @@
 //! code lies (`code`, `files`). Each call is judged as it enters the kernel (`enter`), and its paths
 //! when they have been resolved (`paths`). A tracepoint cannot refuse, so a violation *dooms* the
 //! call (`case`), and whichever hook or kprobe it meets next refuses it (`levers`).
+//! Those hooks also notice a call whose tracepoint was skipped (`backstop`).
 
 mod agents;
+mod backstop;
 mod case;
 mod code;
 mod enter;
@@ -15,4 +17,4 @@ mod paths;
 mod scope;
 mod state;
 
-named_programs!(super::paths::judge_path);
+named_programs!(super::paths::see_path);

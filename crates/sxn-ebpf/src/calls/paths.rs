@@ -7,12 +7,12 @@ use sxn_common::hash::mix;
 use sxn_common::limits::{ALL_WILDCARDS, BINDINGS, NAME_BYTES, TEXT_BYTES};
 
 use super::case::{self, Case};
-use super::code;
 use super::state::{self, Process, Thread};
+use super::{backstop, code};
 use crate::control::SEED;
 use crate::kernel::maps::Hash;
 use crate::kernel::memory::at_most;
-use crate::kernel::program::repeat;
+use crate::kernel::program::{errno, or_else, repeat};
 use crate::kernel::task::Task;
 use crate::named::naming;
 
@@ -21,9 +21,17 @@ map! {
     static PATTERNS_V1: Hash<u64, [u8; NAME_BYTES], { 2 * ALL_WILDCARDS }>;
 }
 
+/// Gives an error's number, or zero.
+#[inline(always)]
+pub fn see_path(naming: u32, dentry: u64, mount: u64) -> u32 {
+    or_else(backstop::catch_up(), || {
+        u32::from(judge_path(naming, dentry, mount) != 0) * errno::EPERM
+    })
+}
+
 global! {
     /// Gives whether to refuse.
-    pub fn judge_path(; naming: u32, dentry: u64, mount: u64) -> u32 {
+    fn judge_path(; naming: u32, dentry: u64, mount: u64) -> u32 {
         let Some(thread) = Thread::armed().filter(|thread| thread.call.watched != 0) else { return 0 };
         let (index, path) = (thread.call.watched - 1, naming & naming::SECOND);
         if naming == naming::PROGRAM {

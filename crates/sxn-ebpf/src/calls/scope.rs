@@ -10,8 +10,8 @@ use sxn_common::limits::{BINDINGS, POLICIES, RANGES};
 use sxn_common::table::scope_bit;
 
 use super::case::{self, Case};
-use super::files;
 use super::state::{CALL_TASKS_V1, PROCESSES_V1, Process, THREADS_V1, Thread};
+use super::{backstop, files};
 use crate::kernel::memory::{assign, at_most, publish};
 use crate::kernel::program::{ALLOW, REFUSE, repeat};
 use crate::kernel::task::{CLONE_THREAD, Task};
@@ -120,9 +120,11 @@ program! {
         let Some(process) = Process::marked(task) else { return ALLOW };
         (process.used, process.adopted, process.prover) = (0, 0, 0);
         process.ranges.iter_mut().for_each(|range| range.end = 0);
-        if review(process, true).is_some() && process.needs & needs::ORDER != 0
-            && let Some(thread) = Thread::needed(task)
-        {
+        if review(process, true).is_none() {
+            return ALLOW;
+        }
+        backstop::note_exec(task);
+        if process.needs & needs::ORDER != 0 && let Some(thread) = Thread::needed(task) {
             thread.start_order(process);
         }
         ALLOW
@@ -145,6 +147,9 @@ program! {
             assign(copy, parent);
             (copy.armed, copy.prover) = (0, 0);
             copy.review |= flags & NEW_PIDS_OR_CGROUP | u64::from(copy.count == 0);
+        }
+        if parent.count != 0 {
+            backstop::note_child(child);
         }
         if parent.needs & needs::ORDER != 0 {
             let Some(thread) = Thread::needed(child) else { return failure };

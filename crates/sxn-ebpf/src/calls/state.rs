@@ -10,11 +10,10 @@ use crate::kernel::maps::{Hash, TaskStorage};
 use crate::kernel::memory::{at_most, fetch_add};
 use crate::kernel::sieve::{BUCKETS, Sieve};
 use crate::kernel::task::Task;
-use crate::policy::LAYOUT_CHANGE;
 
 map! {
     /// Has room for two versions of everything, and for the levers.
-    static CALLS_V1: Hash<u64, Row, { 2 * CALL_ROWS + 4096 + LAYOUT_CHANGE }>;
+    static CALLS_V1: Hash<u64, Row, { 2 * CALL_ROWS + 4096 }>;
 }
 
 map! {
@@ -84,7 +83,6 @@ pub struct Process {
     pub stamp: u64,
     pub bindings: [Binding; BINDINGS],
     pub ranges: [Range; RANGES],
-    other_layout: [u64; LAYOUT_CHANGE],
 }
 
 impl Process {
@@ -104,6 +102,12 @@ impl Process {
         process.review = 1;
         CALL_TASKS_V1.note(leader);
         Some(process)
+    }
+
+    /// False while it only waits to be reviewed.
+    #[inline(always)]
+    pub fn is_judged(&self) -> bool {
+        self.count != 0 || self.prover != 0
     }
 
     #[inline(always)]

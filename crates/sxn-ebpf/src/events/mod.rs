@@ -13,15 +13,14 @@ use crate::kernel::maps::{Hash, RingBuffer, TaskStorage};
 use crate::kernel::memory::{assign, at_most, copy, copy_from_user, fetch_add};
 use crate::kernel::task::Task;
 use crate::kernel::text::Bytes;
-use crate::policy::LAYOUT_CHANGE;
 use crate::{control, policy};
 
 map! {
-    static EVENTS_V1: RingBuffer<{ RING_BYTES << LAYOUT_CHANGE }>;
+    static EVENTS_V1: RingBuffer<RING_BYTES>;
 }
 
 map! {
-    static TALLIES_V1: Hash<TallyKey, Tally, { TALLIES + LAYOUT_CHANGE }>;
+    static TALLIES_V1: Hash<TallyKey, Tally, TALLIES>;
 }
 
 map! {

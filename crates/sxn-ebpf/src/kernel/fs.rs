@@ -30,9 +30,13 @@ pub const fn sets_flags(command: u64) -> bool {
 
 /// Bits of what `inode_permission` and `file_permission` are asked for.
 pub mod may {
+    pub const EXECUTE: u64 = 1;
     pub const WRITE: u64 = 2;
     pub const ACCESS: u64 = 0x10;
     pub const OPEN: u64 = 0x20;
+    pub const CHDIR: u64 = 0x40;
+    /// The walk holds no locks, as at its first try.
+    pub const NOT_BLOCK: u64 = 0x80;
 }
 
 /// Bits of what `inode_setattr` is to change.
@@ -80,6 +84,8 @@ structure! {
         pages: InodePages => Pages,
         /// For a FIFO: null while nobody has it open.
         pipe: InodePipe as u64,
+        /// For a symbolic link: its text, if the filesystem keeps that with the inode.
+        link_text: InodeLinkText as u64,
         changed: InodeChanged as u64,
         changed_fraction: InodeChangedFraction as u32,
         modified: InodeModified as u64,
@@ -163,6 +169,14 @@ structure! {
 }
 
 structure! {
+    /// A `qstr`.
+    Component {
+        text: ComponentText as u64,
+        length: ComponentLength as u32,
+    }
+}
+
+structure! {
     Filename {
         text: FilenameText as u64,
     }
@@ -182,6 +196,8 @@ structure! {
         state: WalkState as u32,
         depth: WalkDepth as u32,
         links_followed: WalkLinks as u32,
+        /// The address of the links that it is in the middle of.
+        stack: WalkStack as u64,
         filename: WalkName => Filename,
         outer: WalkOuter => Walk,
         descriptor: WalkDescriptor as u32,
@@ -244,7 +260,8 @@ structure! {
 }
 
 /// One component of a path, in kernel memory.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub struct Name {
     pub address: u64,
     pub length: u32,
@@ -265,6 +282,13 @@ impl Name {
             true
         });
         key
+    }
+
+    /// Whether at most a slash follows it.
+    #[inline(always)]
+    pub fn ends_path(self) -> bool {
+        let after = probe::<u16>(self.address + u64::from(self.length));
+        after as u8 == 0 || after == u16::from(b'/')
     }
 
     /// Whether nothing follows it in the path or link that it comes from.
@@ -304,6 +328,13 @@ impl<const TYPED: bool> Inode<TYPED> {
 }
 
 impl Inode {
+    /// For a directory, which has only one.
+    #[inline(always)]
+    pub fn only_dentry(self) -> Dentry {
+        let alias = read::<u64, false>(self.0, Field::InodeAliases);
+        Dentry(alias.wrapping_sub(offset(Field::DentryAlias)))
+    }
+
     /// `None` also when the kernel has not read the ACL yet, or does not keep it.
     #[inline(always)]
     pub fn acl(self) -> Option<Acl> {
@@ -332,7 +363,7 @@ impl Acl {
 impl<const TYPED: bool> Dentry<TYPED> {
     #[inline(always)]
     pub fn name(self) -> Name {
-        Name { address: self.name_address(), length: self.name_length() }
+        Name { address: self.pointer(self.name_address()), length: self.name_length() }
     }
 }
 
@@ -371,7 +402,7 @@ impl Walk<true> {
     /// A failed walk keeps its last component, but not that component's type.
     #[inline(always)]
     pub fn last_of_any_type(self) -> Name {
-        Name { address: self.last_address(), length: self.last_length() }
+        Name { address: self.pointer(self.last_address()), length: self.last_length() }
     }
 
     /// Whether the kernel walks for itself, as overlayfs does in its layers.
@@ -381,9 +412,18 @@ impl Walk<true> {
         !self.outer().is_null() || self.state() & ROOT_PRESET != 0
     }
 
+    /// While it asks to search a directory: whether that is its first.
+    #[inline(always)]
+    pub fn is_starting(self) -> bool {
+        const NO_COMPONENT_YET: u32 = 1;
+        self.last_type() == NO_COMPONENT_YET && self.depth() == 0
+    }
+}
+
+impl Filename {
     #[inline(always)]
     pub fn is_absolute(self) -> bool {
-        probe::<u8>(self.filename().text()) == b'/'
+        probe::<u8>(self.text()) == b'/'
     }
 }
 
@@ -403,6 +443,8 @@ pub enum Above {
 }
 
 impl Place {
+    pub const NOWHERE: Self = Self { dentry: Dentry(0), mount: Mount(0) };
+
     #[inline(always)]
     pub fn new(dentry: Dentry<true>, mount: Mount<true>) -> Self {
         Self { dentry: dentry.untyped(), mount: mount.untyped() }

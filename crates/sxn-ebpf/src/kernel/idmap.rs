@@ -23,12 +23,13 @@ impl IdMap {
     #[inline(always)]
     pub fn of(mount: Mount) -> Self {
         let mut map = read::<u64, false>(mount.0, Field::MountIdMap);
-        let (mut uids, mut gids) = (Field::MountIdMapUids, Field::MountIdMapGids);
+        let mut uids = map + offset(Field::MountIdMapUids);
+        let mut gids = map + offset(Field::MountIdMapGids);
         if has(Field::MountIdMapOwner) {
             map = read::<u64, false>(map, Field::MountIdMapOwner);
-            (uids, gids) = (Field::NamespaceUids, Field::NamespaceGids);
+            uids = map + offset(Field::NamespaceUids);
+            gids = map + offset(Field::NamespaceGids);
         }
-        let (uids, gids) = (map + offset(uids), map + offset(gids));
         // An ordinary mount has an empty map, or the initial namespace's, which spans every id.
         let whole = probe::<u32>(uids + offset(Field::IdMapInline) + 8) == u32::MAX;
         let empty = || read::<u32, false>(uids, Field::IdMapCount) == 0;

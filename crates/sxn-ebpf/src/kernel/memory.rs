@@ -6,7 +6,7 @@ use core::mem::MaybeUninit;
 use aya_ebpf::helpers::generated::{
     bpf_probe_read_kernel, bpf_probe_read_user, bpf_probe_read_user_str,
 };
-use sxn_common::layout::{ABSENT, FIELDS, Field, PLACEHOLDER};
+use sxn_common::layout::{ABSENT, CONSTANT_PLACEHOLDER, Field, LOAD_PLACEHOLDER};
 
 /// Declares a constant that the daemon sets at load. The verifier sees its value.
 macro_rules! setting {
@@ -18,13 +18,10 @@ macro_rules! setting {
     };
 }
 
-#[unsafe(no_mangle)]
-static OFFSETS: [u32; FIELDS] = [0; FIELDS];
-
+/// `field` has to be a constant, since the daemon finds this by its value.
 #[inline(always)]
 pub fn offset(field: Field) -> u64 {
-    // SAFETY: a reference to a static. Volatile, since the daemon replaces the zeros.
-    u64::from(unsafe { core::ptr::read_volatile(&OFFSETS[field as usize]) })
+    opaque((CONSTANT_PLACEHOLDER + field as usize) as u64)
 }
 
 #[inline(always)]
@@ -166,7 +163,7 @@ pub fn member<T: TryFrom<u64> + Plain, const TYPED: bool, const FIELD: usize>(po
     let value: u64;
     macro_rules! load {
         ($instruction:literal) => {
-            asm!($instruction, out(reg) value, in(reg) pointer, const PLACEHOLDER + FIELD,
+            asm!($instruction, out(reg) value, in(reg) pointer, const LOAD_PLACEHOLDER + FIELD,
                  options(nostack, readonly))
         };
     }
@@ -203,6 +200,12 @@ macro_rules! structure {
             #[inline(always)]
             pub fn untyped(self) -> $name {
                 $name(if TYPED { $crate::kernel::memory::number(self.0) } else { self.0 })
+            }
+
+            /// The value of one of its fields that is a pointer, as a plain number.
+            #[inline(always)]
+            pub fn pointer(self, value: u64) -> u64 {
+                if TYPED { $crate::kernel::memory::number(value) } else { value }
             }
 
             $($(#[$field_meta])*

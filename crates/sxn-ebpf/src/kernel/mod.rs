@@ -14,11 +14,10 @@ pub mod memory;
 pub mod code;
 pub mod fs;
 pub mod idmap;
+pub mod lookahead;
 pub mod magic;
 pub mod net;
 pub mod overlay;
-#[cfg(feature = "hub")]
-pub mod seats;
 pub mod sieve;
 pub mod task;
 pub mod text;

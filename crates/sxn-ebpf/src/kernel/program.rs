@@ -5,6 +5,9 @@ use core::ffi::c_void;
 
 use aya_ebpf::helpers::generated::{bpf_loop, bpf_override_return};
 
+#[unsafe(no_mangle)]
+static BACKSTOP: aya_ebpf::Global<u64> = aya_ebpf::Global::new(0);
+
 pub const ALLOW: i32 = 0;
 /// `-EACCES`, which the kernel's own link protections return too, or `-EPERM`, as is usual for a
 /// filtered call.
@@ -23,6 +26,13 @@ pub mod errno {
     pub const ESTALE: u32 = 116;
     pub const EDQUOT: u32 = 122;
     pub const ECANCELED: u32 = 125;
+}
+
+/// Whether hints may be missing on this kernel; see `sxn_common::hooks`. The verifier drops the
+/// code behind this where they cannot.
+#[inline(always)]
+pub fn has_backstop() -> bool {
+    BACKSTOP.load() != 0
 }
 
 /// The first error of several judgements.

@@ -38,6 +38,7 @@ structure! {
         exit_state: TaskExitState as u32,
         tracer: TaskTracer => Task,
         handlers: TaskHandlers as u64,
+        blocked_signals: TaskBlocked as u64,
         /// Its latest seccomp filter, or null.
         filter: TaskFilter as u64,
     }
@@ -82,6 +83,8 @@ structure! {
 structure! {
     Files {
         table: FilesTable => FileTable,
+        /// Every descriptor below this is taken.
+        next: FilesNext as u32,
     }
 }
 
@@ -122,6 +125,8 @@ structure! {
     /// The registers with which the task entered the kernel.
     Registers {
         call: RegistersCall as u64,
+        /// `-ENOSYS` until the call returns.
+        result: RegistersResult as u64,
         di: RegistersDi as u64,
         si: RegistersSi as u64,
         bx: RegistersBx as u64,
@@ -244,6 +249,55 @@ impl Task<true> {
     }
 
     #[inline(always)]
+    pub fn third_argument(self) -> u64 {
+        self.registers().dx()
+    }
+
+    /// False in a fault, while a signal is delivered, and on its way out.
+    #[inline(always)]
+    pub fn is_in_call(self) -> bool {
+        const ENOSYS: i64 = -38;
+        let at = self.registers();
+        at.result() as i64 == ENOSYS && at.call() as i64 >= 0 && self.makes_calls()
+    }
+
+    #[inline(always)]
+    pub fn in_mmap_call(self) -> bool {
+        self.registers().call() == if self.in_32_bit_call() { 192 } else { 9 }
+    }
+
+    #[inline(always)]
+    pub fn in_chdir_call(self) -> bool {
+        let call = self.registers().call();
+        if self.in_32_bit_call() { call == 12 || call == 133 } else { call == 80 || call == 81 }
+    }
+
+    /// Whether it is in one of the calls that change an existing mount's settings by its path.
+    #[inline(always)]
+    pub fn reconfigures_mount(self) -> bool {
+        const FSPICK: u64 = 433;
+        const MOUNT_SETATTR: u64 = 442;
+        const OPEN_TREE_ATTR: u64 = 467;
+        const OPEN_TREE_CLONE: u64 = 1;
+        match self.registers().call() {
+            FSPICK | MOUNT_SETATTR => true,
+            OPEN_TREE_ATTR => {
+                let arguments = self.registers().arguments(self.in_32_bit_call());
+                arguments[2] & OPEN_TREE_CLONE == 0 && arguments[3] != 0
+            }
+            _ => false,
+        }
+    }
+
+    /// The descriptor that the open under way is going to give. It is taken before the walk, and
+    /// gets its file after it.
+    #[inline(always)]
+    pub fn reserved_descriptor(self) -> Option<u32> {
+        let latest = self.files().next().checked_sub(1)?;
+        self.file(latest).is_null().then_some(latest)
+    }
+
+    #[inline(always)]
     pub fn in_unlink_call(self) -> bool {
         let call = self.registers().call();
         if self.in_32_bit_call() { call == 10 || call == 301 } else { call == 87 || call == 263 }
@@ -253,7 +307,7 @@ impl Task<true> {
     pub fn file(self, descriptor: u32) -> File {
         let table = self.files().table();
         File(if descriptor < table.size() {
-            probe(table.slots() + 8 * u64::from(descriptor))
+            probe(table.pointer(table.slots()) + 8 * u64::from(descriptor))
         } else {
             0
         })
@@ -289,12 +343,17 @@ impl Task {
         Self(read::<u64, false>(pid, Field::PidTasks).wrapping_sub(offset(Field::TaskPidLinks)))
     }
 
+    #[inline(always)]
+    pub fn handles(self, signal: u32) -> bool {
+        const ACTION_BYTES: u64 = 32;
+        let actions = self.handlers() + offset(Field::HandlersActions);
+        Handler::<false>(actions + ACTION_BYTES * u64::from(signal - 1)).address() > 1
+    }
+
     /// Whether the signal with which [`prepare_restart`] ends would run a handler.
     #[inline(always)]
     pub fn handles_restart(self) -> bool {
-        const ACTION_BYTES: u64 = 32;
-        let actions = self.handlers() + offset(Field::HandlersActions);
-        Handler::<false>(actions + ACTION_BYTES * u64::from(SIGCONT - 1)).address() > 1
+        self.handles(SIGCONT)
     }
 
     /// Whether it is init, or has no way back to a program.
@@ -318,11 +377,18 @@ impl Task<true> {
         self.flags() & 0x200 != 0
     }
 
-    /// Whether it is in a call of `kill` that names a group, or all.
+    /// Whether it is in a call that sends a signal to a group, or to all.
     #[inline(always)]
     pub fn signals_many(self) -> bool {
-        let kill = if self.in_32_bit_call() { 37 } else { 62 };
-        self.registers().call() == kill && self.first_argument() as i32 <= 0
+        const PIDFD_SEND_SIGNAL: u64 = 424;
+        const PIDFD_SIGNAL_PROCESS_GROUP: u64 = 4;
+        let at = self.registers();
+        let is_narrow = self.in_32_bit_call();
+        if at.call() == PIDFD_SEND_SIGNAL {
+            return at.arguments(is_narrow)[3] & PIDFD_SIGNAL_PROCESS_GROUP != 0;
+        }
+        let kill = if is_narrow { 37 } else { 62 };
+        at.call() == kill && self.first_argument() as i32 <= 0
     }
 }
 

@@ -7,7 +7,7 @@ use sxn_common::limits::{MARKED_FILES, MARKED_FILES_PER_USER};
 
 use super::mark::Mark;
 use crate::control::{self, SEED};
-use crate::kernel::fs::File;
+use crate::kernel::fs::{File, Filename};
 use crate::kernel::maps::{Array, Hash, TaskStorage};
 use crate::kernel::memory::{assign, fetch_add};
 use crate::kernel::sieve::Sieve;
@@ -85,14 +85,20 @@ global! {
 }
 
 global! {
-    /// The origin that the walk under way starts from.
-    pub fn origin_of_walk(;) -> u64 {
-        let walk = Task::current().walk();
-        let origin = origin_of(walk.descriptor());
+    /// The origin of a walk from a descriptor, or `AT_FDCWD`, along a `filename`.
+    pub fn origin_of_path(; descriptor: u32, filename: u64) -> u64 {
+        let origin = origin_of(descriptor);
         // With RESOLVE_IN_ROOT an absolute path starts from the descriptor too.
-        let from_root = walk.descriptor() == AT_FDCWD && walk.is_absolute();
+        let from_root = descriptor == AT_FDCWD && Filename::<false>(filename).is_absolute();
         if origin == 0 || from_root { 0 } else { origin }
     }
+}
+
+/// The origin that the walk under way starts from.
+#[inline(always)]
+pub fn origin_of_walk() -> u64 {
+    let walk = Task::current().walk();
+    origin_of_path(walk.descriptor(), walk.filename().untyped().0)
 }
 
 global! {

@@ -8,20 +8,19 @@ use sxn_common::verdict::Action;
 use super::case::{self, Outcome};
 use super::mark::Mark;
 use super::walks::{NO_TRAIL, Walker, begin_walk, find_trail};
-use super::{held, survey};
+use super::{backstop, held, survey};
 use crate::kernel::fs::{Dentry, File, Place};
-use crate::kernel::program::ALLOW;
+use crate::kernel::program::{ALLOW, repeat};
 use crate::kernel::task::Task;
 
 /// How a system call came to its object.
 pub mod via {
     /// By the walk of an open, which is still under way.
     pub const OPEN: u32 = 0;
+    /// By the last walk, or else by a descriptor among the call's arguments.
     pub const LAST_WALK: u32 = 1;
-    /// By the first of two walks.
+    /// The same for the first of two walks.
     pub const FIRST_WALK: u32 = 2;
-    /// By the last walk, or else by the descriptor in the call's first argument.
-    pub const WALK_OR_DESCRIPTOR: u32 = 3;
 }
 
 /// An operation on an object.
@@ -44,6 +43,8 @@ pub struct Attempt {
     pub trail: u32,
     /// Whose mark a descriptor for the object must keep: nobody's, [`OWN_MARK`], or an origin's.
     pub keep: u64,
+    /// The signature of the system call.
+    pub call: u64,
 }
 
 pub const OWN_MARK: u64 = u64::MAX;
@@ -57,17 +58,17 @@ impl Attempt {
     /// The object only becomes a descriptor or the working directory.
     #[inline(always)]
     pub fn keeping(object: Place, via: u32) -> Self {
-        let (entry, trail) = (Dentry(0), NO_TRAIL);
         Self {
             object,
-            entry,
+            entry: Dentry(0),
             operation: 0,
             need: 0,
             via,
             overwrites: 0,
             accused: 0,
-            trail,
+            trail: NO_TRAIL,
             keep: 0,
+            call: Task::current().call_signature(),
         }
     }
 }
@@ -76,11 +77,18 @@ impl Attempt {
 #[inline(always)]
 pub fn guard(attempt: impl FnOnce() -> Attempt, quiet: bool) -> Outcome {
     let task = Task::current();
+    let is_due = backstop::is_due(task);
+    if !is_due && !held::may_have_state(task) && !held::any_file() {
+        return Outcome::PASSED;
+    }
     // What happens in the middle of an open is the kernel's own work, such as overlayfs's copying.
-    if !held::may_have_state(task) && !held::any_file() || !task.walk().is_null() {
+    if !task.walk().is_null() {
         return Outcome::PASSED;
     }
     let mut attempt = attempt();
+    if is_due {
+        backstop::make_up_for(&mut attempt);
+    }
     let Some(walker) = walker_for(&attempt) else { return Outcome::PASSED };
     walker.attempt = attempt;
     attempt.accused = examine::<true>(walker);
@@ -108,41 +116,68 @@ pub fn guard_both(first: impl FnOnce() -> Attempt, second: impl FnOnce() -> Atte
 #[inline(always)]
 pub fn walker_for(attempt: &Attempt) -> Option<&'static mut Walker> {
     Walker::existing().or_else(|| {
-        let marked = attempt.via == via::WALK_OR_DESCRIPTOR
-            && descriptor_origin(attempt.object.dentry.0) != 0;
-        if marked { Walker::needed() } else { None }
+        let is_marked = descriptor_origin(attempt.object.dentry.0) != 0;
+        if is_marked { Walker::needed() } else { None }
     })
 }
 
 global! {
-    /// The marked file in the call's first argument, if it is open on `dentry`.
-    fn descriptor_origin(; dentry: u64) -> u64 {
-        let descriptor = Task::current().first_argument() as u32;
+    /// The file of a descriptor, if that is marked and open on `dentry`.
+    fn marked_file(; descriptor: u32, dentry: u64) -> u64 {
         let origin = if (descriptor as i32) < 0 { 0 } else { held::origin_of(descriptor) };
         if origin != 0 && File::<false>(origin).dentry().0 == dentry { origin } else { 0 }
     }
 }
 
 global! {
+    /// The marked file among the call's arguments, if it is open on `dentry`.
+    fn descriptor_origin(; dentry: u64) -> u64 {
+        const MOVE_MOUNT: u64 = 429;
+        let task = Task::current();
+        let first = marked_file(task.first_argument() as u32, dentry);
+        if first != 0 || !held::any_file() {
+            return first;
+        }
+        if task.registers().call() == MOVE_MOUNT {
+            return marked_file(task.third_argument() as u32, dentry);
+        }
+        0
+    }
+}
+
+global! {
+    /// Any marked file of the process's that is open on `dentry`.
+    pub fn any_marked_file(; dentry: u64) -> u64 {
+        let mut origin = 0;
+        repeat(Task::current().files().table().size(), |descriptor| {
+            origin = marked_file(descriptor, dentry);
+            origin == 0
+        });
+        origin
+    }
+}
+
+global! {
     /// Finds the walk behind `walker.attempt`, and gives the origin whose mark it inherits.
     fn trace(walker: &mut Walker;) -> u64 {
-        let (dentry, via) = (walker.attempt.object.dentry.0, walker.attempt.via);
-        let index = match via {
-            via::OPEN => begin_walk(walker),
-            _ => find_trail(walker, dentry, (via == via::FIRST_WALK).into()),
-        };
+        let is_open = walker.attempt.via == via::OPEN;
+        let index = if is_open { begin_walk(walker) } else { find_trail(walker) };
         walker.attempt.trail = index;
-        let (origin, mount) = if index != NO_TRAIL {
+        let mut origin = 0;
+        if index != NO_TRAIL {
             let trail = walker.trail(index);
-            (trail.origin, trail.end.mount)
-        } else if via == via::WALK_OR_DESCRIPTOR {
-            let origin = descriptor_origin(dentry);
-            (origin, File::<false>(origin).mount())
-        } else {
-            return 0;
-        };
+            let mount = trail.end.mount;
+            origin = trail.origin;
+            if walker.attempt.object.mount.is_null() {
+                walker.attempt.object.mount = mount;
+            }
+        }
+        if origin != 0 || is_open {
+            return origin;
+        }
+        origin = descriptor_origin(walker.attempt.object.dentry.0);
         if walker.attempt.object.mount.is_null() {
-            walker.attempt.object.mount = mount;
+            walker.attempt.object.mount = File::<false>(origin).mount();
         }
         origin
     }
@@ -179,6 +214,15 @@ pub fn mark_to_keep(walker: &mut Walker) -> Option<&mut Mark> {
     let mark = &mut walker.trail(walker.attempt.trail).mark;
     mark.base = base;
     Some(mark)
+}
+
+/// Gives a file that was opened with `O_PATH` the mark of its walk, if a later use could break a rule.
+#[inline(always)]
+pub fn keep_on_file(walker: &mut Walker, file: File) {
+    examine::<false>(walker);
+    if let Some(mark) = mark_to_keep(walker) {
+        held::mark_file(mark, file.0);
+    }
 }
 
 global! {

@@ -12,23 +12,22 @@ use crate::kernel::maps::Array;
 use crate::kernel::memory::{at_most, compare_and_swap, copy_bytes};
 use crate::kernel::program::repeat;
 use crate::kernel::task::{TICKS_PER_SECOND, Task, ticks};
-use crate::policy::LAYOUT_CHANGE;
 
 map! {
     /// In an upgrade that changes its layout, each set has its own, and the looks of the one that is not in
     /// charge clear nothing. While both run, that one may refuse a name that was rightly checked again.
-    static NAMES_V1: Array<Bucket, { NAME_BUCKETS + LAYOUT_CHANGE }>;
+    static NAMES_V1: Array<Bucket, NAME_BUCKETS>;
 }
 
 /// The key of `name` in `directory`.
 #[inline(always)]
-pub fn key(directory: Inode<true>, name: Name) -> u64 {
+pub fn key<const TYPED: bool>(directory: Inode<TYPED>, name: Name) -> u64 {
     hash_name(directory.hash(SEED.load()), name.address, name.length)
 }
 
 /// The `sight` of an entry for this object.
 #[inline(always)]
-pub fn sight_of(inode: Inode<true>) -> u32 {
+pub fn sight_of<const TYPED: bool>(inode: Inode<TYPED>) -> u32 {
     names::CHECKED | names::object(inode.hash(SEED.load()), inode.mode() & FILE_TYPE == LINK)
 }
 
@@ -119,7 +118,7 @@ global! {
         if visit.known == 0 {
             visit.known = 1;
             introduce(visit);
-            if visit.step != step::MISS {
+            if visit.step != step::MISS && visit.step < step::LOOK {
                 introduce_ancestors(visit);
             }
         }
@@ -213,5 +212,20 @@ global! {
         consult(&mut visit);
         // A probe that runs at this very moment is not in the memory yet, so it gets a note.
         if borrowed != 0 { remember(&mut visit) } else { 0 }
+    }
+}
+
+global! {
+    /// Remembers that the current process is about to look a name up.
+    pub fn note_looking(; key: u64) -> u32 {
+        let mut visit = Visit::new(key, step::LOOK, names::LOOKING, sxn_common::NO_USER);
+        consult(&mut visit);
+        remember(&mut visit)
+    }
+}
+
+global! {
+    pub fn forget_looking(; key: u64) -> u32 {
+        consult(&mut Visit::new(key, step::END_LOOK, names::LOOKING, sxn_common::NO_USER))
     }
 }

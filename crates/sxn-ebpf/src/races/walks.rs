@@ -6,11 +6,11 @@
 use sxn_common::control::Counter;
 
 use super::held;
-use super::judge::Attempt;
+use super::judge::{Attempt, via};
 use super::mark::Mark;
 use super::survey::Survey;
 use crate::control;
-use crate::kernel::fs::{Dentry, Place};
+use crate::kernel::fs::{Above, Place};
 use crate::kernel::maps::TaskStorage;
 use crate::kernel::memory::at_most;
 use crate::kernel::task::Task;
@@ -36,14 +36,15 @@ pub struct Swap {
 pub struct Trail {
     /// Zero while nothing is recorded.
     pub signature: u64,
-    /// The dentry is null when the walk's end was not seen, and then matches any object.
+    /// The dentry is null when the walk's end was not seen.
     pub end: Place,
+    /// The last directory that it searched, if the backstop has seen that.
+    pub directory: Place,
     /// The descriptor or working directory whose mark the walk inherits; see `held`.
     pub origin: u64,
     /// The name of a final link in a world-writable directory, which looks missing if it dangles.
     pub final_link: u64,
     pub swap: Swap,
-    pub links_followed: u64,
     pub mark: Mark,
 }
 
@@ -58,8 +59,6 @@ pub struct Walker {
     pub new_link: Place,
     /// The walk of a refused use looked like a new check. This makes trying again fail too.
     pub refused: Swap,
-    /// Names the job that a spare program has just done, or is zero.
-    pub receipt: u64,
     pub attempt: Attempt,
     pub survey: Survey,
     trails: [Trail; TRAILS],
@@ -69,9 +68,11 @@ impl Trail {
     #[inline(always)]
     fn start(&mut self, signature: u64) {
         self.signature = signature;
-        self.end.dentry = Dentry(0);
-        self.end.mount.0 = 0;
-        (self.origin, self.final_link, self.swap.name, self.links_followed) = (0, 0, 0, 0);
+        self.end = Place::NOWHERE;
+        self.directory = Place::NOWHERE;
+        self.origin = 0;
+        self.final_link = 0;
+        self.swap.name = 0;
         self.mark.clear();
     }
 
@@ -81,11 +82,6 @@ impl Trail {
         if self.origin == 0 {
             self.origin = origin;
         }
-    }
-
-    #[inline(always)]
-    fn led_to(&self, dentry: Dentry, signature: u64) -> bool {
-        self.signature == signature && (self.end.dentry == dentry || self.end.dentry.is_null())
     }
 }
 
@@ -138,9 +134,21 @@ impl Walker {
         self.advance();
     }
 
+    /// The same for a walk whose end was not seen, if it has a trail. Gives its [`Trail::final_link`].
+    #[inline(always)]
+    pub fn finish_unseen(&mut self) -> u64 {
+        let trail = self.trail(self.current);
+        if trail.signature == 0 {
+            return 0;
+        }
+        let final_link = trail.final_link;
+        self.advance();
+        final_link
+    }
+
     /// Room for a text, free between walks.
     #[inline(always)]
-    pub fn spare_text(&mut self) -> &mut Text {
+    pub fn free_text(&mut self) -> &mut Text {
         self.abandon();
         &mut self.trail(self.current).mark.links
     }
@@ -167,32 +175,61 @@ global! {
 global! {
     /// The index of the trail for the walk under way.
     pub fn begin_walk(walker: &mut Walker;) -> u32 {
-        let task = Task::current();
-        let signature = task.call_signature();
-        let links = u64::from(task.walk().links_followed());
-        let trail = walker.trail(walker.current);
-        if trail.signature == signature && trail.links_followed > links {
-            // A preemptible kernel skipped the end of this call's earlier walk. Its mark stands.
-            walker.advance();
-        }
+        let signature = Task::current().call_signature();
         let trail = walker.trail(walker.current);
         if trail.signature != signature {
             trail.start(signature);
         }
-        trail.links_followed = links;
         walker.current
     }
 }
 
 global! {
-    /// The index of the walk that led this system call to `dentry`, or [`NO_TRAIL`].
-    pub fn find_trail(walker: &mut Walker; dentry: u64, first_of_two: u32) -> u32 {
-        let signature = Task::current().call_signature();
-        // Where the end of a walk was skipped, the wanted trail is younger than it should be.
-        for age in [1 + first_of_two, 1, 0] {
-            let index = walker.index(age & 3);
-            let trail = walker.trail(index);
-            if trail.led_to(Dentry(dentry), signature) {
+    /// Whether one step from `directory` can lead to `object`.
+    fn is_one_step(directory: &mut Place, object: &mut Place;) -> u32 {
+        let mut named = *object;
+        if let Above::MountPoint(covered) = named.above() {
+            named = covered;
+        }
+        u32::from(object.dentry == directory.dentry || named.dentry.parent() == directory.dentry)
+    }
+}
+
+global! {
+    /// Whether a trail is of the call that makes `walker.attempt`, and leads to its object. Where its
+    /// end was not seen, its last directory tells, unless it `is_expected` anyway.
+    fn leads_to_object(walker: &mut Walker; index: u32, is_expected: u32) -> u32 {
+        let mut object = walker.attempt.object;
+        let call = walker.attempt.call;
+        let trail = walker.trail(index);
+        if trail.signature != call {
+            return 0;
+        }
+        if !trail.end.dentry.is_null() {
+            return u32::from(trail.end.dentry == object.dentry);
+        }
+        if is_expected == 0 && is_one_step(&mut trail.directory, &mut object) == 0 {
+            return 0;
+        }
+        let mount = trail.directory.mount;
+        if object.mount.is_null() && mount.filesystem() == object.dentry.filesystem() {
+            object.mount = mount;
+        }
+        trail.end = object;
+        1
+    }
+}
+
+global! {
+    /// The index of the walk that led to the object of `walker.attempt`, or [`NO_TRAIL`].
+    ///
+    /// Kernels differ in the order of a call's two walks, so that only breaks a tie.
+    pub fn find_trail(walker: &mut Walker;) -> u32 {
+        let is_first = u32::from(walker.attempt.via == via::FIRST_WALK);
+        let expected = walker.index(1 + is_first);
+        let other = walker.index(2 - is_first);
+        for (index, is_expected) in [(expected, 0), (other, 0), (expected, 1)] {
+            if leads_to_object(walker, index, is_expected) != 0 {
                 return index;
             }
         }

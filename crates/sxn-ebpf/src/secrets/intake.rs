@@ -10,7 +10,7 @@ use sxn_common::table::scope_bit;
 use super::case::{self, Case};
 use super::marks::{LABELS_V1, Stock, TAINTS_V1, account, add_taint, own_taint, word};
 use super::patterns::matching;
-use super::{mappings, steps, twins};
+use super::{heirs, mappings, steps, twins, waiting};
 use crate::control;
 use crate::kernel::memory::{assign, fetch_or};
 use crate::kernel::program::PASS;
@@ -168,7 +168,16 @@ pub fn read(case: &mut Case, own: u64, derived: &Mark) -> u32 {
     error
 }
 
-/// The same when it has the data already.
+/// Brings the process's taint up to date with what has reached it past every hook. That comes before
+/// any output.
+#[inline(always)]
+pub fn catch_up() -> u32 {
+    heirs::catch_up();
+    waiting::catch_up();
+    mappings::catch_up()
+}
+
+/// The same as [`read`] when it has the data already.
 #[inline(always)]
 pub fn has_read(case: &mut Case, own: u64, derived: &Mark) -> u32 {
     let is_new = would_taint(case, own, derived);

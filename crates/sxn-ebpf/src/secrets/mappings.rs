@@ -12,7 +12,7 @@ use super::marks::{key, word};
 use super::{intake, outflow, twins};
 use crate::control;
 use crate::kernel::code::{Area, find_area};
-use crate::kernel::fs::{FILE_TYPE, File, REGULAR};
+use crate::kernel::fs::{FILE_TYPE, File, MAP_SHARED, REGULAR};
 use crate::kernel::maps::TaskStorage;
 use crate::kernel::memory::{assign, at_most};
 use crate::kernel::program::{PASS, errno, repeat};
@@ -21,6 +21,7 @@ use crate::kernel::task::{RESTART, Task, prepare_restart};
 /// Of an area: it was mapped as shared, and from a file that is open for writing.
 const MAY_SHARE: u64 = 0x80;
 const SHARED: u64 = 0x8;
+const MAP_ANONYMOUS: u64 = 0x20;
 /// The kinds of mapping. Each has its own places, so that none crowds out another.
 const WRITABLE: u32 = 0;
 const READABLE: u32 = 1;
@@ -57,7 +58,6 @@ pub fn is_mapping_data() -> bool {
     const MMAP: u64 = 9;
     /// Of 32-bit programs. The 64-bit call of this number maps nothing.
     const MMAP2: u64 = 192;
-    const MAP_ANONYMOUS: u64 = 0x20;
     const MAP_DENYWRITE: u64 = 0x800;
     let registers = Task::current().registers();
     let flags = match registers.call() {
@@ -81,6 +81,34 @@ pub fn note(leader: Task<true>, area: Area<true>, is_data: bool) {
     };
     let kind = if flags & SHARED != 0 { WRITABLE } else { READABLE };
     remember(mappings, start, if is_private { PRIVATE } else { kind });
+}
+
+/// The same as [`note`] for the area that the current call is about to make at `start`.
+#[inline(always)]
+pub fn expect(start: u64) {
+    const SHMAT: u64 = 30;
+    const SHM_RDONLY: u64 = 0o10000;
+    let task = Task::current();
+    let [_, _, third, flags, descriptor, _] = task.registers().arguments(task.in_32_bit_call());
+    let kind = if task.registers().call() == SHMAT && !task.in_32_bit_call() {
+        if third & SHM_RDONLY == 0 { WRITABLE } else { READABLE }
+    } else if !task.in_mmap_call() || flags & MAP_SHARED == 0 && !is_mapping_data() {
+        return;
+    } else if flags & MAP_ANONYMOUS != 0 {
+        WRITABLE
+    } else {
+        let file = task.file(descriptor as u32);
+        match () {
+            () if file.inode().mode() & FILE_TYPE != REGULAR => return,
+            () if flags & MAP_SHARED == 0 => PRIVATE,
+            () if file.is_for_writing() => WRITABLE,
+            () => READABLE,
+        }
+    };
+    match MAPPINGS_V1.make(task.leader()) {
+        Some(mappings) => _ = remember(mappings, start, kind),
+        None => control::count(Counter::Unfollowed),
+    }
 }
 
 global! {

@@ -4,7 +4,7 @@ use sxn_common::limits::{
     BUDGETS, LABEL_SIEVE, LABELS, TAINT_SIEVE, TAINTS, USER_LABELS, USER_TAINTS, USERS_LABELS,
     USERS_TAINTS,
 };
-use sxn_common::secrets::{Identity, Label, Taint, Usage, WORDS, Word, sieve_place};
+use sxn_common::secrets::{Identity, Label, Object, Taint, Usage, WORDS, Word, sieve_place};
 use sxn_common::{NO_USER, budget};
 
 use crate::control::SEED;
@@ -199,7 +199,12 @@ global! {
 
 global! {
     pub fn drop_label(; key: u64) -> u32 {
-        if let Some(account) = LABELS_V1.get(key).map(|label| label.account) && LABELS_V1.remove(key) {
+        let Some(label) = LABELS_V1.get(key) else { return 0 };
+        let account = label.account;
+        if label.object != Object::File as u32 {
+            super::waiting::keep_closed(key, label);
+        }
+        if LABELS_V1.remove(key) {
             Stock::Labels.charge(account, -1);
         }
         0

@@ -4,11 +4,13 @@
 //! one gets a *taint* (`intake`), which labels what it writes (`outflow`) and stops what it sends
 //! (`network`). Shared memory counts as read and written all the time (`mappings`). A process's twin
 //! can vouch for its output (`twins`). Labels pass through sandboxes (`agents`) and transactions (`views`).
+//! Where a hint is missing, LSM hooks still see to children (`heirs`) and to readers that wait (`waiting`).
 //!
 //! A function here that judges gives an error's number, or zero.
 
 mod agents;
 mod case;
+mod heirs;
 mod hooks;
 mod intake;
 mod mappings;
@@ -20,3 +22,4 @@ mod patterns;
 mod steps;
 mod twins;
 mod views;
+mod waiting;

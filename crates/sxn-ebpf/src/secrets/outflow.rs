@@ -8,7 +8,7 @@ use sxn_common::secrets::{Deed, Label, Mark, Object, Operation, Rule, Word};
 use super::case::{self, Case};
 use super::marks::{LABELS_V1, Stock, account, add_label, is_holdable, raise};
 use super::patterns::matching;
-use super::{steps, twins, views};
+use super::{steps, twins, views, waiting};
 use crate::control;
 use crate::kernel::fs::{FILE_TYPE, Inode, REGULAR};
 use crate::kernel::memory::{copy, fetch_or};
@@ -104,6 +104,9 @@ global! {
         (derived.secret, derived.by) = (case.mark.secret, by.into());
         fetch_or(&mut derived.policies, policies);
         alert_mappers(case);
+        if case.thing.object != Object::File as u32 {
+            waiting::alert_readers();
+        }
         case.from = case.mark;
         derived.step = steps::tell_known(case, Deed::Wrote as u32);
         0

@@ -5,7 +5,7 @@ use sxn_common::tx::state::{Phase, State};
 use sxn_common::tx::{self, Held, Overlay, STORES, keys};
 
 use super::{ECANCELED, ESTALE, PASS};
-use crate::kernel::fs::{Dentry, Inode};
+use crate::kernel::fs::{Dentry, Inode, Name};
 use crate::kernel::magic::{BTRFS, EXT4, OVERLAYFS, TMPFS, XFS};
 use crate::kernel::maps::{Hash, Shared};
 use crate::kernel::memory::{at_most, compare_and_swap, load, probe};
@@ -131,14 +131,14 @@ global! {
 }
 
 global! {
-    /// The key of a dentry's name in `folder`, or zero for the name that keepers have for themselves.
-    pub fn name_key(; folder: u64, dentry: u64) -> u64 {
+    /// The key of a name in `folder`, or zero for the name that keepers have for themselves.
+    pub fn name_key(; folder: u64, address: u64, length: u32) -> u64 {
         const RESERVED: u64 = {
             let [a, b, c, d, e, f, g] = *STORES.as_bytes().first_chunk().unwrap();
             u64::from_le_bytes([a, b, c, d, e, f, g, 0])
         };
-        let name = Dentry::<false>(dentry).name();
-        if probe::<u64>(name.address) == RESERVED {
+        let name = Name { address, length };
+        if length == 7 && probe::<u64>(address) << 8 == RESERVED << 8 {
             return 0;
         }
         name.hash(folder)

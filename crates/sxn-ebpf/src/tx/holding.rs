@@ -9,9 +9,14 @@ use sxn_common::tx::{Held, aspect, keys};
 use super::board::{KEYS, board, doom, name_key, real_key, slot, state};
 use super::notes::{self, Subject};
 use super::{PASS, fence, members};
-use crate::kernel::fs::{Dentry, FILE_TYPE, Inode, REGULAR};
+use crate::kernel::fs::{Dentry, FILE_TYPE, Inode, Name, REGULAR};
 use crate::kernel::memory::{at_most, exchange, fetch_add, fetch_or, load};
 use crate::kernel::task::{TICKS_PER_SECOND, now, ticks};
+
+/// In place of what a name was found to be, while it is held ahead of its lookup. With the first,
+/// the keeper has been told to expect it missing.
+const PRESUMED_MISSING: u64 = u64::MAX - 1;
+const NOT_YET_SEEN: u64 = u64::MAX;
 
 global! {
     /// Gives the aspects that were held before. `found` counts only the first time.
@@ -54,28 +59,55 @@ global! {
             return 0;
         }
         let (real, folder_key) = (lower.inode(), real_key(folder.0));
-        let (name, object) = (name_key(folder_key, dentry), if lower.is_null() { 0 } else { real_key(lower.0) });
+        let child = child.name();
+        let name = name_key(folder_key, child.address, child.length);
+        let object = if lower.is_null() { 0 } else { real_key(lower.0) };
         if name == 0 {
             return 0;
         }
         let found = if lower.is_null() { 0 } else { mix(object, real.generation().into()) };
         // The view goes by the rights that its own inode has taken over.
         let mut subject = Subject { child, found: inode.0, ..Subject::new(Kind::Unsure, folder.0, 0) };
-        if hold(index, name, aspect::NAME, found) == 0 {
+        let is_new = hold(index, name, aspect::NAME, found) == 0;
+        let Some(held) = KEYS.get(keys::held(name, slot.id)) else { return 0 };
+        if is_new || held.found >= PRESUMED_MISSING {
+            let was_presumed = core::mem::replace(&mut held.found, found) == PRESUMED_MISSING;
             let is_unsure = !lower.is_null()
                 && hold(index, object, aspect::RIGHTS, 0) == 0
                 && may_be_changing(index, object) != 0;
+            let is_unsure = is_unsure || was_presumed;
             if is_unsure || may_be_changing(index, name) != 0 || fence::is_up() && fence::holds_back(folder_key, index) != 0 {
                 notes::send(&mut subject, index);
             }
         } else if found != 0
-            && KEYS.get(keys::held(name, slot.id)).is_some_and(|held| held.found != found)
+            && held.found != found
             // Otherwise the transaction itself has moved it here.
             && (inode.upper().is_null() || state(slot).has_lost())
         {
             subject.kind = Kind::Replaced;
             notes::send(&mut subject, index);
             doom(slot, Phase::Broken);
+        }
+        0
+    }
+}
+
+global! {
+    /// The backstop for a name that turns out to be missing, which only a hint sees: holds it ahead of
+    /// its lookup in a directory of the view. Unless that lookup `is_certain`, the view may know it.
+    pub fn expect_lookup(name: &mut Name; index: u32, directory: u64, is_certain: u32) -> u32 {
+        let folder = Inode::<false>(directory).lower();
+        if folder.is_null() {
+            return 0;
+        }
+        let key = name_key(real_key(folder.0), name.address, name.length);
+        if key == 0 || hold(index, key, aspect::NAME, NOT_YET_SEEN) == u64::MAX {
+            return 0;
+        }
+        let Some(held) = slot(index).and_then(|slot| KEYS.get(keys::held(key, slot.id))) else { return 0 };
+        if is_certain != 0 && held.found == NOT_YET_SEEN && may_be_changing(index, key) != 0 {
+            held.found = PRESUMED_MISSING;
+            notes::send(&mut Subject { child: *name, ..Subject::new(Kind::Presumed, folder.0, 0) }, index);
         }
         0
     }

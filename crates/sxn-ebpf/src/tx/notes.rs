@@ -5,7 +5,7 @@ use sxn_common::tx::note::{Kind, Note};
 use sxn_common::tx::state::Phase;
 
 use super::board::{Slot, doom, slot};
-use crate::kernel::fs::{Dentry, Inode, Mount, Place};
+use crate::kernel::fs::{Dentry, Inode, Mount, Name, Place};
 use crate::kernel::maps::{Rings, TaskStorage};
 use crate::kernel::memory::{fetch_add, load};
 use crate::kernel::task::{Task, now};
@@ -36,8 +36,8 @@ struct Letter {
 pub struct Subject {
     /// Without a mount, its path goes from the root of its filesystem.
     pub place: Place,
-    /// If this is not null, its name is meant, in the folder `place`.
-    pub child: Dentry,
+    /// Unless this is empty, the name that is meant in the directory `place`.
+    pub child: Name,
     /// What was found there, or the process that is to get a signal.
     pub found: u64,
     pub kind: Kind,
@@ -48,7 +48,7 @@ impl Subject {
     #[inline(always)]
     pub fn new(kind: Kind, dentry: u64, value: u32) -> Self {
         let place = Place { dentry: Dentry(dentry), mount: Mount(0) };
-        Self { place, child: Dentry(0), found: 0, kind, value }
+        Self { place, child: Name::default(), found: 0, kind, value }
     }
 }
 
@@ -67,9 +67,9 @@ global! {
         let filesystem = place.dentry.filesystem();
         note.device = if place.mount.is_null() { filesystem.device() } else { 0 };
         text.clear();
-        let span = match subject.child.is_null() {
+        let span = match subject.child.length == 0 {
             true => text.path(place),
-            false => text.path_in(place, subject.child.name()),
+            false => text.path_in(place, subject.child),
         };
         let path = text.bytes(span);
         (letter.note.is_cut, letter.note.path_bytes) = (path.cut, path.copy_to(&mut letter.texts, 0));

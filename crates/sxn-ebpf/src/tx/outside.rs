@@ -106,7 +106,8 @@ pub fn name(folder: Inode<true>, dentry: Dentry<true>, effect: impl FnOnce() -> 
     if error != Some(PASS) {
         return error.unwrap_or(PASS);
     }
-    match name_key(folder, dentry) {
+    let name = Dentry::<false>(dentry).name();
+    match name_key(folder, name.address, name.length) {
         0 => PASS,
         name => {
             or_else(change(name, aspect::NAME, dentry), || change(folder, aspect::CONTENT, dentry))

@@ -26,6 +26,8 @@ pub struct CallTable {
     pub refusable: BTreeSet<u32>,
     /// By the hash of an object's name: the builds of each profile that has it.
     pub builds: BTreeMap<u64, Vec<BTreeSet<u64>>>,
+    /// The paths of all objects.
+    pub files: BTreeSet<Vec<u8>>,
 }
 
 /// The identity by which the kernel knows an object.
@@ -90,6 +92,13 @@ impl CallTable {
             }
             if is_denied || ruled || calls.is_closed() {
                 self.refusable.insert(way.index);
+            }
+        }
+        // A new call gets the same number at both entries.
+        for call in denied.union(&watched).filter(|call| !call.is_named()) {
+            self.row(rows::call(profile, I386 + call.number)).flags |= flag::DENIED;
+            if denied.contains(call) {
+                self.row(rows::call(profile, call.number)).flags |= flag::DENIED;
             }
         }
         self.row(rows::call(profile, X32)).flags |= flag::DENIED;
@@ -183,6 +192,7 @@ impl CallTable {
             for path in [&object.path, &host.resolve(&object.path)] {
                 builds.entry(NameHasher::of(seed, path)).or_default().insert(identity);
             }
+            self.files.insert(object.path.clone());
             self.row(rows::build(profile, identity));
             self.row(rows::size(seed, object.size));
             for ((call, offset), site) in &object.sites {

@@ -6,7 +6,7 @@ use sxn_syscalls::Call;
 
 use super::arguments::position;
 use super::model::CallSet;
-use super::parse::key_call;
+use super::parse::by_call;
 use crate::reader::{self, Result, Shape, Table, Value};
 
 const TOP: Shape = Shape { place: "at the top of a meta-policy", keys: &["version", "require"] };
@@ -24,8 +24,8 @@ pub fn parse(text: &str) -> Result<Meta> {
     let document = reader::document(text)?;
     let (top, mut meta) = (Table::new(&document, TOP, &[TOP, CALL])?, Meta::default());
     top.version()?;
-    for entry in top.read("require", Value::entries)?.unwrap_or_default() {
-        let (call, table) = (key_call(&entry)?, entry.value.table(CALL)?);
+    for (call, value) in top.read("require", by_call)?.unwrap_or_default() {
+        let table = value.table(CALL)?;
         if table.read("site", Value::boolean)? == Some(false) {
             meta.anywhere.insert(call);
         }

@@ -168,13 +168,26 @@ impl Calls {
         self.arguments.keys().chain(self.order.keys()).chain(stepping).copied().collect()
     }
 
-    /// `deny`, and the set-up of io_uring where that would be a way round the rules.
+    /// `deny`, and what would be a way round the rules: the set-up of io_uring, and `fchroot`.
     pub fn denied(&self) -> CallSet {
         let setup = by_name("io_uring_setup");
         let named = self.io_uring || setup.is_some_and(|setup| self.allow.contains(setup));
         let bypassed = self.deny.union(&self.watched()).any(|call| call.is_in(groups::IN_IO_URING));
         let implied = setup.filter(|_| !named && (self.is_closed() || bypassed));
-        self.deny.iter().copied().chain(implied).collect()
+        self.deny.iter().copied().chain(implied).chain(self.implied_fchroot()).collect()
+    }
+
+    /// A policy that restricts `chroot` may be older than this call, which does the same.
+    fn implied_fchroot(&self) -> Option<&'static Call> {
+        let chroot = by_name("chroot")?;
+        let fchroot = by_name("fchroot")?;
+        let watched = self.watched();
+        let is_restricted = self.deny.contains(chroot) || watched.contains(chroot);
+        let mut sites = self.objects.iter().flat_map(|object| object.sites.keys());
+        let is_named = self.allow.contains(fchroot)
+            || watched.contains(fchroot)
+            || sites.any(|(call, _)| *call == fchroot);
+        (is_restricted && !is_named).then_some(fchroot)
     }
 
     /// The calls that some site may make.

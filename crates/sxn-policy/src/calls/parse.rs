@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use sxn_common::calls::index::I386;
 use sxn_common::calls::order::{FIRST_CALL, PLACES};
 use sxn_common::limits::{MACHINES, STATES};
 use sxn_common::verdict::Action;
@@ -44,12 +45,10 @@ pub fn calls(value: Value) -> Result<Calls> {
         }
         calls => Ok(calls),
     })?;
-    let arguments = |entry: Entry| {
-        let call = key_call(&entry)?;
-        Ok((call, constraints(call, entry.value.entries()?, false)?))
-    };
     let arguments =
-        table.read("arguments", |value| value.entries()?.into_iter().map(arguments).collect())?;
+        |(call, value): (_, Value)| Ok((call, constraints(call, value.entries()?, false)?));
+    let arguments =
+        table.read("arguments", |value| by_call(value)?.into_iter().map(arguments).collect())?;
     let machines = table.read("machine", |value| tables(value)?.list_within(MACHINES, machine))?;
     let calls = Calls {
         on_violation: table
@@ -76,39 +75,69 @@ fn tables(value: Value) -> Result<Value> {
     }
 }
 
+fn numbered_call(number: i64, span: Range<usize>) -> Result<&'static Call> {
+    u64::try_from(number).ok().and_then(sxn_syscalls::by_number).ok_or_else(|| {
+        Diagnostic::at(span, format!("the number of a system call is from 0 to {}", I386 - 1))
+    })
+}
+
 fn named_call(name: &str, span: Range<usize>) -> Result<&'static Call> {
+    if let Ok(number) = name.trim().parse() {
+        return numbered_call(number, span);
+    }
     sxn_syscalls::by_name(&name.trim().to_lowercase()).ok_or_else(|| {
         let error = format!("x86-64 Linux has no system call \"{}\"", shorten(name));
-        let near = closest(name, sxn_syscalls::all().iter().map(|call| call.name));
-        let help = near.map(|meant| format!("did you mean \"{meant}\"?"));
-        Diagnostic { help, ..Diagnostic::at(span, error) }
+        let help = match closest(name, sxn_syscalls::all().iter().map(|call| call.name)) {
+            Some(meant) => format!("did you mean \"{meant}\"?"),
+            None => "give a call that is newer than sxn by its number".into(),
+        };
+        Diagnostic::at(span, error).help(help)
     })
 }
 
 pub fn call(value: Value) -> Result<&'static Call> {
+    if value.raw().is_integer() {
+        return numbered_call(value.integer()?, value.span());
+    }
     named_call(value.text()?, value.span())
 }
 
-/// Keys are lower case, or two could name one call.
-pub fn key_call(entry: &Entry) -> Result<&'static Call> {
-    match named_call(entry.name, entry.span.clone())? {
-        call if call.name == entry.name => Ok(call),
-        call => {
-            Err(Diagnostic::at(entry.span.clone(), format!("write this key as `{}`", call.name)))
+/// The entries of a table whose keys are calls.
+pub fn by_call(table: Value) -> Result<Vec<(&'static Call, Value)>> {
+    let mut entries: Vec<(&Call, Value)> = Vec::new();
+    for entry in table.entries()? {
+        let call = named_call(entry.name, entry.span.clone())?;
+        if entry.name != entry.name.trim().to_lowercase() {
+            return Err(Diagnostic::at(entry.span, format!("write this key as `{}`", call.name)));
         }
+        if entries.iter().any(|(earlier, _)| *earlier == call) {
+            return Err(Diagnostic::at(
+                entry.span,
+                format!("this is a second key for {}", call.name),
+            ));
+        }
+        entries.push((call, entry.value));
     }
+    Ok(entries)
 }
 
 fn order(value: Value) -> Result<BTreeMap<&'static Call, BTreeSet<Before>>> {
-    let entries = value.entries()?;
+    let entries = by_call(value)?;
     let limit = (PLACES - FIRST_CALL) as usize;
     if entries.len() > limit {
         return Err(
             value.error(format!("this orders {} calls; the limit is {limit}", entries.len()))
         );
     }
-    let ordered = entries.iter().map(key_call).collect::<Result<Vec<_>>>()?;
-    let before = |value: Value| match value.text()?.to_lowercase().as_str() {
+    let ordered = entries.iter().map(|(call, _)| *call).collect::<Vec<_>>();
+    let before = |value: Value| match value
+        .raw()
+        .as_str()
+        .unwrap_or_default()
+        .trim()
+        .to_lowercase()
+        .as_str()
+    {
         "start" => Ok(Before::Start),
         "signal" => Ok(Before::Signal),
         _ => match call(value)? {
@@ -119,7 +148,7 @@ fn order(value: Value) -> Result<BTreeMap<&'static Call, BTreeSet<Before>>> {
         },
     };
     let lists =
-        entries.iter().map(|entry| Ok(entry.value.one_or_more(before)?.into_iter().collect()));
+        entries.iter().map(|(_, value)| Ok(value.one_or_more(before)?.into_iter().collect()));
     Ok(ordered.iter().copied().zip(lists.collect::<Result<Vec<_>>>()?).collect())
 }
 
@@ -141,8 +170,10 @@ fn machine(value: Value) -> Result<Machine> {
     };
     let start = table.read("start", |value| position(&entries, value))?;
     entries.swap(0, start.unwrap_or(0));
-    let step = |step: Entry| Ok((key_call(&step)?, position(&entries, step.value)?));
-    let state = |state: &Entry| state.value.entries()?.into_iter().map(step).collect();
+    let state = |state: &Entry| {
+        let steps = by_call(state.value)?.into_iter();
+        steps.map(|(call, next)| Ok((call, position(&entries, next)?))).collect()
+    };
     entries.iter().map(state).collect::<Result<_>>().map(Machine)
 }
 

@@ -4,6 +4,8 @@
 
 mod bpf;
 
+use std::ops::RangeInclusive;
+
 use libc::*;
 
 use self::bpf::Action::{Allow, Delegate, Fail};
@@ -11,6 +13,8 @@ use self::bpf::{Action, Rule, Test, is, is_null, masked};
 use crate::Engine;
 use crate::agent::Duties;
 
+/// The calls about which somebody has decided. Any other fails as on a kernel that lacks it.
+const REVIEWED: [RangeInclusive<c_long>; 2] = [0..=336, 424..=FCHROOT];
 /// These reach other processes, the mounts or the kernel itself.
 #[rustfmt::skip]
 const FORBIDDEN: &[c_long] = &[
@@ -21,7 +25,7 @@ const FORBIDDEN: &[c_long] = &[
     SYS_fanotify_init, SYS_fanotify_mark, SYS_add_key, SYS_request_key, SYS_keyctl, SYS_bpf,
     SYS_init_module, SYS_finit_module, SYS_delete_module, SYS_kexec_load, SYS_kexec_file_load,
     SYS_reboot, SYS_swapon, SYS_swapoff, SYS_acct, SYS_quotactl, SYS_quotactl_fd, SYS_syslog,
-    SYS_iopl, SYS_ioperm, SYS_vhangup, SYS_uselib, SYS_modify_ldt,
+    SYS_iopl, SYS_ioperm, SYS_vhangup, SYS_uselib, SYS_modify_ldt, FCHROOT,
 ];
 /// These keep their arguments where a filter cannot see them. Programs do without, as on an older kernel.
 const ABSENT: &[c_long] = &[
@@ -32,6 +36,7 @@ const ABSENT: &[c_long] = &[
     STATMOUNT,
     LISTMOUNT,
     OPEN_TREE_ATTR,
+    LISTNS,
 ];
 /// The same for the delegate engine, which has no use for them either.
 const ABSENT_IF_DELEGATED: &[c_long] =
@@ -39,6 +44,8 @@ const ABSENT_IF_DELEGATED: &[c_long] =
 const STATMOUNT: c_long = 457;
 const LISTMOUNT: c_long = 458;
 const OPEN_TREE_ATTR: c_long = 467;
+const LISTNS: c_long = 470;
+const FCHROOT: c_long = 472;
 /// Without a namespace these are shared with the whole machine.
 #[rustfmt::skip]
 const IPC: &[c_long] = &[
@@ -103,6 +110,7 @@ fn rule(number: c_long, duties: &Duties, warden: i32) -> Rule {
     let unless = |tests: Vec<Test>, otherwise| when([(tests, Allow)], otherwise);
     let is_handled = duties.handler(number).is_some();
     match number {
+        _ if !REVIEWED.iter().any(|range| range.contains(&number)) => Fail(ENOSYS).into(),
         _ if FORBIDDEN.contains(&number) || is_delegate && IPC.contains(&number) => {
             Fail(EPERM).into()
         }
@@ -148,15 +156,8 @@ fn rule(number: c_long, duties: &Duties, warden: i32) -> Rule {
 }
 
 pub fn program(duties: &Duties, warden: i32) -> Vec<sock_filter> {
-    let mut known = sxn_syscalls::numbers().peekable();
-    let rules = (0..).map_while(|number| {
-        let is_known = *known.peek()? == number;
-        Some(if is_known {
-            rule(known.next()?.into(), duties, warden)
-        } else {
-            Fail(ENOSYS).into()
-        })
-    });
+    let [.., newest] = &REVIEWED;
+    let rules = (0..=*newest.end()).map(|number| rule(number, duties, warden));
     bpf::assemble(rules, Fail(ENOSYS))
 }
 
@@ -164,18 +165,31 @@ pub fn program(duties: &Duties, warden: i32) -> Vec<sock_filter> {
 mod tests {
     use super::*;
 
-    /// A call that is added to the table must not pass unseen.
-    #[test]
-    fn the_delegate_engine_lets_no_path_through() {
-        let duties = Duties {
-            engine: Engine::Delegate,
+    fn duties(engine: Engine) -> Duties {
+        Duties {
+            engine,
             accepts: false,
             resolves: false,
             emulates_ids: false,
             signals: false,
             remaps: false,
             has_abstract: false,
-        };
+        }
+    }
+
+    #[test]
+    fn a_call_that_nobody_has_reviewed_fails() {
+        for number in [337, 423, FCHROOT + 1, 511] {
+            assert_eq!(rule(number, &duties(Engine::View), 1), Fail(ENOSYS).into());
+        }
+        for number in REVIEWED.into_iter().flatten() {
+            assert!(sxn_syscalls::by_number(number as u64).unwrap().is_named(), "{number}");
+        }
+    }
+
+    #[test]
+    fn the_delegate_engine_lets_no_path_through() {
+        let duties = duties(Engine::Delegate);
         let takes_text =
             |call: &&sxn_syscalls::Call| call.arguments.iter().any(|one| one.kind.is_string());
         let calls = sxn_syscalls::all().iter().filter(takes_text);
@@ -190,8 +204,13 @@ mod tests {
     #[test]
     fn the_numbered_calls_are_the_ones_meant() {
         let name = |number: &c_long| sxn_syscalls::by_number(*number as u64).unwrap().name;
-        let names: Vec<_> = ABSENT[4..].iter().chain(&ABSENT_IF_DELEGATED[2..]).map(name).collect();
-        let meant = "statmount listmount open_tree_attr setxattrat getxattrat listxattrat removexattrat file_getattr file_setattr";
+        let names: Vec<_> = ABSENT[4..]
+            .iter()
+            .chain(&ABSENT_IF_DELEGATED[2..])
+            .chain([&FCHROOT])
+            .map(name)
+            .collect();
+        let meant = "statmount listmount open_tree_attr listns setxattrat getxattrat listxattrat removexattrat file_getattr file_setattr fchroot";
         assert_eq!(names.join(" "), meant);
     }
 }

@@ -1,6 +1,7 @@
 //! A keeper's side of isolation: the maps that it shares with the kernel's programs and other keepers.
 
 mod claim;
+mod delegations;
 mod fence;
 mod notes;
 mod rivals;
@@ -15,17 +16,16 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Context, Result};
 use aya::maps::{ArrayOfMaps, HashMap, Map, MapData, MapError, RingBuf};
-use aya::programs::{ProgramFd, ProgramInfo};
+use aya::programs::links::FdLink;
 use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_RINGBUF;
 use bytemuck::cast;
 use sxn_common::limits::NOTE_BYTES;
 use sxn_common::tx::state::State;
 use sxn_common::tx::{Held, Overlay, keys};
-use sxn_host::attached::Attached;
-use sxn_host::hubs::{self, Owner};
-use sxn_host::{clock, pins};
+use sxn_host::{clock, links, pins};
 
 pub(crate) use self::claim::Claim;
+pub(crate) use self::delegations::refuse_delegations;
 pub(crate) use self::fence::Fence;
 pub(crate) use self::notes::Observer;
 pub(crate) use self::rivals::{Rivals, Writes};
@@ -40,13 +40,14 @@ const BOARD: &str = "BOARD";
 const KEYS: &str = "KEYS";
 const VIEWS: &str = "VIEWS";
 const NOTES: &str = "NOTES";
-/// The pin of the one program that the kernel may skip.
-pub const SKIPPABLE: &str = "skippable";
+
+/// Attaches the programs, and pins them in a directory.
+pub type Attach = Box<dyn Fn(&Path) -> Result<()>>;
 
 /// Where this build's programs are pinned while transactions are open, and how they get there.
 pub struct Programs {
     pub folder: PathBuf,
-    pub attach: fn(&Path) -> Result<()>,
+    pub attach: Attach,
 }
 
 pub struct Isolation {
@@ -54,9 +55,8 @@ pub struct Isolation {
     keys: RefCell<HashMap<MapData, u64, [u8; size_of::<Held>()]>>,
     views: RefCell<Views>,
     notes: RefCell<ArrayOfMaps<MapData, MapData>>,
-    skippable: ProgramFd,
     /// While these are held, neither a removed pin nor `sxnctl unload` ends the isolation.
-    _links: Vec<Attached>,
+    _links: Vec<FdLink>,
 }
 
 fn map<T: TryFrom<Map, Error = MapError>>(folder: &Path, name: &str) -> Result<T> {
@@ -113,32 +113,29 @@ impl Programs {
 }
 
 /// Detaches the programs, unless a descriptor into some view is left, which they have to go on refusing.
-/// The caller holds the lock on all transactions, and none is open. It sets `has_been_busy` at its first
-/// call and after any transaction, since a keeper may have left seats with no pins.
-pub fn detach(has_been_busy: bool) -> Result<()> {
-    let mut must_sweep = has_been_busy;
+/// The caller holds the lock on all transactions, and none is open.
+pub fn detach() -> Result<()> {
     for folder in pins::tx_sets()? {
         let views = map::<Views>(&folder, VIEWS);
         if !views.is_ok_and(|views| views.keys().next().is_some()) {
             // What is half removed must not keep the name of a whole set.
             let old = folder.with_file_name(format!("tx-old-{:x}", sxn_host::control::random()?));
-            pins::gone(fs::rename(folder, &old).and_then(|()| fs::remove_dir_all(old)))?;
-            must_sweep = true;
+            pins::gone(fs::rename(folder, &old))?;
+            links::detach(&[old], Vec::new())?;
         }
     }
-    if must_sweep { hubs::sweep(Owner::Keeper) } else { Ok(()) }
+    Ok(())
 }
 
 impl Isolation {
     fn open(folder: &Path) -> Result<Self> {
-        let links = pins::paths_in(&folder.join(pins::TX_LINKS))?;
+        let pinned = pins::paths_in(&folder.join(pins::TX_LINKS))?;
         Ok(Self {
             board: board(folder)?,
             keys: RefCell::new(map(folder, KEYS)?),
             views: RefCell::new(map(folder, VIEWS)?),
             notes: RefCell::new(map(folder, NOTES)?),
-            skippable: ProgramInfo::from_pin(folder.join(SKIPPABLE))?.fd()?,
-            _links: links.iter().map(|pin| Attached::open(pin)).collect::<Result<_>>()?,
+            _links: pinned.iter().map(|pin| links::open(pin)).collect::<Result<_>>()?,
         })
     }
 

@@ -12,7 +12,6 @@ use sxn_api::text::{printable, shown};
 use sxn_api::tx::{Rival, Transaction};
 use sxn_common::limits::{ANSWER_SECONDS, EFFECTS};
 use sxn_common::tx::note::{Kind, Note};
-use sxn_host::pins;
 
 use super::sightings::{Place, Sightings};
 use super::signals::{self, Signals};
@@ -24,8 +23,6 @@ use crate::record::Records;
 pub struct Observer {
     pub claim: Claim,
     ring: RingBuf<MapData>,
-    /// How often the kernel had skipped a program before the transaction began.
-    skipped: u64,
     /// What the kernel has given as the cause of its loss, and what the keeper has found itself.
     loss: Option<Obstacle>,
     finding: Option<Obstacle>,
@@ -49,10 +46,9 @@ fn parse(bytes: &[u8]) -> Option<(Note, &Path, &[u8])> {
 
 impl Observer {
     pub fn new(claim: Claim) -> Result<Self> {
-        let (ring, skipped) =
-            (claim.isolation.ring(claim.index)?, pins::skipped(&claim.isolation.skippable)?);
+        let ring = claim.isolation.ring(claim.index)?;
         let (loss, finding, effects, sightings, signals) = Default::default();
-        Ok(Self { claim, ring, skipped, loss, finding, effects, sightings, signals })
+        Ok(Self { claim, ring, loss, finding, effects, sightings, signals })
     }
 
     /// Takes every note that waits.
@@ -93,7 +89,7 @@ impl Observer {
                 );
                 self.loss.get_or_insert(at(&what));
             }
-            Kind::Unsure | Kind::Watch | Kind::Lock => {
+            Kind::Unsure | Kind::Presumed | Kind::Watch | Kind::Lock => {
                 let noted = match place {
                     Some(place) => self.sightings.add(kind, note, place, layers),
                     None if kind == Kind::Lock => Ok(()),
@@ -171,11 +167,6 @@ impl Observer {
         records: &Records,
     ) -> Result<(), Obstacle> {
         self.verdict(layers, records).map_or(Ok(()), Err)?;
-        if pins::skipped(&self.claim.isolation.skippable).ok() != Some(self.skipped) {
-            return Err(Obstacle::vague(
-                "the kernel has skipped a program, and may have missed a name that it looked up",
-            ));
-        }
         let is_written = |layer: &_, node: &_| {
             self.claim.key(layer, node).is_ok_and(|key| writes.fenced.contains(&key))
         };

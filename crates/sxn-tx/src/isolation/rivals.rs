@@ -1,5 +1,6 @@
 //! Settles a commit's conflicts with other transactions. The kernel leaves those to the committer.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
@@ -29,6 +30,8 @@ pub struct Writes {
     pub changed: Vec<(u64, u64, String)>,
     /// The files and folders at which a reader could see a part of it.
     pub fenced: Vec<u64>,
+    /// The paths of the existing files and folders that it touches, by their device and inode.
+    pub inodes: BTreeMap<(String, u64), String>,
 }
 
 pub struct Rivals<'a> {

@@ -21,11 +21,14 @@ use crate::plan::{Obstacle, is_locked};
 const COMPARED_BYTES: u64 = 256 << 20;
 
 /// A path under a layer's root.
+#[derive(PartialEq)]
 pub struct Place(usize, PathBuf);
 
 enum Sighting {
     /// The inode number, mode, owner and group of what a name led to.
     Name(Option<(u64, u32, u32, u32)>),
+    /// A name that was missing, unless a later note says what it led to.
+    Presumed,
     Content {
         digest: u64,
         with_data: bool,
@@ -105,9 +108,17 @@ impl Sightings {
     ) -> Result<(), Obstacle> {
         let at = |what: &str| Obstacle::conflict_at(place.show(layers), what);
         let sighting = match kind {
-            Kind::Unsure => Sighting::Name(
-                (note.inode != 0).then_some((note.inode, note.mode, note.uid, note.gid)),
-            ),
+            Kind::Presumed => Sighting::Presumed,
+            Kind::Unsure => {
+                // That note comes just before this one, but for those of other threads.
+                let is_presumption =
+                    |(at, seen): &(_, _)| matches!(seen, Sighting::Presumed) && *at == place;
+                if let Some(index) = self.all.iter().rposition(is_presumption) {
+                    self.all.remove(index);
+                }
+                let facts = (note.inode, note.mode, note.uid, note.gid);
+                Sighting::Name((note.inode != 0).then_some(facts))
+            }
             Kind::Lock => Sighting::Lock { is_exclusive: note.value != 0 },
             _ => {
                 let Ok(file) = place.node(layers) else { return Ok(()) };
@@ -163,6 +174,7 @@ impl Sightings {
                     }
                     is_same
                 }
+                (Sighting::Presumed, _) => found.is_none(),
                 (Sighting::Content { .. }, None) => false,
                 (Sighting::Lock { is_exclusive }, Some(file))
                     if file.is_file() || file.is_folder() =>

@@ -12,7 +12,7 @@ use sxn_host::clock;
 
 use super::{Keeper, Role};
 use crate::commit::{self, Staged};
-use crate::isolation::{Fence, Rivals};
+use crate::isolation::{Fence, Rivals, refuse_delegations};
 use crate::plan::{Obstacle, Plan, Scope};
 use crate::protocol::Progress;
 use crate::users::{self, Budget};
@@ -161,7 +161,13 @@ impl Keeper {
                 .and_then(|()| self.record.advance(State::Applied));
         }
         let fence = Fence::raise(&claim, &staged.writes.fenced, for_writers)?;
-        rivals.winner().filter(|_| !was_prepared).map_or(Ok(()), Err)?;
+        // A prepared transaction has been promised its commit, so nothing can outrank it.
+        if !was_prepared {
+            if let Some(loss) = rivals.winner() {
+                return Err(loss.into());
+            }
+            refuse_delegations(&staged.writes)?;
+        }
         if !claim.hold_writers(Phase::Committed, span(for_writers)) {
             return Err(self.loss().into());
         }

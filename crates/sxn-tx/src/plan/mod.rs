@@ -136,6 +136,11 @@ impl Scan<'_> {
         format!("{kind}-{}", self.plan.staging.len()).into()
     }
 
+    fn touches(&mut self, real: &Node, path: &Path) {
+        let inode = (self.layer.mount.device.clone(), real.inode());
+        self.plan.writes.inodes.entry(inode).or_insert_with(|| self.layer.show(path));
+    }
+
     fn changes(&mut self, real: &Node, aspects: u64, path: &Path) -> Result<()> {
         let (key, writes) = (self.scope.claim.key(self.layer, real)?, &mut self.plan.writes);
         writes.changed.push((key, aspects, self.layer.show(path)));
@@ -167,6 +172,7 @@ impl Scan<'_> {
 
     fn detach(&mut self, real: &Real) {
         self.checks.removable(real);
+        self.touches(&real.node, &real.path);
         // Whoever is at work inside it must not go on while it is nowhere.
         let folder = Some(&real.node).filter(|node| node.is_folder());
         self.plan
@@ -185,6 +191,7 @@ impl Scan<'_> {
             return None;
         }
         self.checks.removable(&old);
+        self.touches(&old.node, &old.path);
         Some(old)
     }
 
@@ -236,6 +243,7 @@ impl Scan<'_> {
             differs = is_retimed || !present.same_rights(&attributes);
             if has_steps || differs {
                 self.checks.changeable_folder(real, has_steps)?;
+                self.touches(&real.node, &real.path);
             }
             self.listing.folder(upper, real, &present, moved);
         }
@@ -361,6 +369,7 @@ impl Scan<'_> {
         if differs && self.rewritten.insert(original.inode()) {
             self.checks.changeable(original, &upper.path);
             let rights = if present.same_rights(&upper.attributes) { 0 } else { aspect::RIGHTS };
+            self.touches(original, &upper.path);
             self.changes(original, aspect::CONTENT | rights, &upper.path)?;
             if has_data {
                 let opened = opened.and_then(|_| self.checks.writable(original, &upper.path));

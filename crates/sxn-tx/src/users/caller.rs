@@ -17,6 +17,13 @@ pub struct Caller {
     pub groups: Vec<Gid>,
 }
 
+/// Whether a label is that of an unconfined user under SELinux, where a service has a type of its own.
+fn is_unconfined(label: &[u8]) -> bool {
+    // An AppArmor profile can have any name, but its mode follows that after a space.
+    let parts: Vec<_> = label.split(|byte| matches!(byte, b':' | 0 | b'\n')).collect();
+    !label.contains(&b' ') && matches!(parts[..], [_, b"unconfined_r", b"unconfined_t", ..])
+}
+
 impl Caller {
     /// Refuses one that is confined: a view, and a command that the keeper starts, would be a way out.
     pub fn new(pid: u32, uid: u32) -> Result<Self> {
@@ -30,8 +37,9 @@ impl Caller {
             ensure!(status.word(name).unwrap_or("0") == "0", confined(how));
         }
         let label = |process: &str| fs::read(format!("/proc/{process}/attr/current")).ok();
+        let own = label(&pid.to_string());
         ensure!(
-            label(&pid.to_string()) == label("self"),
+            own == label("self") || own.as_deref().is_some_and(is_unconfined),
             confined("has a security label of its own")
         );
         for kind in ["pid", "user", "net", "ipc", "uts", "cgroup"] {
@@ -64,5 +72,19 @@ impl Caller {
     pub fn can_read(&self, node: &Node) -> bool {
         self.acting(|| accessat(CWD, node.link(), Access::READ_OK, AtFlags::EACCESS).is_ok())
             .unwrap_or(false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_unconfined;
+
+    #[test]
+    fn only_selinux_s_unconfined_users_count() {
+        assert!(is_unconfined(b"unconfined_u:unconfined_r:unconfined_t:s0-s0:c0.c1023\0"));
+        assert!(is_unconfined(b"staff_u:unconfined_r:unconfined_t\0"));
+        assert!(!is_unconfined(b"user_u:user_r:user_t:s0\0"));
+        assert!(!is_unconfined(b"unconfined_u:unconfined_r:mozilla_plugin_t:s0\0"));
+        assert!(!is_unconfined(b"a:unconfined_r:unconfined_t:b (enforce)\n"));
     }
 }

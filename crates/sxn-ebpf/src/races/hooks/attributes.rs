@@ -3,19 +3,21 @@
 use sxn_common::permission::{OWN, READ, WRITE};
 use sxn_common::races::Operation;
 
+use super::holders::note_requested_file;
 use crate::kernel::fs::{Attributes, Dentry, File, Mount, Path, Place, change, sets_flags};
-use crate::kernel::memory::probe;
+use crate::kernel::memory::{number, probe};
 use crate::kernel::net::{Sock, Socket};
-use crate::kernel::program::{ALLOW, Arguments};
+use crate::kernel::program::{ALLOW, Arguments, has_backstop};
 use crate::kernel::task::Task;
-use crate::races::held;
-use crate::races::judge::{Attempt, guard, guard_both, via};
+use crate::races::judge::{Attempt, any_marked_file, guard, guard_both, via};
+use crate::races::walks::{NO_TRAIL, Walker, find_trail};
+use crate::races::{backstop, held};
 
 #[inline(always)]
 fn guard_dentry(dentry: u64, what: impl FnOnce() -> (Operation, u32)) -> i32 {
     let attempt = || {
         let (operation, need) = what();
-        Attempt::new(operation, need, Place::bare(Dentry(dentry)), via::WALK_OR_DESCRIPTOR)
+        Attempt::new(operation, need, Place::bare(Dentry(dentry)), via::LAST_WALK)
     };
     guard(attempt, false).result()
 }
@@ -50,7 +52,7 @@ program! {
 /// Only `user.*` attributes follow a file's read and write permissions.
 #[inline(always)]
 fn is_user_attribute(name: u64) -> bool {
-    probe::<u32>(name) == u32::from_ne_bytes(*b"user")
+    probe::<u32>(number(name)) == u32::from_ne_bytes(*b"user")
 }
 
 #[inline(always)]
@@ -62,7 +64,26 @@ fn guard_attribute(operation: Operation, arguments: Arguments) -> i32 {
 
 program! {
     lsm lsm_inode_setxattr(arguments) {
+        if has_backstop() && held::any_file() && Task::current().in_io_uring() {
+            find_requested_file(number(arguments.get::<1>()));
+        }
         guard_attribute(Operation::Setxattr, arguments)
+    }
+}
+
+global! {
+    /// Where no hint has named the file of an io_uring request, looks for a descriptor that it may be.
+    fn find_requested_file(; dentry: u64) -> u32 {
+        if let Some(walker) = Walker::existing() {
+            walker.attempt = Attempt::keeping(Place { dentry: Dentry(dentry), mount: Mount(0) }, via::LAST_WALK);
+            if backstop::is_due(Task::current()) || find_trail(walker) != NO_TRAIL {
+                return 0;
+            }
+        }
+        match any_marked_file(dentry) {
+            0 => 0,
+            file => note_requested_file(file),
+        }
     }
 }
 
@@ -115,12 +136,23 @@ program! {
 }
 
 program! {
+    /// `file_setattr` does the same with no ioctl. An ioctl comes here too, and has been judged.
+    lsm lsm_inode_file_setattr(arguments) {
+        const FILE_SETATTR: u64 = 469;
+        if Task::current().registers().call() != FILE_SETATTR {
+            return ALLOW;
+        }
+        guard_dentry(arguments.get::<0>(), || (Operation::Chattr, OWN))
+    }
+}
+
+program! {
     lsm lsm_sb_mount(arguments) {
         guard_path(Operation::Mount, OWN, arguments.get::<1>())
     }
 }
 
-/// A mount is moved from the first path to the second.
+/// A mount is moved from the first path to the second. Later kernels walk them in the other order.
 #[inline(always)]
 fn guard_move(from: u64, to: u64) -> i32 {
     let attempt =
@@ -161,7 +193,7 @@ program! {
 
 #[inline(always)]
 fn guard_socket(peer: Sock<true>) -> i32 {
-    if !held::may_have_state(Task::current()) {
+    if !held::may_have_state(Task::current()) && !backstop::is_due(Task::current()) {
         return ALLOW;
     }
     let Some(place) = peer.place() else { return ALLOW };

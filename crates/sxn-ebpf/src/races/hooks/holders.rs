@@ -1,10 +1,10 @@
 //! Follows the lives of the files and working directories that hold marks.
 
 use super::open::settle_creation;
-use super::spare::once;
-use crate::kernel::fs::{File, Path, Request};
-use crate::kernel::program::{ALLOW, Arguments};
+use crate::kernel::fs::{File, Path, Place, Request};
+use crate::kernel::program::ALLOW;
 use crate::kernel::task::{CLONE_THREAD, Task};
+use crate::races::backstop;
 use crate::races::held::{self, WORKING_DIRECTORY};
 use crate::races::judge::{Attempt, examine, mark_to_keep, via, walker_for};
 use crate::races::walks::Walker;
@@ -15,40 +15,51 @@ program! {
             held::unmark_file(File::<true>(arguments.get::<0>()).untyped());
         }
         // A failed open frees its file. Unlike an fexit, this hook is never skipped.
-        if held::may_have_state(Task::current()) {
+        let task = Task::current();
+        if held::may_have_state(task) {
             settle_creation();
+            // Others may act on what it has seen, and it may have no further hook before it ends.
+            backstop::settle_earlier_call(task);
         }
         ALLOW
     }
 }
 
-with_spare!(fentry fentry_set_fs_pwd, fentry_spare_set_fs_pwd: change_directory);
-
-#[inline(always)]
-fn change_directory<const IS_SPARE: bool>(arguments: Arguments) -> i32 {
-    let task = Task::current();
-    if !held::may_concern(task) {
-        return ALLOW;
+program! {
+    fentry fentry_set_fs_pwd(arguments) {
+        change_directory(|| Path::<true>(arguments.get::<1>()).place());
+        ALLOW
     }
-    let place = Path::<true>(arguments.get::<1>()).place();
-    once::<IS_SPARE>(task, place.dentry.0, || {
-        let attempt = Attempt::keeping(place, via::WALK_OR_DESCRIPTOR);
-        if let Some(walker) = walker_for(&attempt) {
-            walker.attempt = attempt;
-            examine::<false>(walker);
-            if walker.attempt.keep == WORKING_DIRECTORY {
-                return;
-            }
-            if let Some(mark) = mark_to_keep(walker) {
-                return held::mark_working_directory(Task::current().leader(), mark);
-            }
+}
+
+/// The backstop does this too, just before. A second time changes nothing.
+#[inline(always)]
+pub fn change_directory(place: impl FnOnce() -> Place) {
+    let task = Task::current();
+    let is_due = backstop::is_due(task);
+    if !is_due && !held::may_concern(task) {
+        return;
+    }
+    let mut attempt = Attempt::keeping(place(), via::LAST_WALK);
+    if is_due {
+        backstop::make_up_for(&mut attempt);
+    }
+    if let Some(walker) = walker_for(&attempt) {
+        walker.attempt = attempt;
+        examine::<false>(walker);
+        if walker.attempt.keep == WORKING_DIRECTORY {
+            return;
         }
-        held::unmark_working_directory();
-    })
+        if let Some(mark) = mark_to_keep(walker) {
+            return held::mark_working_directory(Task::current().leader(), mark);
+        }
+    }
+    held::unmark_working_directory();
 }
 
 program! {
     lsm lsm_task_alloc(arguments) {
+        backstop::settle_earlier_call(Task::current());
         let inherits = arguments.get::<1>() & CLONE_THREAD == 0 && held::may_have_state(Task::current().leader());
         if inherits && let Some(mark) = held::mark_at(WORKING_DIRECTORY) {
             held::mark_working_directory(Task(arguments.get::<0>()), mark);
@@ -64,17 +75,21 @@ program! {
     }
 }
 
-with_spare!(fentry fentry_io_fsetxattr, fentry_spare_io_fsetxattr: note_requested_file);
+program! {
+    fentry fentry_io_fsetxattr(arguments) {
+        note_requested_file(Request::<true>(arguments.get::<0>()).file().untyped().0);
+        ALLOW
+    }
+}
 
-/// io_uring has no descriptor in a register, so its file is recorded as a walk's result is.
-#[inline(always)]
-fn note_requested_file<const IS_SPARE: bool>(arguments: Arguments) -> i32 {
-    let file = Request::<true>(arguments.get::<0>()).file().untyped();
-    once::<IS_SPARE>(Task::current(), file.0, || {
-        let origin = if held::mark_at(file.0).is_some() { file.0 } else { 0 };
+global! {
+    /// io_uring has no descriptor in a register, so its file is recorded as a walk's result is.
+    pub fn note_requested_file(; file: u64) -> u32 {
+        let origin = if held::mark_at(file).is_some() { file } else { 0 };
         if let Some(walker) = if origin != 0 { Walker::needed() } else { Walker::existing() } {
             walker.walking().inherit(origin);
-            walker.finish(Some(file.place()));
+            walker.finish(Some(File::<false>(file).place()));
         }
-    })
+        0
+    }
 }

@@ -1,14 +1,13 @@
 //! The programs of the race rules. Those on hot paths leave after a few loads unless the directory
 //! is shared or the task has met something foreign.
 
-#[macro_use]
-mod spare;
-
 mod attributes;
+mod ends;
 mod entries;
 mod holders;
 mod open;
 mod placing;
+mod searches;
 mod walk;
 
 use sxn_common::permission::is_shared;

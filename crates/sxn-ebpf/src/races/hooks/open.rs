@@ -7,18 +7,16 @@ use sxn_common::races::{Operation, Rule};
 use sxn_common::verdict::Action;
 
 use super::in_shared_directory;
-use super::spare::once;
-use super::walk::{key_of_result, missed, see, suspect_swap};
-use crate::kernel::fs::{Dentry, ENOENT, FIFO, FILE_TYPE, File, Place, REGULAR, Walk, flag};
+use crate::kernel::fs::{Dentry, FIFO, FILE_TYPE, File, Place, REGULAR, Walk, flag};
 use crate::kernel::idmap::IdMap;
-use crate::kernel::memory::number;
-use crate::kernel::program::{ALLOW, Arguments};
+use crate::kernel::program::ALLOW;
 use crate::kernel::task::Task;
 use crate::races::case::{self, Outcome};
 use crate::races::judge::{Attempt, examine, mark_to_keep, via};
+use crate::races::looks::{key_of_result, see, suspect_swap};
 use crate::races::mark::is_foreign;
-use crate::races::walks::Walker;
-use crate::races::{held, names};
+use crate::races::walks::{NO_TRAIL, Walker};
+use crate::races::{backstop, held, names};
 
 program! {
     lsm lsm_file_open(arguments) {
@@ -26,6 +24,10 @@ program! {
         let walk = task.walk();
         if walk.is_null() {
             return ALLOW;
+        }
+        if backstop::is_due(task) && !walk.is_internal() {
+            backstop::settle_earlier_call(task);
+            backstop::end_open(task);
         }
         let for_anyone = walk.directory_owner() != 0 || walk.directory_mode() & 0o022 != 0;
         if !for_anyone && !held::may_concern(task) || !is_opened_by(file, walk) {
@@ -43,10 +45,10 @@ program! {
             (opened.key, opened.sight) = (key, names::sight_of(inode));
             recall_opened(&mut opened);
         }
-        let suspicious = opened.planter & opened.squatter != NO_USER || held::may_concern(task);
+        let suspicious = opened.has_culprit() || held::may_concern(task);
         let outcome = if suspicious { judge_open(&mut opened) } else { Outcome::PASSED };
         if opened.key != 0 && !outcome.would_refuse() {
-            see(opened.key, opened.sight, inode.uid(), number(file.mount().0));
+            see(opened.key, opened.sight, inode.uid(), file.mount().untyped());
         }
         outcome.result()
     }
@@ -74,11 +76,18 @@ struct Opened {
     ceiling: u32,
 }
 
+impl Opened {
+    #[inline(always)]
+    fn has_culprit(&self) -> bool {
+        self.planter != NO_USER || self.squatter != NO_USER
+    }
+}
+
 global! {
     fn recall_opened(opened: &mut Opened;) -> u32 {
         let mut visit = Visit::new(opened.key, step::USE, opened.sight, NO_USER);
         names::consult(&mut visit);
-        suspect_swap(opened.key, visit.swapper, 0);
+        suspect_swap(opened.key, visit.swapper, 0, NO_TRAIL);
         let flags = opened.file.flags();
         if flags & (flag::CREATE | flag::TRUNCATE) == 0 {
             return 0;
@@ -103,7 +112,7 @@ global! {
 
 #[inline(always)]
 fn judge_open(opened: &mut Opened) -> Outcome {
-    let Some(walker) = open_walker((opened.planter & opened.squatter != NO_USER).into()) else {
+    let Some(walker) = open_walker(opened.has_culprit().into()) else {
         return Outcome::PASSED;
     };
     describe_open(walker, opened);
@@ -142,7 +151,7 @@ global! {
         }
         walker.attempt = Attempt::new(operation, need, opened.file.place(), via::OPEN);
         walker.attempt.overwrites = flags & (flag::CREATE | flag::TRUNCATE);
-        if opened.planter & opened.squatter != NO_USER && let Some(case) = case::open(&mut walker.attempt) {
+        if opened.has_culprit() && let Some(case) = case::open(&mut walker.attempt) {
             if opened.planter != NO_USER {
                 case::accuse(case, Rule::Tempfile as u32, opened.planter, opened.ceiling);
             }
@@ -173,37 +182,4 @@ pub fn settle_creation() -> i32 {
         }
         _ => ALLOW,
     }
-}
-
-with_spare!(fexit fexit_path_openat, fexit_spare_path_openat: end_open);
-
-/// The end of every open: sees probes by failed opens, and `O_PATH`, which no LSM hook does.
-#[inline(always)]
-fn end_open<const IS_SPARE: bool>(arguments: Arguments) -> i32 {
-    let (walk, task) = (Walk::<true>(arguments.get::<0>()), Task::current());
-    let result = number(arguments.get::<3>());
-    let failed = result as i64 == ENOENT.into();
-    if !failed && !held::may_have_state(task) || walk.is_internal() {
-        return ALLOW;
-    }
-    let shared = failed && in_shared_directory(walk, task);
-    if !shared && !held::may_have_state(task) {
-        return ALLOW;
-    }
-    once::<IS_SPARE>(task, result, || {
-        if failed {
-            missed(shared.into());
-        }
-        let Some(walker) = Walker::existing() else { return };
-        walker.abandon();
-        let file = File::<false>(result);
-        let opened = result < -4095i64 as u64;
-        if opened && File::<true>(arguments.get::<3>()).flags() & flag::PATH != 0 {
-            walker.attempt = Attempt::keeping(file.place(), via::LAST_WALK);
-            examine::<false>(walker);
-            if let Some(mark) = mark_to_keep(walker) {
-                held::mark_file(mark, file.0);
-            }
-        }
-    })
 }

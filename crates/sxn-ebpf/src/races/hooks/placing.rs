@@ -8,6 +8,7 @@ use sxn_common::races::{Operation, Rule};
 use sxn_common::verdict::Action;
 
 use crate::kernel::fs::{Dentry, Inode, Path, Place};
+use crate::kernel::memory::number;
 use crate::kernel::program::{ALLOW, Arguments};
 use crate::kernel::task::Task;
 use crate::races::case::{self, Outcome};
@@ -105,7 +106,7 @@ program! {
         let Some(key) = key_if_shared(Inode(arguments.get::<0>()), entry) else { return ALLOW };
         let mut outcome = Outcome::PASSED;
         if let Some(walker) = Walker::existing() && walker.new_link.dentry == entry.untyped() {
-            outcome = Outcome(judge_plant(walker, key, arguments.get::<2>()));
+            outcome = Outcome(judge_plant(walker, key, number(arguments.get::<2>())));
         }
         if outcome.result() == ALLOW {
             names::place(key, 0);
@@ -124,7 +125,7 @@ global! {
         }
         let Some(case) = case::open(&mut walker.attempt) else { return 0 };
         (case.hit.header.victim_pid, case.hit.header.victim_uid) = ((watcher >> 32) as u32, watcher as u32);
-        let text = walker.spare_text();
+        let text = walker.free_text();
         let span = text.string(target);
         case.name_target(text.bytes(span));
         case::accuse(case, Rule::Plant as u32, Task::current().acting().fs_uid(), Action::Kill as u32);

@@ -1,22 +1,21 @@
-//! Watches path walks: the links that they follow, and what they find at their end.
+//! Watches the links that path walks follow.
 
 use sxn_common::NO_USER;
-use sxn_common::control::Word;
-use sxn_common::permission::is_shared;
-use sxn_common::races::Rule;
+use sxn_common::permission::{OWN, is_shared};
 use sxn_common::races::names::{IS_LINK, Visit, step};
+use sxn_common::races::{Operation, Rule};
+use sxn_common::verdict::Action;
 
-use super::in_shared_directory;
-use super::spare::once;
-use crate::control;
-use crate::kernel::fs::{Dentry, ECHILD, ENOENT, ESTALE, Inode, Mount, Name, Path, Place, Walk};
+use crate::kernel::fs::{Dentry, Inode, Name, Place};
 use crate::kernel::idmap::IdMap;
-use crate::kernel::memory::{copy_bytes, number};
-use crate::kernel::program::{ALLOW, Arguments};
+use crate::kernel::memory::copy_bytes;
+use crate::kernel::program::ALLOW;
 use crate::kernel::task::Task;
+use crate::races::case::{self, Outcome};
+use crate::races::judge::{Attempt, via};
 use crate::races::mark::{has_link_of, is_foreign};
-use crate::races::walks::{Swap, Walker};
-use crate::races::{held, names};
+use crate::races::walks::Walker;
+use crate::races::{backstop, held, names};
 
 program! {
     lsm lsm_inode_follow_link(arguments) {
@@ -32,7 +31,8 @@ program! {
         }
         if inode.is_procfs() {
             if held::may_concern(task) {
-                follow_proc_link(link.name_address(), link.name().length);
+                follow_proc_link(link.name().address, link.name().length);
+                backstop::watch_trail(task);
             }
             return ALLOW;
         }
@@ -53,7 +53,12 @@ program! {
             if shared && let Some(name) = walk.last() {
                 (link.key, link.sight) = (names::key(directory, name), names::sight_of(inode));
             }
-            follow(&mut link);
+            backstop::end_look(task);
+            let is_suspect = follow(&mut link) != 0;
+            backstop::watch_trail(task);
+            if is_suspect && task.reconfigures_mount() {
+                return Outcome(refuse_link(&mut link)).result();
+            }
         }
         ALLOW
     }
@@ -71,6 +76,7 @@ struct Link {
 }
 
 global! {
+    /// Gives the rules that the link's owner is under.
     fn follow(link: &mut Link;) -> u32 {
         let foreign = is_foreign(link.owner) != 0;
         let mut rules = if foreign { Rule::Symlink.bit() } else { 0 };
@@ -80,7 +86,17 @@ global! {
         if rules != 0 {
             add_suspect(link, rules);
         }
-        0
+        rules
+    }
+}
+
+global! {
+    /// For a call that shows its object to no hook. It takes root's rights wherever the link leads.
+    fn refuse_link(link: &mut Link;) -> u32 {
+        let mut attempt = Attempt::new(Operation::Mount, OWN, link.place, via::LAST_WALK);
+        let Some(case) = case::open(&mut attempt) else { return Outcome::PASSED.0 };
+        case::accuse(case, Rule::Symlink as u32, link.owner, Action::Kill as u32);
+        case::close(0)
     }
 }
 
@@ -153,150 +169,5 @@ global! {
             walker.walking().origin = origin;
         }
         0
-    }
-}
-
-with_spare!(fexit fexit_path_lookupat, fexit_spare_path_lookupat: end_lookup);
-
-/// The end of every walk to an object, except an ordinary open's.
-#[inline(always)]
-fn end_lookup<const IS_SPARE: bool>(arguments: Arguments) -> i32 {
-    let (walk, task) = (Walk::<true>(arguments.get::<0>()), Task::current());
-    let shared = in_shared_directory(walk, task);
-    if !shared && !held::may_concern(task) || walk.is_internal() {
-        return ALLOW;
-    }
-    once::<IS_SPARE>(task, outcome(arguments), || {
-        let (end, result) = (Path::<true>(arguments.get::<2>()), arguments.get::<3>() as i32);
-        if result == ENOENT {
-            missed(shared.into());
-        } else if result == 0 && shared {
-            let (dentry, mount) = (end.dentry(), end.mount());
-            if let Some(key) = key_of_result(walk, dentry, mount) {
-                let inode = dentry.inode();
-                see(key, names::sight_of(inode), inode.uid(), number(mount.0));
-            }
-        }
-        finish(arguments, task);
-    })
-}
-
-with_spare!(fexit fexit_path_parentat, fexit_spare_path_parentat: end_parent_walk);
-
-/// The end of every walk to a directory in which a name is to be made or removed.
-#[inline(always)]
-fn end_parent_walk<const IS_SPARE: bool>(arguments: Arguments) -> i32 {
-    let (walk, task) = (Walk::<true>(arguments.get::<0>()), Task::current());
-    if walk.is_internal() {
-        return ALLOW;
-    }
-    once::<IS_SPARE>(task, outcome(arguments), || {
-        // Whether or not unlink finds the name, its caller takes the name to be free afterwards.
-        let arrived = arguments.get::<3>() as i32 == 0;
-        if arrived && task.in_unlink_call() && in_shared_directory(walk, task) {
-            miss_last();
-        }
-        finish(arguments, task);
-    })
-}
-
-#[inline(always)]
-fn outcome(arguments: Arguments) -> u64 {
-    Path::<true>(arguments.get::<2>()).place().dentry.0 ^ number(arguments.get::<3>())
-}
-
-#[inline(always)]
-fn finish(arguments: Arguments, task: Task<true>) {
-    if held::may_concern(task) {
-        let end = Path::<true>(arguments.get::<2>()).place();
-        finish_walk(end.dentry.0, end.mount.0, arguments.get::<3>() as i32);
-    }
-}
-
-global! {
-    fn finish_walk(; dentry: u64, mount: u64, result: i32) -> u32 {
-        let origin = if result == 0 { held::origin_of_walk() } else { 0 };
-        let walker = if origin != 0 { Walker::needed() } else { Walker::existing() };
-        let Some(walker) = walker else { return 0 };
-        if result == ECHILD || result == ESTALE {
-            walker.abandon();
-            return 0;
-        }
-        walker.walking().inherit(origin);
-        walker.finish((result == 0).then_some(Place { dentry: Dentry(dentry), mount: Mount(mount) }));
-        0
-    }
-}
-
-/// The key of the name at which a walk found `dentry`. A mount's root has no such name, and
-/// neither has what a link of procfs jumps to.
-#[inline(always)]
-pub fn key_of_result(walk: Walk<true>, dentry: Dentry<true>, mount: Mount<true>) -> Option<u64> {
-    let name = walk.last()?;
-    let directory = dentry.parent().inode();
-    let named = dentry != mount.root() && dentry.name().length == name.length;
-    (named && !directory.is_procfs()).then(|| names::key(directory, name))
-}
-
-global! {
-    /// The walk under way found an object in a shared directory.
-    pub fn see(; key: u64, sight: u32, stored_owner: u32, mount: u64) -> u32 {
-        let owner = IdMap::of(Mount(mount)).uid(stored_owner);
-        // A look ends the memory of a check. During an upgrade the new set looks first, and cannot refuse
-        // until it is whole, which is when its proof begins.
-        let is_in_charge = control::holds(Word::Reporter) || control::holds(Word::Prover);
-        let mut visit = Visit::new(key, if is_in_charge { step::SEE } else { step::USE }, sight, owner);
-        names::consult(&mut visit);
-        if is_in_charge && owner != 0 && owner != Task::current().own().saved_uid() {
-            names::remember(&mut visit);
-        }
-        suspect_swap(key, visit.swapper, 1)
-    }
-}
-
-global! {
-    /// Marks the walk under way if its last name was swapped, or was when this thread last tried
-    /// it. A walk that `looks` may be a new check, after which the swap is forgiven.
-    pub fn suspect_swap(; key: u64, swapper: u32, looks: u32) -> u32 {
-        let swapped = swapper != NO_USER && is_foreign(swapper) != 0;
-        let Some(walker) = (if swapped { Walker::needed() } else { Walker::existing() }) else { return 0 };
-        let retried = walker.refused.name == key;
-        if swapped || retried {
-            let swap = if swapped { Swap { name: key, swapper: swapper.into() } } else { walker.refused };
-            let trail = walker.walking();
-            trail.swap = swap;
-            trail.mark.add(swap.swapper as u32, Rule::Swap.bit());
-        }
-        if retried && looks != 0 {
-            walker.refused.name = 0;
-        }
-        0
-    }
-}
-
-global! {
-    /// The walk under way ended in `ENOENT`.
-    pub fn missed(; in_shared_directory: u32) -> u32 {
-        if in_shared_directory != 0 {
-            miss_last();
-        }
-        if let Some(walker) = Walker::existing() {
-            let dangling = walker.walking().final_link;
-            if dangling != 0 {
-                names::note_missing(dangling);
-            }
-        }
-        0
-    }
-}
-
-global! {
-    fn miss_last(;) -> u32 {
-        let walk = Task::current().walk();
-        let directory = walk.inode();
-        // The walk's note of the directory is valid only once it has reached the last component.
-        let reached = directory.short_mode() == walk.directory_mode() && !directory.is_procfs();
-        let name = walk.last_of_any_type();
-        if reached && name.is_final() { names::note_missing(names::key(directory, name)) } else { 0 }
     }
 }

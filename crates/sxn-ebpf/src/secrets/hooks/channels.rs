@@ -7,11 +7,11 @@ use crate::kernel::memory::number;
 use crate::kernel::net::{Sock, Socket, family};
 use crate::kernel::program::{ALLOW, Arguments, PASS, or_else};
 use crate::secrets::marks::{drop_label, key, may_be_labelled, own_taint, socket_key};
-use crate::secrets::{case, intake, mappings, network, outflow, twins};
+use crate::secrets::{case, heirs, intake, network, outflow, twins, waiting};
 
 failing! {
     lsm_socket_sendmsg(arguments) {
-        or_else(mappings::catch_up(), || {
+        or_else(intake::catch_up(), || {
             let Some(taint) = twins::outgoing() else { return PASS };
             case::with(|case| network::send(case, &taint.mark, number(arguments.get::<0>()), number(arguments.get::<1>())))
         })
@@ -31,6 +31,7 @@ failing! {
 
 failing! {
     lsm_msg_queue_msgsnd(_arguments) {
+        heirs::catch_up();
         let Some(taint) = own_taint() else { return PASS };
         case::with(|case| {
             case.take_up_other(Object::Name, 0);
@@ -50,7 +51,11 @@ fn unix_socket(arguments: Arguments) -> Option<Sock> {
 failing! {
     lsm_socket_recvmsg(arguments) {
         let Some(sock) = unix_socket(arguments) else { return PASS };
+        heirs::catch_up();
+        waiting::begin(|| socket_key(sock));
         let Some(label) = intake::notable(socket_key(sock)) else { return PASS };
+        // It is tainted now, or does not read.
+        waiting::end();
         case::with(|case| {
             network::take_up_socket(case, sock.0, 0);
             intake::read(case, 0, &label.derived)
@@ -69,6 +74,7 @@ fn has_received(arguments: Arguments) -> i32 {
             intake::has_read(case, 0, &label.derived)
         });
     }
+    waiting::end();
     ALLOW
 }
 
@@ -88,6 +94,7 @@ fn has_read_pipe(arguments: Arguments) -> i32 {
             intake::has_read(case, 0, &label.derived)
         });
     }
+    waiting::end();
     ALLOW
 }
 

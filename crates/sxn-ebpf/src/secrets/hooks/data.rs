@@ -10,12 +10,12 @@ use crate::kernel::fs::{
 use crate::kernel::magic;
 use crate::kernel::memory::{exchange, probe};
 use crate::kernel::net::{Socket, family};
-use crate::kernel::program::{ALLOW, PASS, or_else};
+use crate::kernel::program::{ALLOW, Arguments, PASS, has_backstop, or_else};
 use crate::kernel::task::Task;
 use crate::secrets::case::{self, Case};
 use crate::secrets::marks::{key, may_be_labelled, own_taint, socket_key};
 use crate::secrets::views::{self, SENDFILE};
-use crate::secrets::{intake, mappings, network, outflow, twins};
+use crate::secrets::{heirs, intake, mappings, network, outflow, twins, waiting};
 
 const SPLICE: u64 = 275;
 
@@ -104,6 +104,28 @@ fn source_key(file: File<true>) -> Option<u64> {
     may_be_labelled(file.inode()).then(|| key(file.inode()))
 }
 
+#[inline(always)]
+fn in_splice_call() -> bool {
+    let task = Task::current();
+    task.registers().call() == SPLICE && !task.in_32_bit_call()
+}
+
+/// The key of a file that is about to be read, if it has a label.
+#[inline(always)]
+fn begin_read(file: File<true>) -> Option<u64> {
+    let kind = file.inode().mode() & FILE_TYPE;
+    if has_backstop() && kind == SOCKET && in_splice_call() {
+        splice_from(file.untyped());
+    }
+    if kind == FIFO {
+        waiting::begin(|| key(file.inode()));
+    }
+    let key = source_key(file).filter(|key| intake::is_labelled(*key))?;
+    // It is tainted now, or does not read.
+    waiting::end();
+    Some(key)
+}
+
 failing! {
     lsm_file_permission(arguments) {
         let file = File::<true>(arguments.get::<0>());
@@ -112,14 +134,18 @@ failing! {
             if inode.mode() & FILE_TYPE == SOCKET && becomes_message() {
                 return PASS;
             }
-            let error = mappings::catch_up();
+            if has_backstop() && in_splice_call() {
+                splice_from(Task::current().file(Task::current().registers().di() as u32));
+            }
+            let error = intake::catch_up();
             if error != PASS {
                 return error;
             }
             file.untyped()
         } else if inode.is_procfs() {
             return if is_memory(file.untyped()) { processes::look_into(Task::of_proc(inode.untyped())) } else { PASS };
-        } else if let Some(key) = source_key(file).filter(|key| intake::is_labelled(*key)) {
+        } else if let Some(key) = begin_read(file) {
+            heirs::catch_up();
             if Task::current().own().is_keepers() {
                 return views::carry(key);
             }
@@ -143,6 +169,7 @@ failing! {
         if file.is_null() || file.inode().mode() & FILE_TYPE != REGULAR {
             return PASS;
         }
+        heirs::catch_up();
         let can_write = arguments.get::<3>() & MAP_SHARED != 0 && file.is_for_writing();
         let key = if views::is_overlaid(file.inode()) { views::real_key(file.untyped().0) } else { key(file.inode()) };
         or_else(read(file, key), || match can_write.then(own_taint).flatten() {
@@ -161,6 +188,14 @@ program! {
 }
 
 program! {
+    /// The backstop for that. The kernel has just chosen the address.
+    lsm lsm_mmap_addr(arguments) {
+        mappings::expect(arguments.get::<0>());
+        ALLOW
+    }
+}
+
+program! {
     /// The daemon runs this for the mappings from before the programs.
     iter each_task_vma(arguments) {
         let (task, area) = (Task::<true>(arguments.get::<1>()), Area::<true>(arguments.get::<2>()));
@@ -171,38 +206,58 @@ program! {
     }
 }
 
-program! {
-    /// `splice`, `tee`, `vmsplice` and `sendfile` ask this of their files, the source first. They read
-    /// and write pipes past every LSM hook, and may go on for long.
-    fentry fentry_get_pipe_info(arguments) {
-        let file = File::<true>(arguments.get::<0>());
-        let (kind, is_sendfile) = (file.inode().mode() & FILE_TYPE, Task::current().registers().call() == SENDFILE);
-        // `sendfile` asks only of its target.
-        if arguments.get::<1>() as u8 == 0 || is_sendfile && kind != FIFO {
-            return ALLOW;
-        }
-        let file = file.untyped();
-        let sock = Socket::<false>(file.private()).inner();
-        let is_channel = kind == FIFO || kind == SOCKET && sock.family() == family::UNIX;
-        let is_source = file.is_for_reading() && !is_sendfile;
-        let key = if kind == SOCKET { socket_key(sock) } else { key(file.inode()) };
-        if is_source && (is_channel || intake::notable(key).is_some()) {
-            case::with(|case| {
-                if kind == SOCKET { _ = network::take_up_socket(case, sock.0, 0) } else { case.take_up_file(file) }
-                let uid = Task::current_untyped().own().uid();
-                let Some(label) = outflow::label_of(case, uid) else { return outflow::unfollowed() };
-                exchange(&mut label.is_spliced, is_channel.into());
-                intake::has_read(case, label.own, &label.derived)
-            });
-        }
-        if kind == FIFO && file.is_for_writing() && let Some(taint) = twins::outgoing() {
-            case::with(|case| {
-                case.take_up_file(file);
-                case.mark = taint.mark;
-                outflow::has_written(case);
-                PASS
-            });
-        }
-        ALLOW
+/// The process is about to take data from a file by `splice` or the like, for as long as it likes.
+#[inline(always)]
+fn splice_from(file: File) {
+    let kind = file.inode().mode() & FILE_TYPE;
+    let sock = Socket::<false>(file.private()).inner();
+    let is_channel = kind == FIFO || kind == SOCKET && sock.family() == family::UNIX;
+    let key = if kind == SOCKET { socket_key(sock) } else { key(file.inode()) };
+    if !is_channel && intake::notable(key).is_none() {
+        return;
     }
+    case::with(|case| {
+        if kind == SOCKET {
+            network::take_up_socket(case, sock.0, 0);
+        } else {
+            case.take_up_file(file)
+        }
+        let uid = Task::current_untyped().own().uid();
+        let Some(label) = outflow::label_of(case, uid) else { return outflow::unfollowed() };
+        exchange(&mut label.is_spliced, is_channel.into());
+        intake::has_read(case, label.own, &label.derived)
+    });
+}
+
+program! { fentry fentry_get_pipe_info(arguments) { splice(arguments) } }
+program! { fentry fentry_backup_get_pipe_info(arguments) { splice(arguments) } }
+
+/// `splice`, `tee`, `vmsplice` and `sendfile` ask `get_pipe_info` of their files, the source first.
+/// They read and write pipes past every LSM hook. Doing this twice changes nothing.
+#[inline(always)]
+fn splice(arguments: Arguments) -> i32 {
+    let file = File::<true>(arguments.get::<0>());
+    let kind = file.inode().mode() & FILE_TYPE;
+    let is_sendfile = Task::current().registers().call() == SENDFILE;
+    // `sendfile` asks only of its target.
+    if arguments.get::<1>() as u8 == 0 || is_sendfile && kind != FIFO {
+        return ALLOW;
+    }
+    heirs::catch_up();
+    let file = file.untyped();
+    if file.is_for_reading() && !is_sendfile {
+        splice_from(file);
+    }
+    if kind == FIFO
+        && file.is_for_writing()
+        && let Some(taint) = twins::outgoing()
+    {
+        case::with(|case| {
+            case.take_up_file(file);
+            case.mark = taint.mark;
+            outflow::has_written(case);
+            PASS
+        });
+    }
+    ALLOW
 }

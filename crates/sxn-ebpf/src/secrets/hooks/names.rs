@@ -14,7 +14,7 @@ use crate::secrets::case::{self, Case};
 use crate::secrets::marks::{
     LABELS_V1, drop_label, identity, is_holdable, key, own_taint, raise, set_word, word,
 };
-use crate::secrets::{intake, mappings, naming, steps, views};
+use crate::secrets::{heirs, intake, naming, steps, views};
 
 map! {
     static PROBE_V1: Array<Probe, 1>;
@@ -97,13 +97,14 @@ failing! {
             REGULAR if !magic::is_kernels(inode.filesystem().magic()) => {}
             _ => return PASS,
         }
+        heirs::catch_up();
         let is_inner = task.acts_for_another();
         // The view's own file has been here, and its mappings are seen through.
         if is_inner && !views::is_overlaid(inode) && views::place_in_view(file.untyped()).is_some() {
             return PASS;
         }
         // Its arguments are a program's last output.
-        let error = if flags & flag::EXECUTE != 0 { mappings::catch_up() } else { PASS };
+        let error = if flags & flag::EXECUTE != 0 { intake::catch_up() } else { PASS };
         or_else(or_else(error, || open(file, task)), || {
             // The kernel writes a core past every hook, and overlayfs maps its layers' files so.
             if task.is_dumping_core() {
@@ -182,6 +183,7 @@ program! {
     lsm lsm_inode_setattr(arguments) {
         let (attributes, dentry) = Attributes::and_dentry(arguments);
         let inode = dentry.untyped().inode();
+        heirs::catch_up();
         if attributes.valid() & change::SIZE != 0
             && attributes.size() == 0
             && let Some(label) = LABELS_V1.get(key(inode)).filter(|label| label.derived.policies != 0)

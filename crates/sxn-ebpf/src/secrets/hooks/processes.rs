@@ -1,19 +1,27 @@
 //! Taint between processes: by fork, and by one's look into another's memory.
 
-use sxn_common::secrets::pair::Obstacle;
-use sxn_common::secrets::{Object, Operation, Rule, Taint, Word};
+use sxn_common::control::{Counter, Mode};
+use sxn_common::secrets::{Object, Operation, Rule, Word};
 
-use crate::kernel::program::{ALLOW, PASS};
-use crate::kernel::task::{CLONE_THREAD, Task};
-use crate::secrets::marks::{Stock, TAINTS_V1, add_taint, drop_taint, own_taint, set_word, word};
-use crate::secrets::{agents, case, intake, mappings, outflow, twins};
+use crate::control;
+use crate::kernel::program::{ALLOW, PASS, errno, has_backstop};
+use crate::kernel::task::{CLONE_THREAD, Task, now};
+use crate::secrets::marks::{Stock, TAINTS_V1, drop_taint, own_taint, set_word, word};
+use crate::secrets::{agents, case, heirs, intake, mappings, outflow, twins, waiting};
 
 failing! {
     lsm_task_alloc(arguments) {
+        heirs::catch_up();
         if arguments.get::<1>() & CLONE_THREAD != 0 {
             return PASS;
         }
-        mappings::inherit(Task(arguments.get::<0>()));
+        waiting::catch_up();
+        let child = Task(arguments.get::<0>());
+        mappings::inherit(child);
+        if has_backstop() && !heirs::bequeath(child) {
+            control::count(Counter::NoStorage);
+            return if control::mode(now()) == Mode::Enforce as u32 { errno::ENOMEM } else { PASS };
+        }
         let Some(taint) = own_taint().filter(|taint| !Stock::Taints.has_room(taint.account as u32)) else { return PASS };
         case::with(|case| {
             case.take_up_other(Object::Process, 0);
@@ -33,12 +41,11 @@ program! {
         }
         // That of an earlier process with this pid, which has not been freed yet.
         drop_taint(child.pid());
-        let Some(taint) = own_taint() else { return ALLOW };
-        // The tracer says otherwise unless it has no place for the child.
-        let obstacle = twins::own_pair().map_or(taint.obstacle, |_| Obstacle::Limit as u64);
-        if !add_taint(child.pid(), &Taint { started: child.start_time(), obstacle, ..*taint }) {
+        // Its taint is taken anew, since another thread may have read a secret during the fork.
+        if !heirs::bequeath(child) && !has_backstop() {
             outflow::unfollowed();
         }
+        heirs::inherit(child);
         ALLOW
     }
 }
@@ -81,6 +88,10 @@ failing! {
         let other = Task::<true>(arguments.get::<0>()).untyped();
         if arguments.get::<1>() & ATTACH == 0 {
             return PASS;
+        }
+        heirs::catch_up();
+        if has_backstop() {
+            heirs::inherit(Task::<true>(arguments.get::<0>()).leader());
         }
         if twins::is_tracer(Task::current_untyped()) {
             return twins::settle(other.pid());

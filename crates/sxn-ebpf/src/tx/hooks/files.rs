@@ -146,3 +146,5 @@ fn ioctl(arguments: Arguments) -> u32 {
 
 failing! { lsm_file_ioctl(arguments) { ioctl(arguments) } }
 failing! { lsm_file_ioctl_compat(arguments) { ioctl(arguments) } }
+
+failing! { lsm_inode_file_setattr(arguments) { set(Dentry(arguments.get::<0>()), aspect::RIGHTS) } }

@@ -2,9 +2,11 @@
 
 use sxn_common::tx::aspect;
 
-use crate::kernel::fs::{DIRECTORY, Dentry, FILE_TYPE, Filesystem, Inode, may};
+use crate::kernel::fs::{DIRECTORY, Dentry, FILE_TYPE, Filesystem, Inode, Name, may};
+use crate::kernel::lookahead::{ahead, next_name};
 use crate::kernel::magic::OVERLAYFS;
-use crate::kernel::program::{ALLOW, Arguments};
+use crate::kernel::program::{ALLOW, Arguments, has_backstop};
+use crate::kernel::task::Task;
 use crate::tx::board::{Side, VIEWS, object_key, real_key};
 use crate::tx::{PASS, fence, holding, or_else, outside};
 
@@ -43,13 +45,40 @@ program! {
     }
 }
 
+/// Holds the name that a walk is about to look up in a view, while it asks to search `inode`.
+#[inline(always)]
+fn expect_lookup(inode: Inode<true>, mask: u64) {
+    let walk = Task::current().walk();
+    if walk.is_null() || mask & 0xff & !may::NOT_BLOCK != may::EXECUTE {
+        return;
+    }
+    let directory = walk.inode();
+    let Side::View(index) = Side::of(directory) else { return };
+    let mut name = Name::default();
+    if inode == directory {
+        // A name that is to be made or removed is looked up after its walk has ended.
+        if walk.depth() == 0 && next_name(&mut name) != ahead::UNKNOWN && name.ends_path() {
+            holding::expect_lookup(&mut name, index, directory.untyped().0, 0);
+        }
+    } else if let Some(mut last) = walk.last() {
+        // overlayfs asks about the real directory before it looks there, but also before any search.
+        let is_search = mask & may::NOT_BLOCK != 0 || walk.last_hash() == walk.dentry().name_hash();
+        if !is_search && inode.untyped() == directory.untyped().lower().inode() {
+            holding::expect_lookup(&mut last, index, directory.untyped().0, 1);
+        }
+    }
+}
+
 failing! {
     /// Every step of every path comes here.
     lsm_inode_permission(arguments) {
+        let inode = Inode::<true>(arguments.get::<0>());
+        if has_backstop() {
+            expect_lookup(inode, arguments.get::<1>());
+        }
         if !fence::is_up() {
             return PASS;
         }
-        let inode = Inode::<true>(arguments.get::<0>());
         if inode.mode() & FILE_TYPE != DIRECTORY && arguments.get::<1>() & (may::OPEN | may::ACCESS) == 0 {
             return PASS;
         }

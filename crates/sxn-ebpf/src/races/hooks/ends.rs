@@ -1,0 +1,156 @@
+//! The tracing programs that see where walks end. No LSM hook does.
+
+use sxn_common::permission::is_shared;
+
+use super::in_shared_directory;
+use crate::kernel::fs::{
+    Component, Dentry, ECHILD, ENOENT, ESTALE, File, Mount, Name, Path, Place, Walk, flag,
+};
+use crate::kernel::idmap::IdMap;
+use crate::kernel::memory::number;
+use crate::kernel::program::{ALLOW, Arguments};
+use crate::kernel::task::Task;
+use crate::races::judge::{Attempt, keep_on_file, via};
+use crate::races::looks::{key_of_result, miss_last, missed, see};
+use crate::races::walks::Walker;
+use crate::races::{backstop, held, names};
+
+program! {
+    /// The end of every walk to an object, except an ordinary open's.
+    fexit fexit_path_lookupat(arguments) {
+        let walk = Walk::<true>(arguments.get::<0>());
+        let task = Task::current();
+        let shared = in_shared_directory(walk, task);
+        if !shared && !held::may_concern(task) && !backstop::is_due(task) || walk.is_internal() {
+            return ALLOW;
+        }
+        backstop::end_walk(task);
+        let end = Path::<true>(arguments.get::<2>());
+        let result = arguments.get::<3>() as i32;
+        if result == ENOENT {
+            missed(shared.into());
+        } else if result == 0 && shared {
+            let dentry = end.dentry();
+            if let Some(key) = key_of_result(walk, dentry, end.mount())
+                && let Some(inode) = dentry.positive()
+            {
+                see(key, names::sight_of(inode), inode.uid(), end.mount().untyped());
+            }
+        }
+        finish(arguments, task);
+        ALLOW
+    }
+}
+
+program! {
+    /// The end of every walk to a directory in which a name is to be made or removed.
+    fexit fexit_path_parentat(arguments) {
+        let walk = Walk::<true>(arguments.get::<0>());
+        let task = Task::current();
+        if walk.is_internal() {
+            return ALLOW;
+        }
+        backstop::end_walk(task);
+        // Whether or not unlink finds the name, its caller takes the name to be free afterwards.
+        let arrived = arguments.get::<3>() as i32 == 0;
+        if arrived && task.in_unlink_call() && in_shared_directory(walk, task) {
+            miss_last();
+        }
+        finish(arguments, task);
+        ALLOW
+    }
+}
+
+program! {
+    /// The same where that function is inlined. The walk is over by now, so the arguments tell.
+    fexit fexit___filename_parentat(arguments) {
+        let task = Task::current();
+        let has_own_root = number(arguments.get::<6>()) != 0;
+        if has_own_root || !task.walk().is_null() {
+            return ALLOW;
+        }
+        backstop::end_walk(task);
+        let result = arguments.get::<7>() as i32;
+        let end = Path::<true>(arguments.get::<3>()).place();
+        if result == 0 && task.in_unlink_call() {
+            miss_name(end.dentry.0, end.mount.0, number(arguments.get::<4>()));
+        }
+        if held::may_concern(task) {
+            let filename = number(arguments.get::<1>());
+            let origin = held::origin_of_path(arguments.get::<0>() as u32, filename);
+            finish_walk(end.dentry.0, end.mount.0, result, origin);
+        }
+        ALLOW
+    }
+}
+
+global! {
+    /// Remembers a name as missing, if its directory is shared.
+    fn miss_name(; directory: u64, mount: u64, component: u64) -> u32 {
+        let directory = Dentry::<false>(directory).inode();
+        let owner = IdMap::of(Mount(mount)).uid(directory.uid());
+        let mode = directory.mode();
+        if !is_shared(owner, mode, 0) || !is_shared(owner, mode, Task::current().own().saved_uid()) {
+            return 0;
+        }
+        let component = Component::<false>(component);
+        let name = Name { address: component.text(), length: component.length() };
+        if name.is_final() { names::note_missing(names::key(directory, name)) } else { 0 }
+    }
+}
+
+#[inline(always)]
+fn finish(arguments: Arguments, task: Task<true>) {
+    if held::may_concern(task) {
+        let end = Path::<true>(arguments.get::<2>()).place();
+        let result = arguments.get::<3>() as i32;
+        finish_walk(end.dentry.0, end.mount.0, result, held::origin_of_walk());
+    }
+}
+
+global! {
+    fn finish_walk(; dentry: u64, mount: u64, result: i32, origin: u64) -> u32 {
+        let inherits = origin != 0 && result == 0;
+        let walker = if inherits { Walker::needed() } else { Walker::existing() };
+        let Some(walker) = walker else { return 0 };
+        if result == ECHILD || result == ESTALE {
+            walker.abandon();
+            return 0;
+        }
+        walker.walking().inherit(origin);
+        let end = Place { dentry: Dentry(dentry), mount: Mount(mount) };
+        walker.finish((result == 0).then_some(end));
+        0
+    }
+}
+
+program! {
+    /// The end of every open: sees probes by failed opens, and `O_PATH`.
+    fexit fexit_path_openat(arguments) {
+        let walk = Walk::<true>(arguments.get::<0>());
+        let task = Task::current();
+        let result = number(arguments.get::<3>());
+        let failed = result as i64 == ENOENT.into();
+        if !failed && !held::may_have_state(task) && !backstop::is_due(task) || walk.is_internal() {
+            return ALLOW;
+        }
+        let file = File::<false>(result);
+        let is_path = result < -4095i64 as u64 && file.flags() & flag::PATH != 0;
+        let mut attempt = Attempt::keeping(Place::NOWHERE, via::LAST_WALK);
+        if is_path {
+            attempt.object = file.place();
+            backstop::replay(task, &mut attempt);
+        }
+        backstop::end_open(task);
+        if failed {
+            missed(in_shared_directory(walk, task).into());
+        }
+        let Some(walker) = Walker::existing() else { return ALLOW };
+        walker.abandon();
+        if is_path {
+            walker.attempt = attempt;
+            keep_on_file(walker, file);
+        }
+        ALLOW
+    }
+}

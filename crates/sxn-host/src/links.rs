@@ -1,0 +1,46 @@
+//! Pinned links, each of which keeps one program at its hook.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use aya::programs::links::{FdLink, PinnedLink};
+use aya::programs::loaded_links;
+
+use crate::migration;
+use crate::pins::{self, gone};
+
+pub fn open(pin: &Path) -> Result<FdLink> {
+    let link = PinnedLink::from_pin(pin).with_context(|| format!("cannot open {}", pin.display()));
+    Ok(link?.into())
+}
+
+/// Removes directories of pinned links. Returns once the kernel has detached their programs, and
+/// those of the links with the ids in `closed`.
+pub fn detach(directories: &[PathBuf], mut closed: Vec<u32>) -> Result<()> {
+    for directory in directories {
+        // What cannot be opened is no link, so there is nothing to wait for.
+        for link in pins::paths_in(directory)?.iter().flat_map(|pin| open(pin)) {
+            closed.push(link.info()?.id());
+        }
+        gone(fs::remove_dir_all(directory))?;
+    }
+    closed.extend(migration::remove_unused_hubs()?);
+    if !closed.is_empty() {
+        wait_until_detached(&closed);
+    }
+    Ok(())
+}
+
+/// The kernel detaches a link a moment after its last pin has gone. A hung daemon holds its links, so
+/// the wait has an end.
+fn wait_until_detached(links: &[u32]) {
+    for _ in 0..250 {
+        // A link that is on its way out is listed, but can no longer be opened.
+        if loaded_links().all(|link| link.is_ok_and(|link| !links.contains(&link.id()))) {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}

@@ -1,0 +1,69 @@
+//! The upgrade from the last release, with all protections at work.
+
+use aya::programs::loaded_programs;
+use nix::sys::signal::Signal;
+
+use crate::calls::subject::{hold_to_profile, run};
+use crate::harness::guest::EXT4;
+use crate::harness::pins::PINS;
+use crate::harness::prelude::*;
+use crate::secrets::{PATHS, can, leaks};
+
+pub fn trials() -> Vec<Trial> {
+    vec![crate::harness::trial(
+        module_path!(),
+        "leaves_no_gap_and_nothing_behind",
+        leaves_no_gap_and_nothing_behind,
+    )]
+}
+
+fn install(prefix: &str) {
+    for name in ["sxnd", "sxnctl"] {
+        let built = std::env::current_exe().unwrap().with_file_name(format!("{prefix}{name}"));
+        must(&format!("install {} /usr/bin/{name}", built.display()));
+    }
+}
+
+fn in_kernel() -> (usize, usize, String) {
+    let pins = must(&format!("ls {PINS}/maps; ls {PINS} | cut -d- -f1"));
+    (attached_links(), loaded_programs().count(), pins)
+}
+
+fn leaves_no_gap_and_nothing_behind() {
+    enter(EXT4);
+    install("released-");
+    sxnd::start();
+    hold_to_profile();
+    sxnd::load("keep", &format!("[secrets]\n{PATHS}\ntwin = false"));
+    assert!(can(ROOT, "cp vault/key copy") && leaks("etc/config"));
+    must("sxnctl tx begin open; sxnctl tx exec open -- cp etc/config etc/copy");
+    assert!(exists(&format!("{PINS}/hubs-V1")));
+
+    plant("etc/secret", "home/loop");
+    let attacker = Attacker::repeating(|| {
+        Ok(File::open("home/loop").is_err()
+            && run("libc:lseek stray:mkdir:harm") == "ok EPERM"
+            && !leaks("copy"))
+    });
+    sxnd::stop(Signal::SIGTERM);
+    install("");
+    sxnd::start();
+    assert!(attacker.finish() > 1);
+    sxnctl("status").exits(0);
+    assert!(!exists(&format!("{PINS}/hubs-V1")));
+    must("echo more >> etc/config");
+    sxnctl("tx commit open").exits(75).says("etc/config was changed outside");
+    assert!(!leaks("copy"));
+
+    let has_only_own_links = || {
+        attached_links() as u64
+            == sxnd::status().protections.iter().map(|one| one.hooks).sum::<u64>()
+    };
+    eventually("the old transaction's programs have gone", has_only_own_links);
+    eventually("each program has a link", || loaded_programs().count() == attached_links());
+    let upgraded = in_kernel();
+    sxnctl("unload").exits(0);
+    sxnd::wait_for_exit();
+    sxnd::start();
+    eventually("a new start leaves the same", || in_kernel() == upgraded);
+}
