@@ -67,6 +67,12 @@ impl Hook {
         Self { is_backstop: true, ..self }
     }
 
+    /// A second program at the same hook, for a job that no LSM program can make up for.
+    const fn backup(self) -> Self {
+        let role = if matches!(self.attachment, Fentry) { "fentry_backup" } else { "trace_backup" };
+        Self { role, ..self }.or(Nothing).in_backstop()
+    }
+
     /// This hook, and then those that can stand in for it.
     pub fn alternatives(self) -> impl Iterator<Item = Self> {
         core::iter::successors(Some(self), |hook| match hook.otherwise {
@@ -210,17 +216,25 @@ pub const PATHS: &[Hook] = &[
 /// Where it shows the file that a sandbox's agent has opened for a call.
 pub const DELEGATED_PATHS: &[Hook] = &[named("file_receive")];
 
-/// Together with [`PATHS`].
+const EXIT: Hook = hook(Tracepoint, "sched_process_exit");
+
+/// Together with [`PATHS`]. At a tracepoint, the kernel runs programs in the order of their links.
 pub const RECORDER: &[Hook] = &[
     lsm("task_free"),
-    hook(Tracepoint, "sched_process_exit"),
+    EXIT,
+    EXIT.backup(),
     lsm("task_alloc"),
     FORK,
+    FORK.backup(),
     lsm("bprm_committed_creds"),
     NEW_AREA,
+    NEW_AREA.backup(),
     SIGNAL,
+    SIGNAL.backup(),
     CALL_END,
+    CALL_END.backup(),
     CALL_START,
+    CALL_START.backup(),
     EACH_TASK,
     EACH_AREA,
 ];
@@ -284,8 +298,8 @@ pub const SECRETS: &[Hook] = &[
     lsm("msg_queue_msgsnd").or(Nothing),
     lsm("ptrace_access_check"),
     SPLICE.or(Lose("tee, vmsplice, and splice from a pipe")),
-    // No LSM hook sees data move between two pipes, so a second program stands in for the first.
-    Hook { role: "fentry_backup", ..SPLICE }.or(Nothing).in_backstop(),
+    // No LSM hook sees data move between two pipes.
+    SPLICE.backup(),
     // A reader that is waiting when the label comes has passed its LSM hook.
     function(Fexit, "pipe_read", 2).or(Use(&PIPE_READ)),
     function(Fexit, "fifo_pipe_read", 2).or(Nothing),

@@ -2,18 +2,22 @@
 //!
 //! Addresses go out as they are, with the mappings that explain them. A call goes out once, when it
 //! has returned: by then the kernel has touched its strings, so they can be read.
+//!
+//! No LSM hook sees every call, so where the kernel can skip a tracing program, each has a *backup*
+//! that runs after it. A trace is lost only if both are skipped.
 
 use sxn_common::calls::index;
 use sxn_common::calls::trace::{
     self, CUT, Kind, LIVE_THREADS, LOST, Trace, UNREAD, UNSTARTED, target,
 };
+use sxn_common::hash::mix;
 use sxn_common::limits::{DEPTH, NAME_BYTES, TEXT_BYTES};
 
 use crate::kernel::code::{Area, EXECUTABLE, Launch};
 use crate::kernel::fs::{Dentry, File, Mount, Place};
 use crate::kernel::maps::{Array, RingBuffer, TaskStorage};
 use crate::kernel::memory::{at_most, copy, fetch_add, string_from_user};
-use crate::kernel::program::{ALLOW, repeat};
+use crate::kernel::program::{ALLOW, Arguments, repeat};
 use crate::kernel::task::{CLONE_THREAD, Handler, Node, Registers, Task, monotonic};
 use crate::kernel::text::{Text, read_string};
 use crate::named::naming;
@@ -72,6 +76,10 @@ struct Followed {
     is_live: u32,
     /// Set while the end of a call may come with no start: a fork's, an exec's, or an older one's.
     is_mid_call: u64,
+    /// The step of its call that a first program has taken, and whose backup has yet to run.
+    done: u64,
+    /// A hash of the latest mapping or signal since its call began, which is not sent twice.
+    latest_note: u64,
     /// Its kind is zero between calls.
     call: Message,
 }
@@ -164,41 +172,59 @@ fn send_with_file(notes: &mut Notes, file: File) {
     send_note(notes, if file.is_null() { 0 } else { place.dentry.0 }, place.mount.0);
 }
 
-program! {
-    tp_btf trace_sys_enter(arguments) {
-        let task = Task::current();
-        let Some(followed) = calling() else { return ALLOW };
-        if followed.call.trace.kind != 0 {
-            // The end of its last call was skipped.
-            count(LOST, 1);
-        }
-        followed.is_mid_call = 0;
-        let (registers, number) = (Registers::<true>(arguments.get::<0>()), arguments.get::<1>() as u32);
-        let trace = &mut followed.call.trace;
-        let [a, b, c, d, e, f] = registers.arguments(task.in_32_bit_call());
-        trace.values = [a, b, c, d, e, f, registers.ip(), 0, 0];
-        (trace.kind, trace.index, trace.number) = (Kind::Call as u16, task.call_index(number) as u16, number.into());
-        (trace.pid, trace.tid, trace.lengths, trace.time) = (task.pid(), task.tid(), [0; 2], monotonic());
-        followed.launched = 0;
-        ALLOW
-    }
+const START: u64 = 1;
+const END: u64 = 2;
+
+/// The current task, if it is recorded and no program has taken this `step` of its call.
+#[inline(always)]
+fn due_for(step: u64, is_backup: bool) -> Option<&'static mut Followed> {
+    let followed = calling()?;
+    let done = core::mem::replace(&mut followed.done, if is_backup { 0 } else { step });
+    (!is_backup || done != step).then_some(followed)
 }
 
-program! {
-    tp_btf trace_sys_exit(arguments) {
-        let Some(followed) = calling() else { return ALLOW };
-        let was_mid_call = core::mem::take(&mut followed.is_mid_call) != 0;
-        let call = &mut followed.call;
-        if call.trace.kind != 0 {
-            call.trace.values[7] = arguments.get::<1>();
-            let length = read_strings(call);
-            finish(call, length);
-        } else if !was_mid_call {
-            count(UNSTARTED, 1);
-        }
-        ALLOW
+#[inline(always)]
+fn start_call(arguments: Arguments, is_backup: bool) -> i32 {
+    let task = Task::current();
+    let Some(followed) = due_for(START, is_backup) else { return ALLOW };
+    if followed.call.trace.kind != 0 {
+        // The end of its last call was skipped.
+        count(LOST, 1);
     }
+    followed.is_mid_call = 0;
+    followed.latest_note = 0;
+    let (registers, number) =
+        (Registers::<true>(arguments.get::<0>()), arguments.get::<1>() as u32);
+    let trace = &mut followed.call.trace;
+    let [a, b, c, d, e, f] = registers.arguments(task.in_32_bit_call());
+    trace.values = [a, b, c, d, e, f, registers.ip(), 0, 0];
+    (trace.kind, trace.index, trace.number) =
+        (Kind::Call as u16, task.call_index(number) as u16, number.into());
+    (trace.pid, trace.tid, trace.lengths, trace.time) =
+        (task.pid(), task.tid(), [0; 2], monotonic());
+    followed.launched = 0;
+    ALLOW
 }
+
+#[inline(always)]
+fn end_call(arguments: Arguments, is_backup: bool) -> i32 {
+    let Some(followed) = due_for(END, is_backup) else { return ALLOW };
+    let was_mid_call = core::mem::take(&mut followed.is_mid_call) != 0;
+    let call = &mut followed.call;
+    if call.trace.kind != 0 {
+        call.trace.values[7] = arguments.get::<1>();
+        let length = read_strings(call);
+        finish(call, length);
+    } else if !was_mid_call {
+        count(UNSTARTED, 1);
+    }
+    ALLOW
+}
+
+program! { tp_btf trace_sys_enter(arguments) { start_call(arguments, false) } }
+program! { tp_btf trace_backup_sys_enter(arguments) { start_call(arguments, true) } }
+program! { tp_btf trace_sys_exit(arguments) { end_call(arguments, false) } }
+program! { tp_btf trace_backup_sys_exit(arguments) { end_call(arguments, true) } }
 
 #[inline(always)]
 fn finish(call: &mut Message, text_bytes: u32) {
@@ -271,36 +297,45 @@ program! {
     }
 }
 
-program! {
-    tp_btf trace_sched_process_fork(arguments) {
-        let child = Task::<true>(arguments.get::<1>());
-        let Some(followed) = (if child.storage() == 0 { None } else { FOLLOWED.of(child) }) else { return ALLOW };
-        if core::mem::take(&mut followed.is_unannounced) != 0 && follow(child)
-            && let Some(notes) = note(Kind::Fork, Task::current())
-        {
-            (notes.message.trace.values[0], notes.message.trace.values[1]) = (child.pid().into(), child.tid().into());
-            send_note(notes, 0, 0);
-        }
-        ALLOW
+#[inline(always)]
+fn announce_child(arguments: Arguments) -> i32 {
+    let child = Task::<true>(arguments.get::<1>());
+    let Some(followed) = (if child.storage() == 0 { None } else { FOLLOWED.of(child) }) else {
+        return ALLOW;
+    };
+    if core::mem::take(&mut followed.is_unannounced) != 0
+        && follow(child)
+        && let Some(notes) = note(Kind::Fork, Task::current())
+    {
+        (notes.message.trace.values[0], notes.message.trace.values[1]) =
+            (child.pid().into(), child.tid().into());
+        send_note(notes, 0, 0);
     }
+    ALLOW
 }
 
-program! {
-    tp_btf trace_sched_process_exit(_arguments) {
-        let task = Task::current();
-        let Some(followed) = recorded(task) else { return ALLOW };
-        if followed.call.trace.kind != 0 {
-            followed.call.trace.kind = Kind::Unfinished as u16;
-            finish(&mut followed.call, 0);
-        }
-        if let Some(notes) = note(Kind::Exit, task) {
-            send_note(notes, 0, 0);
-        }
-        followed.is_live = 0;
-        count(LIVE_THREADS, u64::MAX);
-        ALLOW
+#[inline(always)]
+fn announce_exit() -> i32 {
+    let task = Task::current();
+    let Some(followed) = recorded(task).filter(|followed| followed.is_live != 0) else {
+        return ALLOW;
+    };
+    if followed.call.trace.kind != 0 {
+        followed.call.trace.kind = Kind::Unfinished as u16;
+        finish(&mut followed.call, 0);
     }
+    if let Some(notes) = note(Kind::Exit, task) {
+        send_note(notes, 0, 0);
+    }
+    followed.is_live = 0;
+    count(LIVE_THREADS, u64::MAX);
+    ALLOW
 }
+
+program! { tp_btf trace_sched_process_fork(arguments) { announce_child(arguments) } }
+program! { tp_btf trace_backup_sched_process_fork(arguments) { announce_child(arguments) } }
+program! { tp_btf trace_sched_process_exit(_arguments) { announce_exit() } }
+program! { tp_btf trace_backup_sched_process_exit(_arguments) { announce_exit() } }
 
 program! {
     /// Lets the recording end even if the hint of a task's exit is missing.
@@ -314,19 +349,30 @@ program! {
     }
 }
 
-program! {
-    tp_btf trace_signal_deliver(arguments) {
-        let task = Task::current();
-        if Handler::<true>(arguments.get::<2>()).address() > 1
-            && recorded(task).is_some()
-            && let Some(notes) = note(Kind::Signal, task)
-        {
-            notes.message.trace.values[0] = u64::from(arguments.get::<0>() as u32);
-            send_note(notes, 0, 0);
-        }
-        ALLOW
-    }
+/// Whether the current task is recorded, and has not just sent the note with this hash.
+#[inline(always)]
+fn is_news(hash: impl FnOnce() -> u64) -> bool {
+    recorded(Task::current()).is_some_and(|followed| {
+        let hash = hash();
+        core::mem::replace(&mut followed.latest_note, hash) != hash
+    })
 }
+
+#[inline(always)]
+fn announce_signal(arguments: Arguments) -> i32 {
+    let signal = u64::from(arguments.get::<0>() as u32);
+    if Handler::<true>(arguments.get::<2>()).address() > 1
+        && is_news(|| signal)
+        && let Some(notes) = note(Kind::Signal, Task::current())
+    {
+        notes.message.trace.values[0] = signal;
+        send_note(notes, 0, 0);
+    }
+    ALLOW
+}
+
+program! { tp_btf trace_signal_deliver(arguments) { announce_signal(arguments) } }
+program! { tp_btf trace_backup_signal_deliver(arguments) { announce_signal(arguments) } }
 
 #[inline(always)]
 fn send_mapping(task: Task<true>, area: Area<true>) {
@@ -342,12 +388,17 @@ fn send_mapping(task: Task<true>, area: Area<true>) {
     }
 }
 
-program! {
-    fentry fentry_perf_event_mmap(arguments) {
-        send_mapping(Task::current(), Area(arguments.get::<0>()));
-        ALLOW
+#[inline(always)]
+fn announce_mapping(arguments: Arguments) -> i32 {
+    let area = Area::<true>(arguments.get::<0>());
+    if area.flags() & EXECUTABLE != 0 && is_news(|| mix(area.start(), area.end())) {
+        send_mapping(Task::current(), area);
     }
+    ALLOW
 }
+
+program! { fentry fentry_perf_event_mmap(arguments) { announce_mapping(arguments) } }
+program! { fentry fentry_backup_perf_event_mmap(arguments) { announce_mapping(arguments) } }
 
 program! {
     iter each_task_vma(arguments) {

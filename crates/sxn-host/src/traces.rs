@@ -1,17 +1,26 @@
 //! Reads what a recording's programs write.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result};
 use aya::maps::{Array, Map, MapData, RingBuf};
 use aya::programs::{ProgramFd, loaded_programs};
-use sxn_common::calls::trace::{self, LIVE_THREADS, LOST, PROGRAMS, SKIPPABLE, Trace, UNSTARTED};
+use sxn_common::calls::trace::{
+    self, JointSkips, LIVE_THREADS, LOST, PROGRAMS, SKIPPABLE, Trace, UNSTARTED,
+};
 
 use crate::pins;
+
+/// The shortest period for [`JointSkips`].
+const PERIOD: Duration = Duration::from_millis(100);
 
 pub struct Traces {
     ring: RingBuf<MapData>,
     counters: Array<MapData, u64>,
-    /// In the order of [`SKIPPABLE`].
+    /// Two for each of [`SKIPPABLE`].
     programs: Vec<ProgramFd>,
+    skips: [JointSkips; SKIPPABLE.len()],
+    period_start: Instant,
 }
 
 impl Traces {
@@ -23,12 +32,26 @@ impl Traces {
         };
         let counters: Array<_, u64> = open(counters)?.try_into()?;
         let mut programs = Vec::new();
-        for index in (PROGRAMS..).take(SKIPPABLE.len()) {
+        for index in (PROGRAMS..).take(2 * SKIPPABLE.len()) {
             let id = counters.get(&index, 0)?;
             let program = loaded_programs().flatten().find(|one| u64::from(one.id()) == id);
             programs.push(program.context("cannot open the recorder's programs")?.fd()?);
         }
-        Ok(Self { ring: open(ring)?.try_into()?, counters, programs })
+        Ok(Self {
+            ring: open(ring)?.try_into()?,
+            counters,
+            programs,
+            skips: Default::default(),
+            period_start: Instant::now(),
+        })
+    }
+
+    fn end_period(&mut self) -> Result<()> {
+        for (skips, [first, backup]) in self.skips.iter_mut().zip(self.programs.as_chunks().0) {
+            skips.add_period([pins::skipped(first)?, pins::skipped(backup)?]);
+        }
+        self.period_start = Instant::now();
+        Ok(())
     }
 
     /// Gives at most `limit` traces to `take`, each with its texts, and says whether more may wait.
@@ -37,6 +60,9 @@ impl Traces {
         limit: usize,
         mut take: impl FnMut(&Trace, &[u8]) -> Result<()>,
     ) -> Result<bool> {
+        if self.period_start.elapsed() >= PERIOD {
+            self.end_period()?;
+        }
         for _ in 0..limit {
             let Some(bytes) = self.ring.next() else { return Ok(false) };
             let (trace, texts) =
@@ -47,11 +73,9 @@ impl Traces {
     }
 
     /// How many traces are missing, at most.
-    pub fn lost(&self) -> Result<u64> {
-        let mut skips = [0; SKIPPABLE.len()];
-        for (count, program) in skips.iter_mut().zip(&self.programs) {
-            *count = pins::skipped(program)?;
-        }
+    pub fn lost(&mut self) -> Result<u64> {
+        self.end_period()?;
+        let skips = self.skips.map(|skips| skips.at_most);
         let missed = trace::missed(self.counters.get(&UNSTARTED, 0)?, skips);
         Ok(self.counters.get(&LOST, 0)? + missed)
     }

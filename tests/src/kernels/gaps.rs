@@ -2,6 +2,8 @@
 
 use nix::sys::signal::Signal;
 
+use crate::calls::subject::*;
+use crate::calls::with_subject;
 use crate::harness::btf;
 use crate::harness::prelude::*;
 use crate::harness::sxnd::Run;
@@ -25,13 +27,32 @@ fn no_hint_is_attached() {
     assert_eq!(must("find /sys/fs/bpf/sxn -name 'fe*'"), "");
 }
 
+/// No recording can be made there, so these learn no profile.
+pub fn calls_without_hints() -> Vec<Trial> {
+    trials![with_subject: written_code_is_noticed, a_handler_has_its_own_order]
+}
+
+fn written_code_is_noticed() {
+    assert!(run("patched:mkdir:first") == "ok" && exists("first"));
+    must(
+        "sxnctl profile analyze /usr/bin/subject -o subject.toml; sxnctl policy load subject.toml",
+    );
+    let (_, events) = watch(|| run("libc:mkdir:own patched:mkdir:harm"));
+    assert!(exists("own") && !exists("harm") && events[0].rule == "site", "{events:#?}");
+}
+
+fn a_handler_has_its_own_order() {
+    hold_to("order = { mkdir = 'start', socket = 'signal' }");
+    assert_eq!(quietly(|| run("signal libc:mkdir:own signal")), "ok ok ok");
+    refused("socket:1", "EPERM", "order");
+}
+
 /// For a guest whose IMA gives no SHA-256 digests.
 pub fn without_ima() -> Vec<Trial> {
-    trials![crate::calls::with_subject: sites_are_checked_also_after_a_reinstall]
+    trials![with_subject: sites_are_checked_also_after_a_reinstall]
 }
 
 fn sites_are_checked_also_after_a_reinstall() {
-    use crate::calls::subject::*;
     let vouchers = || {
         let pin = must("echo /sys/fs/bpf/sxn/maps/VOUCHED_*");
         let map = aya::maps::Map::LruHashMap(aya::maps::MapData::from_pin(pin.trim()).unwrap());

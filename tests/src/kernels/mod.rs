@@ -59,7 +59,8 @@ pub fn backstop() -> Vec<Trial> {
         races::trials(),
         gaps::without_hints(),
         among(tx::trials(), &["tx::conflicts"]),
-        among(calls::trials(), &["calls::sites", "calls::quiet", "calls::rules::a_learned_order"]),
+        among(calls::trials(), &["calls::quiet::the_same_under_an_analysed_profile"]),
+        gaps::calls_without_hints(),
         among(secrets::trials(), &["secrets::leaks"]),
     ])
 }

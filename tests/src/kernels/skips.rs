@@ -1,5 +1,7 @@
 //! The newest kernel really skips programs, and nothing comes of it.
 
+use std::process::Stdio;
+
 use serde_json::Value;
 
 use crate::calls::subject::*;
@@ -12,7 +14,7 @@ pub fn trials() -> Vec<Trial> {
         injected_code_gets_no_call_through,
         a_call_with_no_hook_still_ends_its_process,
         no_honest_call_is_refused,
-        a_gap_in_a_recording_is_counted,
+        a_recording_misses_no_call_uncounted,
         no_transaction_loses,
     ]
 }
@@ -70,22 +72,29 @@ fn no_honest_call_is_refused() {
     }
 }
 
-fn a_gap_in_a_recording_is_counted() {
+fn a_recording_misses_no_call_uncounted() {
     const MADE: usize = 100;
+    // So that the recorder's is the only program of this name.
+    sxnctl("policy remove ballast").exits(0);
     let _rival = busy_subject();
     let steps = "sleep:2 getppid:1 ".repeat(MADE);
-    eventually("a recording has a gap", || {
-        must(&format!(
-            "rm -f run.jsonl; sxnctl record -o run.jsonl -- {PREEMPTING} subject {steps}"
-        ));
+    eventually("a recording is whole, although its program was skipped", || {
+        let job =
+            format!("rm -f run.jsonl; sxnctl record -o run.jsonl -- {PREEMPTING} subject {steps}");
+        let mut recorder = command("sh").args(["-ec", &job]).stdout(Stdio::null()).spawn().unwrap();
+        let mut was_skipped = false;
+        eventually("the recording ends", || {
+            was_skipped |= skips(ENTER) != 0;
+            recorder.try_wait().unwrap().is_some()
+        });
         let text = fs::read_to_string("run.jsonl").unwrap();
         let lines: Vec<Value> =
             text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-        let missing = MADE - lines.iter().filter(|line| line["name"] == "getppid").count();
-        assert!(lines.last().unwrap()["lost"].as_u64().unwrap() >= missing as u64);
-        missing != 0
+        let recorded = lines.iter().filter(|line| line["name"] == "getppid").count();
+        let lost = lines.last().unwrap()["lost"].as_u64().unwrap() as usize;
+        assert!(recorded <= MADE && recorded + lost >= MADE, "{recorded} and {lost}");
+        was_skipped && recorded == MADE
     });
-    sxnctl("profile learn -o profile.toml run.jsonl").exits(1).says("gap");
 }
 
 /// Each lookup of a new name runs a program that tells transactions what they have read.

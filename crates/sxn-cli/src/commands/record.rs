@@ -129,7 +129,7 @@ fn record(arguments: Arguments, context: &Context) -> Result<Exit> {
     if outcome.lost != 0 {
         let (lost, kept) = (outcome.lost, counted(outcome.calls, "call"));
         output::warn(&format!(
-            "{kept} recorded and {lost} lost, which came faster than they were read; try a larger --buffer"
+            "{kept} recorded and {lost} lost, which came faster than they were read or which the kernel skipped; try a larger --buffer"
         ));
     } else if outcome.calls == 0 {
         output::warn("no calls were made");

@@ -56,14 +56,17 @@ impl Recorder {
             .set(0, name, 0)?;
 
         fit.verifier()?.verify(&hooks, &mut ebpf)?;
-        for (index, target) in (trace::PROGRAMS..).zip(trace::SKIPPABLE) {
-            let hook = hooks.iter().find(|hook| hook.target == target).context("no such hook")?;
-            let id = ebpf.program(&programs::name(hook)).context("no program")?.info()?.id();
-            Array::<_, u64>::try_from(ebpf.map_mut("COUNTERS").context("no map")?)?.set(
-                index,
-                u64::from(id),
-                0,
-            )?;
+        let mut ids = Vec::new();
+        for target in trace::SKIPPABLE {
+            let mut copies = hooks.iter().filter(|hook| hook.target == target);
+            let first = copies.next().context("no such hook")?;
+            for hook in [first, copies.next().unwrap_or(first)] {
+                ids.push(ebpf.program(&programs::name(hook)).context("no program")?.info()?.id());
+            }
+        }
+        let mut counters = Array::<_, u64>::try_from(ebpf.map_mut("COUNTERS").context("no map")?)?;
+        for (index, id) in (trace::PROGRAMS..).zip(ids) {
+            counters.set(index, u64::from(id), 0)?;
         }
         let mut links = Vec::new();
         for hook in &hooks {

@@ -27,6 +27,11 @@ map! {
     pub static CALL_CASES: TaskStorage<Case>;
 }
 
+map! {
+    /// The path of the file that a case's call comes from.
+    static SITE_PATHS: TaskStorage<Text>;
+}
+
 /// Also the room for all work that the stack is too small for.
 #[repr(C)]
 pub struct Case {
@@ -51,7 +56,6 @@ pub struct Case {
     pub query: Query,
     process: ProcessTexts,
     path: Text,
-    site: Text,
     pub path_bytes: [u8; TEXT_BYTES],
 }
 
@@ -109,11 +113,17 @@ global! {
     }
 }
 
-#[inline(always)]
-pub fn name_site(case: &mut Case) {
-    case.site.clear();
-    let span = case.site.path(case.site_place);
-    case.query.target = case.site.bytes(span);
+global! {
+    pub fn name_site(case: &mut Case;) -> u32 {
+        let Some(text) = SITE_PATHS.make(Task::current()) else {
+            control::count(Counter::NoStorage);
+            return 0;
+        };
+        text.clear();
+        let span = text.path(case.site_place);
+        case.query.target = text.bytes(span);
+        0
+    }
 }
 
 impl Case {

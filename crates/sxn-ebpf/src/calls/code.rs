@@ -14,9 +14,10 @@ use super::files;
 use super::state::{Identity, Process, Range, THREADS_V1, exists};
 use crate::control::{self, SEED};
 use crate::kernel::code::{Area, EXECUTABLE, WRITABLE, find_area};
+use crate::kernel::fs::{File, Inode};
 use crate::kernel::magic;
 use crate::kernel::memory::{at_most, compare_and_swap, publish};
-use crate::kernel::program::{ALLOW, repeat};
+use crate::kernel::program::{ALLOW, has_backstop, repeat};
 use crate::kernel::task::Task;
 
 /// How often to ask for an area while a thread on another CPU changes them.
@@ -105,14 +106,21 @@ global! {
     }
 }
 
+/// The inode under which a mapped file has been identified. For a file in an overlay, only the hint
+/// carries that over from the overlay's inode to the layer's.
+#[inline(always)]
+fn identified_inode(file: File) -> Inode {
+    let is_known = !has_backstop() || files::recall(file.inode()).is_some();
+    if is_known { file.inode() } else { file.visible_place().dentry.inode() }
+}
+
 /// The origin of an area that no `mmap` has just made, or zero if its file is known.
 #[inline(always)]
-fn doubt(area: Area) -> u64 {
+fn doubt(area: Area, inode: Inode) -> u64 {
     if area.file().is_null() || area.flags() & WRITABLE != 0 || area.copies() != 0 {
         return origin::ANONYMOUS;
     }
     // Shared anonymous memory and a memfd are files on tmpfs that never had a name.
-    let inode = area.file().inode();
     match files::recall(inode) {
         Some(identity) if identity.object != origin::OTHER_FILE || identity.name != 0 => 0,
         _ if inode.links() == 0 && inode.filesystem().magic() == magic::TMPFS => origin::ANONYMOUS,
@@ -143,7 +151,7 @@ program! {
             (identity, area.flags() & WRITABLE == 0 && matters(identity.object, identity.name) != 0)
         } else {
             // Lest it be taken for a file that was there before sxn.
-            let unknown = process.needs & needs::SITES != 0 && doubt(area) == origin::UNIDENTIFIED;
+            let unknown = process.needs & needs::SITES != 0 && doubt(area, inode) == origin::UNIDENTIFIED;
             (Identity { object: origin::OTHER_FILE, name: 0 }, unknown)
         };
         let mut range = range_of(area, identity);
@@ -244,8 +252,9 @@ global! {
 global! {
     fn read_area(case: &mut Case; area: u64) -> u32 {
         let area = Area::<false>(area);
-        let object = doubt(area);
-        let known = if object == 0 { files::recall(area.file().inode()) } else { None };
+        let inode = identified_inode(area.file());
+        let object = doubt(area, inode);
+        let known = if object == 0 { files::recall(inode) } else { None };
         (case.area, case.range) = (1, range_of(area, known.unwrap_or(Identity { object, name: 0 })));
         if !area.file().is_null() {
             case.site_place = area.file().visible_place();

@@ -42,6 +42,9 @@ pub struct Map<K, V, const TYPE: usize, const ENTRIES: usize, const FLAGS: usize
 // SAFETY: the pointers are null; only their types matter.
 unsafe impl<K, V, const T: usize, const E: usize, const F: usize> Sync for Map<K, V, T, E, F> {}
 
+/// Linux 7.3 takes a map with larger values, and then never finds memory for one: a value and the
+/// kernel's own header have to fit in 8 KiB.
+const STORAGE_BYTES: usize = 8000;
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
 pub type Array<V, const ENTRIES: usize> = Map<u32, V, { BPF_MAP_TYPE_ARRAY as usize }, ENTRIES, 0>;
@@ -104,6 +107,7 @@ impl<V> TaskStorage<V> {
     /// A new value starts as zeros.
     #[inline(always)]
     pub fn make(&self, task: Task<true>) -> Option<&'static mut V> {
+        const { assert!(size_of::<V>() <= STORAGE_BYTES, "split this value") };
         self.storage(task, BPF_LOCAL_STORAGE_GET_F_CREATE.into())
     }
 

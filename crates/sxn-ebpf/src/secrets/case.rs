@@ -14,7 +14,6 @@ use sxn_common::verdict::Action;
 
 use super::marks::{identity, own_taint};
 use super::patterns::Matcher;
-use super::steps::Letter;
 use super::{twins, views};
 use crate::control::{self, SEED};
 use crate::events::process::{ProcessTexts, describe_process};
@@ -72,7 +71,6 @@ pub struct Case {
     /// The path of `thing`, once it is needed.
     pub path: Bytes,
     pub matcher: Matcher,
-    pub letter: Letter,
     /// A hash of the process, once it has been described.
     scene: u64,
     process: ProcessTexts,

@@ -6,14 +6,19 @@ use sxn_common::secrets::{Deed, Identity, Step, Word};
 use super::case::{self, Case};
 use super::marks::raise;
 use crate::control;
-use crate::kernel::maps::RingBuffer;
+use crate::kernel::maps::{RingBuffer, TaskStorage};
+use crate::kernel::task::Task;
 
 map! {
     static STEPS_V1: RingBuffer<STEP_BYTES>;
 }
 
+map! {
+    static LETTERS: TaskStorage<Letter>;
+}
+
 #[repr(C)]
-pub struct Letter {
+struct Letter {
     step: Step,
     texts: [u8; 2 * TEXT_BYTES],
 }
@@ -36,7 +41,11 @@ pub fn tell(case: &mut Case, deed: u32) -> u64 {
 global! {
     /// The same, once the process has been described and the thing named.
     pub fn tell_known(case: &mut Case; deed: u32) -> u64 {
-        let (program, header, letter) = (case.program(), &case.hit.header, &mut case.letter);
+        let Some(letter) = LETTERS.make(Task::current()) else {
+            raise(Word::LostSteps);
+            return control::next_sequence();
+        };
+        let (program, header) = (case.program(), &case.hit.header);
         let step = &mut letter.step;
         (step.id, step.from, step.time) = (control::next_sequence(), case.from, header.time);
         (step.identity, step.deed, step.object) = (case.thing.identity, deed, case.thing.object);

@@ -97,7 +97,7 @@ impl Learner {
             Line::End { calls, lost, complete } => {
                 ensure!(
                     lost == 0,
-                    "it has a gap: {lost} calls or mappings were lost; record again with a larger --buffer"
+                    "it has a gap: {lost} calls or mappings were lost; record again, with a larger --buffer or under less load"
                 );
                 ensure!(complete, "it has a gap: sxnd stopped while it was being made");
                 ensure!(
