@@ -126,6 +126,10 @@ fn fetch(sh: &Shell, series: &str, directory: &Path) -> Result<()> {
         let found = cmd!(sh, "find {directory}/usr -type f -name vmlinuz* -print -quit").read()?;
         sh.copy_file(found, image)?;
     }
+    // The archive may have an image without its modules, which is still enough for a survey.
+    if !directory.join("lib/modules").exists() {
+        return Ok(());
+    }
     Ok(cmd!(sh, "/sbin/depmod -b {directory} {release}").quiet().run()?)
 }
 

@@ -42,6 +42,9 @@ fn btf_of(sh: &Shell, series: &str) -> Result<PathBuf> {
         let bytes = sh.read_binary_file(&image)?;
         save_btf(sh, payload(&bytes).context("this is no bzImage")?, &directory.join("vmlinux"))?;
         let modules = image.with_file_name("../lib/modules/");
+        if !modules.exists() {
+            return Ok(());
+        }
         let module = cmd!(sh, "find {modules} -name overlay.ko*").read()?;
         save_btf(sh, &sh.read_binary_file(module)?, &directory.join("overlay"))
     })?;

@@ -104,6 +104,11 @@ impl Support {
         self.offset(field) != ABSENT
     }
 
+    /// Its BTF is there only while its module is loaded.
+    pub fn knows_overlayfs(&self) -> bool {
+        self.has(Field::OverlayUpper) && (self.has(Field::OverlayLower) || self.has(Field::LayersFirst))
+    }
+
     /// Those that are needed, and that the kernel lacks.
     pub fn missing_fields(&self) -> impl Iterator<Item = Field> {
         Field::ALL.iter().copied().filter(|field| self.offsets[*field as usize].is_none())

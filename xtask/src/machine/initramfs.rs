@@ -11,7 +11,6 @@ const MODULES: &[&str] = &[
     "virtio_pci",
     "virtio_blk",
     "virtio_rng",
-    "crc32c_generic",
     "ext4",
     "overlay",
     "autofs4",

@@ -9,6 +9,7 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use sxn_common::component::Component;
 use sxn_common::hooks::{self, Attachment, Hook};
+use sxn_common::layout::{ABSENT, Field};
 use sxn_host::btf::{Btf, Files};
 use sxn_host::support::Support;
 use sxn_syscalls::ways;
@@ -87,6 +88,9 @@ fn survey(directory: &Path) -> Result<bool> {
     let gaps = Component::ALL.iter().flat_map(|component| support.gaps(*component));
     let mut findings: Vec<_> =
         gaps.map(|gap| gap.to_string()).chain(missing_guards(&btf)).collect();
+    if files.overlayfs.is_some() && !support.knows_overlayfs() {
+        findings.push("overlayfs has other fields, so transactions cannot run".into());
+    }
     findings.extend(unknown_calls(&btf).iter().map(|call| format!("unknown system call: {call}")));
     findings.extend(unknown_hooks(&btf).iter().map(|hook| format!("unknown LSM hook: {hook}")));
 
@@ -95,6 +99,12 @@ fn survey(directory: &Path) -> Result<bool> {
     println!("{}: {verdict}", directory.file_name().unwrap_or_default().display());
     for line in findings.iter().chain(&stand_ins(&support)) {
         println!("    {line}");
+    }
+    let absent = Field::ALL.iter().filter(|field| btf.offset(**field) == Some(ABSENT));
+    let absent: Vec<_> = absent.map(|field| field.sources()[0]).collect();
+    println!("    optional fields that are absent: {}", absent.join(" "));
+    if files.overlayfs.is_none() {
+        println!("    overlayfs was not checked, since its module is not to be had");
     }
     Ok(findings.is_empty())
 }

@@ -7,7 +7,6 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use sxn_common::component::Component;
 use sxn_common::hooks::TX;
-use sxn_common::layout::Field;
 use sxn_host::pins;
 use sxn_tx::isolation::{MAPS, Programs};
 
@@ -26,8 +25,7 @@ fn attach(folder: &Path, fit: &Fit) -> Result<()> {
     let support = &fit.support;
     let hooks = support.choose(Component::Tx, TX)?;
     ensure!(
-        support.has(Field::OverlayUpper)
-            && (support.has(Field::OverlayLower) || support.has(Field::LayersFirst)),
+        support.knows_overlayfs(),
         "this kernel has no overlayfs, or does not describe it; that needs CONFIG_DEBUG_INFO_BTF_MODULES=y"
     );
     let mut ebpf = fit.load(Component::Tx, |_| ())?;
