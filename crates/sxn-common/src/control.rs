@@ -57,7 +57,7 @@ crate::words! {
         OverrideSkipped = 40 "override_skipped",
         /// A label or a taint could not be set where nothing can be refused.
         Unfollowed = 41 "unfollowed",
-        /// A call that no hook sees was judged only when it returned.
+        /// A forbidden call that no hook sees was judged only when it returned.
         JudgedLate = 42 "judged_late",
         /// A call that seemed wrong could not be given a full judgement, and was refused.
         Unjudged = 43 "unjudged",

@@ -337,9 +337,6 @@ program! {
         let is_late = process.is_judged() && backstop::is_unjudged(task, result);
         let is_restarting = is_late && backstop::is_restart(result);
         if is_late {
-            if !is_restarting {
-                control::count(Counter::JudgedLate);
-            }
             enter(task, process, task.registers(), task.registers().call() as u32);
         }
         backstop::note_end(task, is_restarting);

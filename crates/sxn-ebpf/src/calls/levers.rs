@@ -3,7 +3,7 @@
 use sxn_common::calls::judge::Facts;
 use sxn_common::calls::rows::{self, flag};
 use sxn_common::calls::{PROOF, index};
-use sxn_common::control::Word;
+use sxn_common::control::{Counter, Word};
 use sxn_common::verdict::Action;
 
 use super::backstop;
@@ -18,7 +18,11 @@ global! {
     /// Dooms the case's call. If nothing is sure to stop it, the process has to die after it.
     pub fn condemn(process: &mut Process, case: &mut Case;) -> u32 {
         let key = rows::lever(SEED.load(), case.call.index);
-        let lever = if backstop::has_run() { 0 } else { state::row(key).map_or(0, |row| row.flags) };
+        let has_run = backstop::has_run();
+        if has_run {
+            control::count(Counter::JudgedLate);
+        }
+        let lever = if has_run { 0 } else { state::row(key).map_or(0, |row| row.flags) };
         let guarded = lever & flag::GUARDED != 0 && Kernel.admits(key);
         let overridden = lever & flag::OVERRIDDEN != 0;
         if let Some(thread) = Thread::needed(Task::current()) {
