@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::libc::{SEEK_SET, SYS_lseek, SYS_mkdir};
+use nix::sys::signal::{SigSet, Signal};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::getppid;
 
@@ -61,6 +62,7 @@ fn take(step: &[&str]) -> io::Result<()> {
         ["uring"] => io_uring::IoUring::new(2).map(drop),
         ["wait"] => io::stdin().read_exact(&mut [0]),
         ["signal"] => raw::make_a_socket_in_a_handler(),
+        ["block"] => Ok(SigSet::from(Signal::SIGUSR1).thread_block()?),
         ["sleep", milliseconds] => raw::sleep(number(milliseconds)),
         // Rust starts a program as vfork does.
         ["spawn", program] => Command::new(program).status().map(drop),

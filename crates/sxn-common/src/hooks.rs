@@ -158,7 +158,7 @@ pub const fn guard(target: &'static str) -> Hook {
 pub const EACH_TASK: Hook = hook(Attachment::Iterator, "task");
 pub const EACH_AREA: Hook = hook(Attachment::Iterator, "task_vma");
 const NEW_AREA: Hook = function(Fentry, "perf_event_mmap", 1);
-const SIGNAL: Hook = hook(Tracepoint, "signal_deliver");
+pub const SIGNAL: Hook = hook(Tracepoint, "signal_deliver");
 const CALL_END: Hook = hook(Tracepoint, "sys_exit");
 pub const CALL_START: Hook = hook(Tracepoint, "sys_enter");
 const FORK: Hook = hook(Tracepoint, "sched_process_fork");
@@ -218,7 +218,8 @@ pub const DELEGATED_PATHS: &[Hook] = &[named("file_receive")];
 
 const EXIT: Hook = hook(Tracepoint, "sched_process_exit");
 
-/// Together with [`PATHS`]. At a tracepoint, the kernel runs programs in the order of their links.
+/// Together with [`PATHS`]. A backup has to run second: the kernel runs the programs at a tracepoint in
+/// the order of their links, and those at a function in the opposite order.
 pub const RECORDER: &[Hook] = &[
     lsm("task_free"),
     EXIT,
@@ -227,8 +228,8 @@ pub const RECORDER: &[Hook] = &[
     FORK,
     FORK.backup(),
     lsm("bprm_committed_creds"),
-    NEW_AREA,
     NEW_AREA.backup(),
+    NEW_AREA,
     SIGNAL,
     SIGNAL.backup(),
     CALL_END,

@@ -70,23 +70,6 @@ fn a_librarys_name_outlasts_its_version() {
 }
 
 proptest! {
-    /// An event skips a program, its backup or both. The backup's skip may fall into the next period.
-    #[test]
-    fn no_joint_skip_is_uncounted(periods in vec(vec(any::<[bool; 3]>(), 0..4), 0..8)) {
-        let mut skips = trace::JointSkips::default();
-        let (mut counts, mut late, mut joint) = ([0, 0], 0, 0);
-        for events in periods.iter().chain([&Vec::new()]) {
-            counts[1] += std::mem::take(&mut late);
-            for [first, second, is_late] in events {
-                counts[0] += u64::from(*first);
-                *(if *is_late { &mut late } else { &mut counts[1] }) += u64::from(*second);
-                joint += u64::from(*first && *second);
-            }
-            skips.add_period(counts);
-        }
-        prop_assert!((joint..=counts[0].min(counts[1])).contains(&skips.at_most));
-    }
-
     /// Each call is recorded or not, and has its start and its end skipped or not.
     #[test]
     fn no_call_is_missed_uncounted(calls in vec(any::<[bool; 3]>(), 0..20)) {
@@ -96,11 +79,4 @@ proptest! {
         let missed = trace::missed(unstarted, skips);
         prop_assert!((count(|call| call[0] && call[1])..=skips[0]).contains(&missed));
     }
-}
-
-#[test]
-fn skips_that_lie_far_apart_are_no_pair() {
-    let mut skips = trace::JointSkips::default();
-    [[5, 0], [5, 0], [5, 5]].into_iter().for_each(|counts| skips.add_period(counts));
-    assert_eq!(skips.at_most, 0);
 }

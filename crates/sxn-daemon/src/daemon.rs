@@ -142,12 +142,12 @@ impl Daemon {
         self.tallies.reserve(self.kernel.control.get(Word::Epoch)? as u32);
         let admitted = self.ledger.admit(&self.policies);
         self.install_table_with_what_works()?;
-        let has_races = self.attach_races_if_supported()?;
+        self.attach_races()?;
         if let Err(error) = admitted.and_then(|()| self.install_secrets(true)) {
             warn!("secrets are not kept: {error:#}");
         }
         // Otherwise the last daemon's programs stay, with their maps.
-        if has_races {
+        if self.kernel.rejection.is_none() {
             self.retire_old_maps()?;
         }
         self.remember();
@@ -174,20 +174,20 @@ impl Daemon {
         Ok(self.policies.uses_calls() && self.kernel.control.mode()?.in_force() != Mode::Off)
     }
 
-    /// The programs cost nothing while no policy uses them.
+    /// The programs cost nothing while no policy uses them. A kernel that cannot run them is no
+    /// error, since the other protections do not depend on them; `status` says so.
     pub fn attach_races(&mut self) -> Result<()> {
-        if self.wants_races()? { self.kernel.attach() } else { self.kernel.detach() }
-    }
-
-    /// Gives false on a kernel that cannot run them. The other protections do not depend on them.
-    fn attach_races_if_supported(&mut self) -> Result<bool> {
-        match self.attach_races() {
-            Err(error) if error.is::<Unsupported>() => {
-                warn!("the race rules are not enforced: {error:#}");
-                Ok(false)
-            }
-            outcome => outcome.map(|()| true),
+        if !self.wants_races()? {
+            return self.kernel.detach();
         }
+        if self.kernel.rejection.is_some() {
+            return Ok(());
+        }
+        let Err(error) = self.kernel.attach() else { return Ok(()) };
+        let rejection = error.downcast::<Unsupported>()?;
+        warn!("the race rules are not enforced: {rejection}");
+        self.kernel.rejection = Some(rejection);
+        Ok(())
     }
 
     /// Brings the kernel's tables, and all programs but the race rules', up to date with the policies.

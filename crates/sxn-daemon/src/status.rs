@@ -57,6 +57,9 @@ impl Daemon {
                 Component::Recorder | Component::Tx => false,
             };
             for gap in support.gaps(*component) {
+                if problems.iter().any(|problem| problem.ends_with(&gap.cause)) {
+                    continue;
+                }
                 let list = if is_wanted && gap.cost != Cost::Speed {
                     &mut *problems
                 } else {

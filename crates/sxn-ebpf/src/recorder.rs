@@ -8,16 +8,15 @@
 
 use sxn_common::calls::index;
 use sxn_common::calls::trace::{
-    self, CUT, Kind, LIVE_THREADS, LOST, Trace, UNREAD, UNSTARTED, target,
+    self, CUT, Kind, LIVE_THREADS, LOST, MADE_UP, Trace, UNREAD, UNSTARTED, target,
 };
-use sxn_common::hash::mix;
 use sxn_common::limits::{DEPTH, NAME_BYTES, TEXT_BYTES};
 
 use crate::kernel::code::{Area, EXECUTABLE, Launch};
 use crate::kernel::fs::{Dentry, File, Mount, Place};
 use crate::kernel::maps::{Array, RingBuffer, TaskStorage};
 use crate::kernel::memory::{at_most, copy, fetch_add, string_from_user};
-use crate::kernel::program::{ALLOW, Arguments, repeat};
+use crate::kernel::program::{ALLOW, Arguments, has_backstop, repeat};
 use crate::kernel::task::{CLONE_THREAD, Handler, Node, Registers, Task, monotonic};
 use crate::kernel::text::{Text, read_string};
 use crate::named::naming;
@@ -40,6 +39,13 @@ map! {
     /// The name of the unit to follow.
     static UNIT: Array<[u8; NAME_BYTES], 1>;
 }
+
+map! {
+    /// By a hash of the thread id: the thread and the step that a first program has just seen.
+    static SEEN: Array<u64, SEEN_SLOTS>;
+}
+
+const SEEN_SLOTS: usize = 1 << 16;
 
 map! {
     static FOLLOWED: TaskStorage<Followed>;
@@ -76,10 +82,6 @@ struct Followed {
     is_live: u32,
     /// Set while the end of a call may come with no start: a fork's, an exec's, or an older one's.
     is_mid_call: u64,
-    /// The step of its call that a first program has taken, and whose backup has yet to run.
-    done: u64,
-    /// A hash of the latest mapping or signal since its call began, which is not sent twice.
-    latest_note: u64,
     /// Its kind is zero between calls.
     call: Message,
 }
@@ -172,27 +174,50 @@ fn send_with_file(notes: &mut Notes, file: File) {
     send_note(notes, if file.is_null() { 0 } else { place.dentry.0 }, place.mount.0);
 }
 
-const START: u64 = 1;
-const END: u64 = 2;
+/// Positions in [`trace::SKIPPABLE`].
+mod step {
+    pub const START: u32 = 0;
+    pub const END: u32 = 1;
+    pub const MAPPING: u32 = 2;
+    pub const SIGNAL: u32 = 3;
+}
 
-/// The current task, if it is recorded and no program has taken this `step` of its call.
+/// Whether this program is the one to record the current thread's `step`. A backup counts each skip
+/// that it makes up for, also of threads that are not recorded, since the kernel counts those too.
 #[inline(always)]
-fn due_for(step: u64, is_backup: bool) -> Option<&'static mut Followed> {
-    let followed = calling()?;
-    let done = core::mem::replace(&mut followed.done, if is_backup { 0 } else { step });
-    (!is_backup || done != step).then_some(followed)
+fn is_due(step: u32, is_backup: bool) -> bool {
+    if !has_backstop() {
+        return true;
+    }
+    let tid = Task::current().tid();
+    // Neighbouring threads get different cache lines.
+    let Some(seen) = SEEN.get(tid.wrapping_mul(17) % SEEN_SLOTS as u32) else { return true };
+    let token = u64::from(tid) << 32 | u64::from(step + 1);
+    if !is_backup {
+        *seen = token;
+        return true;
+    }
+    let was_skipped = core::mem::take(seen) != token;
+    if was_skipped {
+        count(MADE_UP + step, 1);
+    }
+    was_skipped
+}
+
+#[inline(always)]
+fn due_for(step: u32, is_backup: bool) -> Option<&'static mut Followed> {
+    if is_due(step, is_backup) { calling() } else { None }
 }
 
 #[inline(always)]
 fn start_call(arguments: Arguments, is_backup: bool) -> i32 {
     let task = Task::current();
-    let Some(followed) = due_for(START, is_backup) else { return ALLOW };
+    let Some(followed) = due_for(step::START, is_backup) else { return ALLOW };
     if followed.call.trace.kind != 0 {
         // The end of its last call was skipped.
         count(LOST, 1);
     }
     followed.is_mid_call = 0;
-    followed.latest_note = 0;
     let (registers, number) =
         (Registers::<true>(arguments.get::<0>()), arguments.get::<1>() as u32);
     let trace = &mut followed.call.trace;
@@ -208,7 +233,7 @@ fn start_call(arguments: Arguments, is_backup: bool) -> i32 {
 
 #[inline(always)]
 fn end_call(arguments: Arguments, is_backup: bool) -> i32 {
-    let Some(followed) = due_for(END, is_backup) else { return ALLOW };
+    let Some(followed) = due_for(step::END, is_backup) else { return ALLOW };
     let was_mid_call = core::mem::take(&mut followed.is_mid_call) != 0;
     let call = &mut followed.call;
     if call.trace.kind != 0 {
@@ -349,20 +374,12 @@ program! {
     }
 }
 
-/// Whether the current task is recorded, and has not just sent the note with this hash.
 #[inline(always)]
-fn is_news(hash: impl FnOnce() -> u64) -> bool {
-    recorded(Task::current()).is_some_and(|followed| {
-        let hash = hash();
-        core::mem::replace(&mut followed.latest_note, hash) != hash
-    })
-}
-
-#[inline(always)]
-fn announce_signal(arguments: Arguments) -> i32 {
+fn announce_signal(arguments: Arguments, is_backup: bool) -> i32 {
     let signal = u64::from(arguments.get::<0>() as u32);
-    if Handler::<true>(arguments.get::<2>()).address() > 1
-        && is_news(|| signal)
+    if is_due(step::SIGNAL, is_backup)
+        && Handler::<true>(arguments.get::<2>()).address() > 1
+        && recorded(Task::current()).is_some()
         && let Some(notes) = note(Kind::Signal, Task::current())
     {
         notes.message.trace.values[0] = signal;
@@ -371,8 +388,8 @@ fn announce_signal(arguments: Arguments) -> i32 {
     ALLOW
 }
 
-program! { tp_btf trace_signal_deliver(arguments) { announce_signal(arguments) } }
-program! { tp_btf trace_backup_signal_deliver(arguments) { announce_signal(arguments) } }
+program! { tp_btf trace_signal_deliver(arguments) { announce_signal(arguments, false) } }
+program! { tp_btf trace_backup_signal_deliver(arguments) { announce_signal(arguments, true) } }
 
 #[inline(always)]
 fn send_mapping(task: Task<true>, area: Area<true>) {
@@ -389,16 +406,15 @@ fn send_mapping(task: Task<true>, area: Area<true>) {
 }
 
 #[inline(always)]
-fn announce_mapping(arguments: Arguments) -> i32 {
-    let area = Area::<true>(arguments.get::<0>());
-    if area.flags() & EXECUTABLE != 0 && is_news(|| mix(area.start(), area.end())) {
-        send_mapping(Task::current(), area);
+fn announce_mapping(arguments: Arguments, is_backup: bool) -> i32 {
+    if is_due(step::MAPPING, is_backup) {
+        send_mapping(Task::current(), Area(arguments.get::<0>()));
     }
     ALLOW
 }
 
-program! { fentry fentry_perf_event_mmap(arguments) { announce_mapping(arguments) } }
-program! { fentry fentry_backup_perf_event_mmap(arguments) { announce_mapping(arguments) } }
+program! { fentry fentry_perf_event_mmap(arguments) { announce_mapping(arguments, false) } }
+program! { fentry fentry_backup_perf_event_mmap(arguments) { announce_mapping(arguments, true) } }
 
 program! {
     iter each_task_vma(arguments) {

@@ -68,7 +68,7 @@ impl<'a> Btf<'a> {
     fn with_module(self, bytes: &'a [u8]) -> Result<Self> {
         ensure!(bytes.starts_with(&0xeb9f_u16.to_ne_bytes()), "this is not BTF");
         Self::index(self, bytes)
-            .context("the BTF is cut short, or has a kind of type that is newer than sxn")
+            .context("the BTF is cut short, is only a module's, or has a kind of type that is newer than sxn")
     }
 
     fn index(mut btf: Self, bytes: &'a [u8]) -> Option<Self> {

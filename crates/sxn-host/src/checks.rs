@@ -77,7 +77,7 @@ pub fn features(btf: &Btf) -> Vec<Check> {
         protection(&support, "secret hooks", &[Component::Secrets]),
         protection(&support, "transaction hooks", &[Component::Tx]),
         landlock(btf),
-        hashing(&support),
+        hashing(btf),
         override_helper(btf),
     ]);
     checks
@@ -90,7 +90,8 @@ fn unreadable_btf(error: anyhow::Error) -> Check {
     Check::failure("btf", detail, fix)
 }
 
-fn tested_kernel() -> String {
+/// The fix for what only another kernel, or another sxn, can mend.
+pub fn tested_kernel() -> String {
     format!("update sxn, or boot Linux {} to {}", release::OLDEST_TESTED, release::NEWEST_TESTED)
 }
 
@@ -183,9 +184,12 @@ fn landlock_is_active() -> Option<Check> {
     (!modules.has("landlock")).then(|| Check::warning("sandbox", detail, fix))
 }
 
-fn hashing(support: &Support) -> Check {
-    let hasher = if support.has_ima { "IMA" } else { "sxnd" };
-    Check::ok("file hashing", format!("{hasher} hashes the objects of call profiles"))
+fn hashing(btf: &Btf) -> Check {
+    let detail = match btf.parameters("ima_collect_measurement") {
+        Some(_) => "IMA hashes the objects of call profiles if it uses SHA-256, and sxnd otherwise",
+        None => "sxnd hashes the objects of call profiles, since there is no IMA",
+    };
+    Check::ok("file hashing", detail)
 }
 
 const OVERRIDE_HELPER: &str = "override helper";

@@ -18,6 +18,11 @@ pub fn is_full() -> Option<bool> {
         .or_else(|| by_default(&read(&format!("/boot/config-{}", release::name()))))
 }
 
+pub fn is_real_time() -> bool {
+    fs::read_to_string("/proc/sys/kernel/version")
+        .is_ok_and(|version| version.contains("PREEMPT_RT"))
+}
+
 /// By how it was built, booted and set since. A caller may not see the latest, so any sign of full preemption counts.
 fn by_settings(text: &str) -> Option<bool> {
     let has = |words: &[&str]| text.split_whitespace().any(|word| words.contains(&word));

@@ -58,15 +58,13 @@ pub struct Support {
     /// Whether the backstop is on.
     pub has_backstop: bool,
     pub can_override: bool,
-    pub has_ima: bool,
 }
 
 impl Support {
     pub fn of(btf: &Btf, may_preempt: bool) -> Self {
         let check = |hook: &Hook| btf.check(hook).map_err(|error| error.to_string());
         let support = Self::by(|field| btf.offset(field), check, may_preempt);
-        let has_ima = btf.parameters("ima_collect_measurement").is_some();
-        Self { can_override: btf.can_override(), has_ima, ..support }
+        Self { can_override: btf.can_override(), ..support }
     }
 
     fn by(
@@ -82,13 +80,8 @@ impl Support {
             }
         }
         let offsets = std::array::from_fn(|index| offset(Field::ALL[index]));
-        let mut support = Self {
-            offsets,
-            unusable,
-            has_backstop: may_preempt,
-            can_override: false,
-            has_ima: false,
-        };
+        let mut support =
+            Self { offsets, unusable, has_backstop: may_preempt, can_override: false };
         let mut gaps = Component::ALL.iter().flat_map(|component| support.gaps(*component));
         let lacks_hints = gaps.any(|gap| gap.cost == Cost::Speed);
         support.has_backstop |= lacks_hints;
@@ -106,7 +99,8 @@ impl Support {
 
     /// Its BTF is there only while its module is loaded.
     pub fn knows_overlayfs(&self) -> bool {
-        self.has(Field::OverlayUpper) && (self.has(Field::OverlayLower) || self.has(Field::LayersFirst))
+        self.has(Field::OverlayUpper)
+            && (self.has(Field::OverlayLower) || self.has(Field::LayersFirst))
     }
 
     /// Those that are needed, and that the kernel lacks.

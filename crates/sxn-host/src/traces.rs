@@ -1,26 +1,22 @@
 //! Reads what a recording's programs write.
 
-use std::time::{Duration, Instant};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aya::maps::{Array, Map, MapData, RingBuf};
 use aya::programs::{ProgramFd, loaded_programs};
 use sxn_common::calls::trace::{
-    self, JointSkips, LIVE_THREADS, LOST, PROGRAMS, SKIPPABLE, Trace, UNSTARTED,
+    self, LIVE_THREADS, LOST, MADE_UP, PROGRAMS, SKIPPABLE, Trace, UNSTARTED,
 };
 
 use crate::pins;
 
-/// The shortest period for [`JointSkips`].
-const PERIOD: Duration = Duration::from_millis(100);
-
 pub struct Traces {
     ring: RingBuf<MapData>,
     counters: Array<MapData, u64>,
-    /// Two for each of [`SKIPPABLE`].
+    /// In the order of [`SKIPPABLE`].
     programs: Vec<ProgramFd>,
-    skips: [JointSkips; SKIPPABLE.len()],
-    period_start: Instant,
 }
 
 impl Traces {
@@ -32,26 +28,12 @@ impl Traces {
         };
         let counters: Array<_, u64> = open(counters)?.try_into()?;
         let mut programs = Vec::new();
-        for index in (PROGRAMS..).take(2 * SKIPPABLE.len()) {
+        for index in (PROGRAMS..).take(SKIPPABLE.len()) {
             let id = counters.get(&index, 0)?;
             let program = loaded_programs().flatten().find(|one| u64::from(one.id()) == id);
             programs.push(program.context("cannot open the recorder's programs")?.fd()?);
         }
-        Ok(Self {
-            ring: open(ring)?.try_into()?,
-            counters,
-            programs,
-            skips: Default::default(),
-            period_start: Instant::now(),
-        })
-    }
-
-    fn end_period(&mut self) -> Result<()> {
-        for (skips, [first, backup]) in self.skips.iter_mut().zip(self.programs.as_chunks().0) {
-            skips.add_period([pins::skipped(first)?, pins::skipped(backup)?]);
-        }
-        self.period_start = Instant::now();
-        Ok(())
+        Ok(Self { ring: open(ring)?.try_into()?, counters, programs })
     }
 
     /// Gives at most `limit` traces to `take`, each with its texts, and says whether more may wait.
@@ -60,9 +42,6 @@ impl Traces {
         limit: usize,
         mut take: impl FnMut(&Trace, &[u8]) -> Result<()>,
     ) -> Result<bool> {
-        if self.period_start.elapsed() >= PERIOD {
-            self.end_period()?;
-        }
         for _ in 0..limit {
             let Some(bytes) = self.ring.next() else { return Ok(false) };
             let (trace, texts) =
@@ -72,10 +51,30 @@ impl Traces {
         Ok(true)
     }
 
+    /// The skips of one of [`SKIPPABLE`] that its backup has not made up for. This thread's own calls
+    /// can raise both counts, so they are read until they stand still.
+    fn open_skips(&self, index: u32) -> Result<u64> {
+        const TRIES: usize = 100;
+        let made_up = || self.counters.get(&(MADE_UP + index), 0);
+        let mut open = 0;
+        for _ in 0..TRIES {
+            let before = made_up()?;
+            open = pins::skipped(&self.programs[index as usize])?.saturating_sub(before);
+            if open == 0 || made_up()? == before {
+                break;
+            }
+            // The task that is in the way has to run.
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(open)
+    }
+
     /// How many traces are missing, at most.
-    pub fn lost(&mut self) -> Result<u64> {
-        self.end_period()?;
-        let skips = self.skips.map(|skips| skips.at_most);
+    pub fn lost(&self) -> Result<u64> {
+        let mut skips = [0; SKIPPABLE.len()];
+        for (index, count) in (0..).zip(&mut skips) {
+            *count = self.open_skips(index)?;
+        }
         let missed = trace::missed(self.counters.get(&UNSTARTED, 0)?, skips);
         Ok(self.counters.get(&LOST, 0)? + missed)
     }

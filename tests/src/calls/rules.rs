@@ -10,6 +10,7 @@ pub fn trials() -> Vec<Trial> {
         patterns_hold_for_the_object_not_the_spelling,
         a_flipped_path_never_escapes_its_pattern,
         a_learned_order,
+        a_blocked_signal_passes_for_a_handler_only_on_a_real_time_kernel,
         close_before_the_next_open,
         the_strictest_of_several_policies_wins,
         a_template_loads_once_its_holes_are_filled,
@@ -99,6 +100,13 @@ fn a_learned_order() {
     // A handler's calls do not count for the code that it interrupts.
     refused("signal libc:mkdir:harm", "ok EPERM", "order");
     assert!(!exists("harm"));
+}
+
+/// The backstop goes by the blocked signals where the kernel may hide that a handler starts.
+fn a_blocked_signal_passes_for_a_handler_only_on_a_real_time_kernel() {
+    hold_to("order = { mkdir = 'start', socket = 'signal' }");
+    let last = if must("uname -v").contains("PREEMPT_RT") { "ok" } else { "EPERM" };
+    assert_eq!(run("signal block socket:1"), format!("ok ok {last}"));
 }
 
 fn close_before_the_next_open() {

@@ -13,6 +13,7 @@ pub fn trials() -> Vec<Trial> {
         doctor_checks_another_kernel,
         doctor_is_short_and_knows_the_tested_range,
         slow_a_missing_hook_costs_one_operation,
+        slow_the_others_run_without_the_race_rules,
         slow_a_rejected_program_costs_one_protection,
     ]
 }
@@ -111,6 +112,17 @@ fn slow_a_missing_hook_costs_one_operation() {
     });
 }
 
+fn slow_the_others_run_without_the_race_rules() {
+    on_kernel(&btf::without(&["dir_mode"]), || {
+        sxnctl("status")
+            .exits(4)
+            .says("the race rules are not enforced: this kernel has no nameidata.dir_mode");
+        hold_to("deny = ['mkdir']");
+        refused("libc:mkdir:harm", "EPERM", "number");
+        sxnctl("policy remove subject").exits(0);
+    });
+}
+
 fn slow_a_rejected_program_costs_one_protection() {
     // The programs then load a pointer from where the kernel has a number.
     on_kernel(&btf::with_names_traded("real_cred", "exit_code"), || {
@@ -123,5 +135,8 @@ fn slow_a_rejected_program_costs_one_protection() {
             "{line}"
         );
         sxnctl("status").exits(4);
+        for change in ["mode audit", "mode enforce", "policy reload"] {
+            sxnctl(change).exits(0);
+        }
     });
 }

@@ -49,7 +49,7 @@ pub fn core() -> Vec<Trial> {
         among(sandbox::trials(), &["sandbox::escapes"]),
         among(tx::trials(), &["tx::conflicts::an_update_is_not_lost"]),
         among(calls::trials(), &["calls::sites::no_foreign_route"]),
-        among(secrets::trials(), &["secrets::leaks"]),
+        among(secrets::trials(), &["secrets::leaks::no_route_leaks"]),
     ])
 }
 
@@ -61,7 +61,7 @@ pub fn backstop() -> Vec<Trial> {
         among(tx::trials(), &["tx::conflicts"]),
         among(calls::trials(), &["calls::quiet::the_same_under_an_analysed_profile"]),
         gaps::calls_without_hints(),
-        among(secrets::trials(), &["secrets::leaks"]),
+        among(secrets::trials(), &["secrets::leaks::no_route_leaks"]),
     ])
 }
 

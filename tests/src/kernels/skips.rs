@@ -93,7 +93,7 @@ fn a_recording_misses_no_call_uncounted() {
         let recorded = lines.iter().filter(|line| line["name"] == "getppid").count();
         let lost = lines.last().unwrap()["lost"].as_u64().unwrap() as usize;
         assert!(recorded <= MADE && recorded + lost >= MADE, "{recorded} and {lost}");
-        was_skipped && recorded == MADE
+        was_skipped && lost == 0
     });
 }
 

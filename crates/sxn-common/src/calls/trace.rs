@@ -60,38 +60,17 @@ pub const LOST: u32 = 0;
 pub const LIVE_THREADS: u32 = 1;
 /// Calls that returned with no start: `sys_enter` was skipped, or a seccomp filter turned them away.
 pub const UNSTARTED: u32 = 2;
-/// From here on the daemon writes two ids for each of [`SKIPPABLE`]: its program's and its backup's.
-/// A program without a backup is named twice.
+/// From here on the daemon writes the id of the first program for each of [`SKIPPABLE`].
 pub const PROGRAMS: u32 = 3;
-pub const COUNTERS: usize = PROGRAMS as usize + 2 * SKIPPABLE.len();
+/// From here on, for each of those programs: how many of its skips its backup has made up for.
+pub const MADE_UP: u32 = PROGRAMS + SKIPPABLE.len() as u32;
+pub const COUNTERS: usize = MADE_UP as usize + SKIPPABLE.len();
 
-/// The targets of the programs whose skips no other program can tell exactly.
+/// The targets of the programs whose skips no LSM program can tell.
 pub const SKIPPABLE: [&str; 4] = ["sys_enter", "sys_exit", "perf_event_mmap", "signal_deliver"];
 
-/// How often a program and its backup may have been skipped together. The kernel counts only the
-/// skips of each, so those that come in the same period, or in the next, are taken for pairs.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct JointSkips {
-    pub at_most: u64,
-    counts: [u64; 2],
-    /// Of the last period.
-    unpaired: [u64; 2],
-}
-
-impl JointSkips {
-    /// Takes the kernel's two counts at the end of a period.
-    pub fn add_period(&mut self, counts: [u64; 2]) {
-        let new = [0, 1].map(|which| counts[which].saturating_sub(self.counts[which]));
-        let open = [0, 1].map(|which| new[which] + self.unpaired[which]);
-        let pairs = open[0].min(open[1]);
-        self.at_most += pairs;
-        self.unpaired = [0, 1].map(|which| new[which].min(open[which] - pairs));
-        self.counts = counts;
-    }
-}
-
-/// How many traces may be missing, besides those in [`LOST`]. `skips` are the joint ones for
-/// [`SKIPPABLE`], which include those of processes that are not recorded.
+/// How many traces may be missing, besides those in [`LOST`]. `skips` are those for [`SKIPPABLE`]
+/// that no backup has made up for, which include those of processes that are not recorded.
 pub fn missed(unstarted: u64, skips: [u64; 4]) -> u64 {
     let [starts, ends, mappings, signals] = skips;
     // A call whose start and end were both skipped has left no sign.

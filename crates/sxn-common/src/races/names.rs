@@ -285,11 +285,17 @@ impl Bucket {
     /// Counts the entries of an account, or of one of its processes when `process` is not zero.
     #[inline(always)]
     pub fn census(&self, account: u32, process: u32, now: u32) -> Census {
-        let (mut count, mut oldest) = (0, 0);
+        let mut count = 0;
+        let mut oldest = 0;
         for (way, (head, entry)) in self.heads.iter().zip(&self.entries).enumerate() {
-            if entry.account == account && (process == 0 || entry.process == process) {
-                count += 1;
-                oldest = oldest.max(u64::from(age(now, *head as u32)) << 8 | way as u64);
+            if entry.account != account || process != 0 && entry.process != process {
+                continue;
+            }
+            count += 1;
+            // Comparing the ways too makes the verifier of Linux 6.18 warn of a bug of its own.
+            let age = u64::from(age(now, *head as u32));
+            if age >= oldest >> 8 {
+                oldest = age << 8 | way as u64;
             }
         }
         Census(count << 40 | oldest)

@@ -64,6 +64,8 @@ impl CodeFiles {
         let mapped = sys::map_as_code(&file);
         slot.set(0, [0; _], 0)?;
         mapped?;
+        // The kernel ignores a voucher for a file that has changed, whether it needs one or not.
+        ensure!(change_time(&file.metadata()?) == change_time(&status), "it has just changed");
         let vouched: HashMap<MapData, u64, u64> = tables::open(object.pin("VOUCHED_V1")?)?;
         self.needs_vouchers = Some(vouched.keys().next().is_some());
         Ok(())

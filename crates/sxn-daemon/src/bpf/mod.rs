@@ -56,7 +56,7 @@ pub struct Kernel {
     /// The race rules' programs.
     links: Option<(LinkSet, Links)>,
     /// Why this kernel cannot run them.
-    rejection: Option<Unsupported>,
+    pub rejection: Option<Unsupported>,
     /// Exists while programs are meant to be attached.
     marker: PathBuf,
     lock: File,
@@ -149,9 +149,7 @@ impl Kernel {
     /// upgrade has no unprotected moment, and a failed one changes nothing.
     pub fn attach(&mut self) -> Result<()> {
         if self.prove().is_err() {
-            let outcome = self.attach_anew();
-            self.rejection = outcome.as_ref().err().and_then(|error| error.downcast_ref()).cloned();
-            outcome?;
+            self.attach_anew()?;
         }
         let (_, links) = self.links.as_ref().context("the programs are not attached")?;
         links.replace(pins::race_sets()?)?;

@@ -9,8 +9,8 @@ use aya::{Ebpf, EbpfLoader};
 use nix::time::{ClockId, clock_getres};
 use rustix::mount::{FsOpenFlags, fsopen};
 use sxn_common::component::Component;
-use sxn_common::hash;
 use sxn_common::layout::Field;
+use sxn_common::{hash, hooks};
 use sxn_host::control::Control;
 use sxn_host::support::Support;
 use sxn_host::{btf, pins, preemption};
@@ -43,6 +43,7 @@ pub fn bytes_of(component: Component) -> &'static [u8] {
 pub struct Fit {
     pub support: Support,
     ticks_per_second: u64,
+    may_miss_signals: u64,
     /// Where the verifier's log of a rejected program goes.
     run_dir: PathBuf,
 }
@@ -80,8 +81,11 @@ impl Fit {
         let files = btf::Files::of_running_kernel()?;
         let btf = files.parse()?;
         let tick = Duration::from(clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?);
+        // That tracepoint runs under a spinlock, which only a real-time kernel preempts.
+        let may_miss_signals = preemption::is_real_time() || btf.check(&hooks::SIGNAL).is_err();
         Ok(Self {
             support: Support::of(&btf, preemption::is_full() != Some(false)),
+            may_miss_signals: may_miss_signals.into(),
             ticks_per_second: tick.as_secs_f64().recip().round() as u64,
             run_dir: run_dir.to_owned(),
         })
@@ -105,6 +109,7 @@ impl Fit {
             true,
         );
         loader.override_global("TICKS_PER_SECOND", &self.ticks_per_second, false);
+        loader.override_global("MAY_MISS_SIGNALS", &self.may_miss_signals, false);
         adjust(&mut loader);
         let object = relocate(bytes_of(component), |field| self.support.offset(field))?;
         loader.load(&object).context("cannot create sxn's BPF maps")

@@ -1,14 +1,16 @@
 //! One recording's programs. They are pinned nowhere, so they end with it.
 
 use anyhow::{Context, Result};
+use aya::Ebpf;
 use aya::maps::{Array, Map};
 use aya::programs::iter::IterLink;
 use aya::programs::links::FdLink;
 use sxn_api::methods::Recording;
 use sxn_common::calls::trace::{self, target};
 use sxn_common::component::Component;
-use sxn_common::hooks::Attachment;
+use sxn_common::hooks::{Attachment, Hook};
 use sxn_common::limits::NAME_BYTES;
+use sxn_host::pins;
 
 use super::object::Fit;
 use super::programs;
@@ -22,6 +24,21 @@ pub enum Target<'a> {
 pub struct Recorder {
     pub maps: Recording,
     _links: Vec<FdLink>,
+}
+
+/// Names the programs whose skips the client is to count. Those from before the recording cost nothing.
+fn start_counting_skips(hooks: &[Hook], ebpf: &mut Ebpf) -> Result<()> {
+    for (index, target) in (0..).zip(trace::SKIPPABLE) {
+        let is_first = |hook: &&Hook| hook.target == target && !hook.is_backstop;
+        let hook = hooks.iter().find(is_first).context("no such hook")?;
+        let program = ebpf.program(&programs::name(hook)).context("no program")?;
+        let id = program.info()?.id();
+        let skips = pins::skipped(program.fd()?)?;
+        let mut counters = Array::<_, u64>::try_from(ebpf.map_mut("COUNTERS").context("no map")?)?;
+        counters.set(trace::PROGRAMS + index, u64::from(id), 0)?;
+        counters.set(trace::MADE_UP + index, skips, 0)?;
+    }
+    Ok(())
 }
 
 impl Recorder {
@@ -56,26 +73,16 @@ impl Recorder {
             .set(0, name, 0)?;
 
         fit.verifier()?.verify(&hooks, &mut ebpf)?;
-        let mut ids = Vec::new();
-        for target in trace::SKIPPABLE {
-            let mut copies = hooks.iter().filter(|hook| hook.target == target);
-            let first = copies.next().context("no such hook")?;
-            for hook in [first, copies.next().unwrap_or(first)] {
-                ids.push(ebpf.program(&programs::name(hook)).context("no program")?.info()?.id());
-            }
-        }
-        let mut counters = Array::<_, u64>::try_from(ebpf.map_mut("COUNTERS").context("no map")?)?;
-        for (index, id) in (trace::PROGRAMS..).zip(ids) {
-            counters.set(index, u64::from(id), 0)?;
-        }
+        let (iterators, others): (Vec<_>, Vec<_>) =
+            hooks.iter().partition(|hook| hook.attachment == Attachment::Iterator);
         let mut links = Vec::new();
-        for hook in &hooks {
+        for hook in others {
+            links.push(programs::attach(hook, &mut ebpf)?);
+        }
+        start_counting_skips(&hooks, &mut ebpf)?;
+        for hook in iterators {
             let link = programs::attach(hook, &mut ebpf)?;
-            if hook.attachment == Attachment::Iterator {
-                std::io::read_to_string(IterLink::try_from(link)?.into_file()?)?;
-            } else {
-                links.push(link);
-            }
+            std::io::read_to_string(IterLink::try_from(link)?.into_file()?)?;
         }
         let id = |name| match ebpf.map(name) {
             Some(Map::RingBuf(map) | Map::Array(map)) => Ok(map.info()?.id()),

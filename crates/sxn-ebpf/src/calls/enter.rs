@@ -12,7 +12,7 @@ use super::state::{self, PROCESSES_V1, Process, THREADS_V1, Thread, doom};
 use super::{agents, backstop, code, files, levers, scope};
 use crate::control::{self, INSTANCE};
 use crate::kernel::memory::{at_most, compare_and_swap};
-use crate::kernel::program::{ALLOW, has_backstop};
+use crate::kernel::program::{ALLOW, has_backstop, may_miss_signals};
 use crate::kernel::task::{Handler, Registers, Task, kill_current, now};
 
 pub struct Kernel;
@@ -276,7 +276,7 @@ global! {
         // A refused call did not happen. Otherwise a second try would follow the first.
         order.advance(slot, before);
         // The hint that a handler has begun may be missing.
-        let fits_handler = has_backstop() && order::allows(follows, place, order::SIGNAL);
+        let fits_handler = may_miss_signals() && order::allows(follows, place, order::SIGNAL);
         if !fits_handler || backstop::may_be_in_handler() == 0 {
             return 0;
         }

@@ -8,6 +8,9 @@ use aya_ebpf::helpers::generated::{bpf_loop, bpf_override_return};
 #[unsafe(no_mangle)]
 static BACKSTOP: aya_ebpf::Global<u64> = aya_ebpf::Global::new(0);
 
+#[unsafe(no_mangle)]
+static MAY_MISS_SIGNALS: aya_ebpf::Global<u64> = aya_ebpf::Global::new(0);
+
 pub const ALLOW: i32 = 0;
 /// `-EACCES`, which the kernel's own link protections return too, or `-EPERM`, as is usual for a
 /// filtered call.
@@ -33,6 +36,12 @@ pub mod errno {
 #[inline(always)]
 pub fn has_backstop() -> bool {
     BACKSTOP.load() != 0
+}
+
+/// Whether the hint that a signal's handler starts may be missing too.
+#[inline(always)]
+pub fn may_miss_signals() -> bool {
+    MAY_MISS_SIGNALS.load() != 0
 }
 
 /// The first error of several judgements.

@@ -21,6 +21,7 @@ pub fn position(call: &Call, name: &str, span: std::ops::Range<usize>) -> Result
         let names: Vec<_> = call.arguments.iter().map(|argument| argument.name).collect();
         let help = match closest(name, names.iter().copied()) {
             Some(meant) => format!("did you mean `{meant}`?"),
+            None if !call.is_named() => "sxn does not know this call's arguments".into(),
             None if names.is_empty() => "it takes none".into(),
             None => format!("its arguments are {}", names.join(", ")),
         };

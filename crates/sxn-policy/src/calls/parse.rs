@@ -99,6 +99,9 @@ pub fn call(value: Value) -> Result<&'static Call> {
     if value.raw().is_integer() {
         return numbered_call(value.integer()?, value.span());
     }
+    if !value.raw().is_str() {
+        return Err(value.expected("a call's name in quotes, or its number"));
+    }
     named_call(value.text()?, value.span())
 }
 

@@ -25,7 +25,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     btf: Option<PathBuf>,
     /// Show the boot loader's setting that sxn needs, and write it once you confirm
-    #[arg(long, conflicts_with_all = ["btf", "json"])]
+    #[arg(long, conflicts_with = "btf")]
     fix: bool,
 }
 
@@ -40,7 +40,16 @@ fn daemon(context: &Context) -> Vec<Check> {
         }
         Ok(status) => {
             let fix = "correct this; a changed file takes effect at `sxnctl policy reload`";
-            status.problems.iter().map(|problem| Check::failure("sxnd", problem, fix)).collect()
+            let fix_for = |problem: &str| {
+                let is_the_kernels =
+                    problem.contains("this kernel") || problem.contains("the kernel rejects");
+                if is_the_kernels { checks::tested_kernel() } else { fix.into() }
+            };
+            status
+                .problems
+                .iter()
+                .map(|problem| Check::failure("sxnd", problem, fix_for(problem)))
+                .collect()
         }
     }
 }
@@ -70,11 +79,16 @@ fn show(checks: &[Check]) -> Result<()> {
     for check in passed.iter().filter(|check| ["kernel", "sxnd"].contains(&check.name.as_str())) {
         summary += &format!("; {}: {}", check.name, output::lines(&check.detail));
     }
-    say!("{GOOD}ok      {GOOD:#}{summary}");
+    if checks.iter().any(|check| check.level == Level::Failure) {
+        say!("{summary}");
+    } else {
+        say!("{GOOD}ok      {GOOD:#}{summary}");
+    }
     Ok(())
 }
 
 pub fn run(context: &Context, arguments: &Arguments) -> Result<Exit> {
+    ensure!(!(arguments.fix && context.json), "--fix asks a question, so it cannot print JSON");
     if arguments.fix
         && let Some(exit) = boot::offer_fix()?
     {
