@@ -52,9 +52,11 @@ fn a_call_with_no_hook_still_ends_its_process() {
     assert_eq!(victim("stray:lseek", 1), ["ok", "ok"]);
     hold_to_profile();
     let before = sxnd::status().blind_spots["judged_late"];
-    let rival = busy_subject();
-    rival.until_skipped(ENTER, 30, || assert_eq!(victim("stray:lseek", 1), ["ok"]));
-    assert!(sxnd::status().blind_spots["judged_late"] > before);
+    let _rival = busy_subject();
+    eventually("such a call is judged late", || {
+        assert_eq!(victim("stray:lseek", 1), ["ok"]);
+        sxnd::status().blind_spots["judged_late"] > before
+    });
 }
 
 fn no_honest_call_is_refused() {

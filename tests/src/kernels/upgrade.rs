@@ -50,7 +50,6 @@ fn leaves_no_gap_and_nothing_behind() {
     sxnd::start();
     assert!(attacker.finish() > 1);
     sxnctl("status").exits(0);
-    assert!(!exists(&format!("{PINS}/hubs-V1")));
     must("echo more >> etc/config");
     sxnctl("tx commit open").exits(75).says("etc/config was changed outside");
     assert!(!leaks("copy"));
@@ -60,6 +59,7 @@ fn leaves_no_gap_and_nothing_behind() {
             == sxnd::status().protections.iter().map(|one| one.hooks).sum::<u64>()
     };
     eventually("the old transaction's programs have gone", has_only_own_links);
+    assert!(!exists(&format!("{PINS}/hubs-V1")));
     eventually("each program has a link", || loaded_programs().count() == attached_links());
     let upgraded = in_kernel();
     sxnctl("unload").exits(0);
