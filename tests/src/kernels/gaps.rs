@@ -104,8 +104,8 @@ fn on_kernel(bytes: &[u8], test: fn()) {
 }
 
 fn slow_a_missing_hook_costs_one_operation() {
-    on_kernel(&btf::without(&["bpf_lsm_sb_umount", "vdso_image"]), || {
-        let status = sxnctl("status").exits(4).says("the race rules do not cover umount");
+    on_kernel(&btf::without(&["bpf_lsm_path_notify", "vdso_image"]), || {
+        let status = sxnctl("status").exits(4).says("the race rules do not cover inotify");
         status.says("so the call rules cannot run");
         assert!(!simple_attack());
         sxnctl("tx run -- touch etc/new").exits(0);
