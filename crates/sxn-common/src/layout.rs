@@ -138,7 +138,7 @@ fields! {
     FileFlags[Races Calls Recorder Secrets]: "file.f_flags",
     FileMode[Races Secrets Tx]: "file.f_mode",
     DentryParent[Races Calls Recorder Secrets Tx]: "dentry.d_parent",
-    DentryInode[Races Secrets Tx]: "dentry.d_inode",
+    DentryInode[Races Calls Secrets Tx]: "dentry.d_inode",
     DentryFilesystem[Races Tx]: "dentry.d_sb",
     DentryName[Races Calls Recorder Secrets Tx]: "dentry.d_name.name",
     DentryNameLength[Races Calls Recorder Secrets Tx]: "dentry.d_name.len",
