@@ -334,12 +334,16 @@ program! {
         }
         let Some(process) = Process::current() else { return ALLOW };
         let task = Task::current();
-        let is_late = process.is_judged() && backstop::is_unjudged(task, result);
+        // During an upgrade, the other set would take a call that this one has ended for an unseen one.
+        let is_in_charge = has_backstop() && control::holds(Word::Judge);
+        let is_late = is_in_charge && process.is_judged() && backstop::is_unjudged(task, result);
         let is_restarting = is_late && backstop::is_restart(result);
         if is_late {
             enter(task, process, task.registers(), task.registers().call() as u32);
         }
-        backstop::note_end(task, is_restarting);
+        if is_in_charge {
+            backstop::note_end(task, is_restarting);
+        }
         if has_failed && !is_restarting && let Some(thread) = Thread::armed() {
             undo_steps(process, thread);
         }
