@@ -142,7 +142,7 @@ impl Staged {
             staged.layers.push(index);
             staged.writes.changed.extend(plan.writes.changed);
             staged.writes.fenced.extend(plan.writes.fenced);
-            staged.writes.inodes.extend(plan.writes.inodes);
+            staged.writes.touched.extend(plan.writes.touched);
             staged.changes.extend(plan.changes);
             staged.copied += plan.copied;
             staged._held.extend(plan.held);

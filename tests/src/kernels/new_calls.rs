@@ -1,6 +1,7 @@
 //! Call rules, sandboxes and transactions meet the calls that only the newest kernel has.
 
 use std::os::fd::AsRawFd;
+use std::process::Stdio;
 
 use nix::libc::SYS_fcntl;
 
@@ -66,8 +67,25 @@ fn a_delegation_cannot_stall_a_commit() {
         Ok(())
     };
     assert!(race(MALLORY, hold, || _ = commit().exits(75).says("home is delegated to process")));
+    let begin = || must("sxnctl tx begin t; sxnctl tx exec t -- touch home/new");
+    begin();
+    assert!(race(MALLORY, hold, || _ = sxnctl("tx prepare t").exits(75).says("is delegated")));
     assert!(!exists("home/new"));
-    commit().exits(0);
+
+    // After the promise, a new delegation waits for the commit.
+    begin();
+    sxnctl("tx prepare t").exits(0);
+    let late = python(
+        r#"home = os.open("home", os.O_RDONLY)
+os.mkdir("tmp/asking")
+call(72, home, 1040, (ctypes.c_uint64 * 1)())
+print(os.path.exists("home/new"))"#,
+    );
+    let mut asker = command_as(MALLORY, "sh");
+    let asker = asker.args(["-c", &late]).stdout(Stdio::piped()).spawn().unwrap();
+    eventually("it asks", || exists("tmp/asking"));
+    sxnctl("tx commit t").exits(0);
+    assert_eq!(asker.wait_with_output().unwrap().stdout, b"ok True\n");
 }
 
 fn call_rules_hold_for_them() {

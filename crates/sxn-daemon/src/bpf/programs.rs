@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::{fs, thread};
+use std::{fs, io, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use aya::programs::links::FdLink;
 use aya::programs::{KProbe, Lsm, Program, ProgramError};
 use aya::{Btf, BtfError, Ebpf};
+use nix::libc::{EAGAIN, EBUSY, EINTR, EMFILE, ENFILE, ENOMEM};
 use sxn_common::hooks::{GUARD, Hook, OVERRIDE};
 use sxn_host::support::Unsupported;
 
@@ -45,6 +46,13 @@ fn cause_in(log: &str) -> Option<&str> {
     log.lines().rev().map(str::trim).find(|line| !line.is_empty() && !is_statistic(line))
 }
 
+/// Whether the machine was short of something, so that another try may work.
+fn is_shortage(error: &anyhow::Error) -> bool {
+    const SHORTAGES: [i32; 6] = [EAGAIN, EBUSY, EINTR, EMFILE, ENFILE, ENOMEM];
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    causes.any(|cause| cause.raw_os_error().is_some_and(|number| SHORTAGES.contains(&number)))
+}
+
 pub struct Verifier {
     btf: Btf,
     log_directory: PathBuf,
@@ -57,8 +65,13 @@ impl Verifier {
 
     /// One line about a program that did not load. The verifier's own thousands go to a file.
     fn rejection(&self, hook: &Hook, error: ProgramError) -> anyhow::Error {
+        let error = anyhow::Error::from(error);
+        if is_shortage(&error) {
+            let cause = error.root_cause();
+            return anyhow!("cannot load the program for {}: {cause}", hook.target);
+        }
         let start = format!("the kernel rejects the program for {}", hook.target);
-        let ProgramError::LoadError { io_error, verifier_log } = error else {
+        let Some(ProgramError::LoadError { io_error, verifier_log }) = error.downcast_ref() else {
             return Unsupported(format!("{start}: {error}")).into();
         };
         let log = verifier_log.to_string();
@@ -113,7 +126,10 @@ pub fn attach(hook: &Hook, ebpf: &mut Ebpf) -> Result<FdLink> {
         #[allow(clippy::unnecessary_fallible_conversions, reason = "an iterator's link needs it")]
         Ok(program.take_link(id)?.try_into()?)
     })());
-    link.map_err(|error| Unsupported(format!("cannot attach to {}: {error:#}", hook.target)).into())
+    match link.with_context(|| format!("cannot attach to {}", hook.target)) {
+        Err(error) if !is_shortage(&error) => Err(Unsupported(format!("{error:#}")).into()),
+        outcome => outcome,
+    }
 }
 
 /// Attaches the kprobe that makes a doomed call fail.
@@ -128,7 +144,19 @@ pub fn attach_override(function: &str, ebpf: &mut Ebpf) -> Result<FdLink> {
 
 #[cfg(test)]
 mod tests {
-    use super::cause_in;
+    use aya::sys::SyscallError;
+
+    use super::*;
+
+    #[test]
+    fn only_a_shortage_is_worth_another_try() {
+        let failure = |number| {
+            let io_error = io::Error::from_raw_os_error(number);
+            ProgramError::from(SyscallError { call: "bpf_link_create", io_error }).into()
+        };
+        assert!(is_shortage(&failure(EMFILE)));
+        assert!(!is_shortage(&failure(nix::libc::EINVAL)));
+    }
 
     #[test]
     fn the_cause_comes_before_the_statistics() {

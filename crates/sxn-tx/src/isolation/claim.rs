@@ -14,7 +14,7 @@ use sxn_common::tx::state::{Phase, Rank, State};
 use sxn_common::tx::{Held, Overlay, aspect, keys};
 use sxn_host::clock;
 
-use super::{Isolation, Slot, advance, name, state};
+use super::{Isolation, Slot, Writes, advance, name, state};
 use crate::layout::Layer;
 use crate::node::Node;
 use crate::protocol::Terms;
@@ -116,14 +116,25 @@ impl Claim {
         let listed =
             views.insert(sxn_proc::kernel_device(overlay.device()), cast::<_, [u8; _]>(view), 0);
         listed.context("too many files of earlier transactions are still open")?;
-        let key = keys::held(self.key(layer, &layer.root)?, self.id);
-        if self.isolation.held(key).is_none() {
-            let held = Held {
-                aspects: aspect::RIGHTS,
-                found: 0,
-                previous: self.slot().last_key.swap(key, SeqCst),
-            };
-            self.isolation.keys.borrow_mut().insert(key, cast::<_, [u8; _]>(held), 0)?;
+        self.hold(self.key(layer, &layer.root)?, aspect::RIGHTS)
+    }
+
+    /// Adds to what the transaction holds of an object. No member may be running.
+    fn hold(&self, object: u64, aspects: u64) -> Result<()> {
+        let key = keys::held(object, self.id);
+        let mut held = self.isolation.held(key).unwrap_or_else(|| Held {
+            aspects: 0,
+            found: 0,
+            previous: self.slot().last_key.swap(key, SeqCst),
+        });
+        held.aspects |= aspects;
+        Ok(self.isolation.keys.borrow_mut().insert(key, cast::<_, [u8; _]>(held), 0)?)
+    }
+
+    /// Makes a lock or a delegation of what the commit touches wait, as a write would.
+    pub fn hold_locks(&self, writes: &Writes) -> Result<()> {
+        for touched in writes.touched.values() {
+            self.hold(touched.key, aspect::LOCKS).context("it changes more than can be held")?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use sxn_api::tx::Rival;
 use sxn_host::release::Series;
 use sxn_proc::{Delegation, Fields};
 
-use super::Writes;
+use super::{Touched, Writes};
 use crate::plan::Obstacle;
 
 const FIRST_WITH_DELEGATIONS: Series = Series(6, 19);
@@ -18,7 +18,7 @@ fn is_kernel_thread(pid: u32) -> bool {
     Fields::status(pid).is_ok_and(|status| status.word("Kthread") == Some("1"))
 }
 
-/// Comes after the fence is up, which keeps new ones out.
+/// Comes after the fence is up, or after [`super::Claim::hold_locks`]. Either keeps new ones out.
 pub fn refuse_delegations(writes: &Writes) -> Result<()> {
     // Reading the list makes every lock on the machine wait for a moment.
     if Series::running().is_some_and(|series| series < FIRST_WITH_DELEGATIONS) {
@@ -26,9 +26,8 @@ pub fn refuse_delegations(writes: &Writes) -> Result<()> {
     }
     for delegation in Delegation::all().context("cannot list the locks")? {
         let (major, minor) = delegation.device;
-        let Some(path) = writes.inodes.get(&(format!("{major}:{minor}"), delegation.inode)) else {
-            continue;
-        };
+        let inode = (format!("{major}:{minor}"), delegation.inode);
+        let Some(Touched { path, .. }) = writes.touched.get(&inode) else { continue };
         if !is_kernel_thread(delegation.pid) {
             let cause = format!(
                 "{path} is delegated to process {} outside the transaction",

@@ -28,7 +28,7 @@ pub(crate) use self::claim::Claim;
 pub(crate) use self::delegations::refuse_delegations;
 pub(crate) use self::fence::Fence;
 pub(crate) use self::notes::Observer;
-pub(crate) use self::rivals::{Rivals, Writes};
+pub(crate) use self::rivals::{Rivals, Touched, Writes};
 use crate::sys::MappedBoard;
 
 type Slot = sxn_common::tx::Slot<AtomicU64>;

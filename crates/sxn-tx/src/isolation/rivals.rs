@@ -30,8 +30,14 @@ pub struct Writes {
     pub changed: Vec<(u64, u64, String)>,
     /// The files and folders at which a reader could see a part of it.
     pub fenced: Vec<u64>,
-    /// The paths of the existing files and folders that it touches, by their device and inode.
-    pub inodes: BTreeMap<(String, u64), String>,
+    /// The existing files and folders that it touches, by their device and inode.
+    pub touched: BTreeMap<(String, u64), Touched>,
+}
+
+pub struct Touched {
+    pub key: u64,
+    /// For messages.
+    pub path: String,
 }
 
 pub struct Rivals<'a> {

@@ -114,7 +114,11 @@ impl Keeper {
             let (claim, records) = (&self.observer.claim, &self.records);
             let rivals = Rivals { claim, writes: &staged.writes, records };
             if !was_prepared {
-                rivals.winner().or_else(|| rivals.prepared_writer()).map_or(Ok(()), Err)?;
+                if let Some(loss) = rivals.winner().or_else(|| rivals.prepared_writer()) {
+                    return Err(loss.into());
+                }
+                claim.hold_locks(&staged.writes)?;
+                refuse_delegations(&staged.writes)?;
             }
             rivals.publish()?;
             if !claim.hold_writers(Phase::Guarded, span) {

@@ -23,7 +23,7 @@ use self::obstacles::Checks;
 pub use self::obstacles::{Obstacle, is_locked};
 use crate::attributes::{Attributes, Marks};
 use crate::content;
-use crate::isolation::{Claim, Writes};
+use crate::isolation::{Claim, Touched, Writes};
 use crate::journal::{Attach, Detach, Folder, Name, Rewrite, Steps};
 use crate::layout::Layer;
 use crate::node::{Node, moment};
@@ -136,9 +136,11 @@ impl Scan<'_> {
         format!("{kind}-{}", self.plan.staging.len()).into()
     }
 
-    fn touches(&mut self, real: &Node, path: &Path) {
+    fn touches(&mut self, real: &Node, path: &Path) -> Result<()> {
         let inode = (self.layer.mount.device.clone(), real.inode());
-        self.plan.writes.inodes.entry(inode).or_insert_with(|| self.layer.show(path));
+        let key = self.scope.claim.key(self.layer, real)?;
+        self.plan.writes.touched.insert(inode, Touched { key, path: self.layer.show(path) });
+        Ok(())
     }
 
     fn changes(&mut self, real: &Node, aspects: u64, path: &Path) -> Result<()> {
@@ -170,29 +172,28 @@ impl Scan<'_> {
         self.plan.steps.attach.push(Attach { stored: Name(stored), path: Name(path.to_owned()) });
     }
 
-    fn detach(&mut self, real: &Real) {
+    fn detach(&mut self, real: &Real) -> Result<()> {
         self.checks.removable(real);
-        self.touches(&real.node, &real.path);
+        self.touches(&real.node, &real.path)?;
         // Whoever is at work inside it must not go on while it is nowhere.
-        let folder = Some(&real.node).filter(|node| node.is_folder());
-        self.plan
-            .writes
-            .fenced
-            .extend(folder.and_then(|node| self.scope.claim.key(self.layer, node).ok()));
+        if real.node.is_folder() {
+            self.plan.writes.fenced.push(self.scope.claim.key(self.layer, &real.node)?);
+        }
         self.detached.insert(real.path.clone(), (real.node.inode(), real.node.is_folder()));
+        Ok(())
     }
 
     /// One file takes another's place in one step. Gives that other.
-    fn make_room(&mut self, upper: &Upper, old: Option<Real>) -> Option<Real> {
-        let old = old?;
+    fn make_room(&mut self, upper: &Upper, old: Option<Real>) -> Result<Option<Real>> {
+        let Some(old) = old else { return Ok(None) };
         if old.node.is_folder() || upper.node.is_folder() || upper.node.is_whiteout() {
-            self.detach(&old);
+            self.detach(&old)?;
             self.listing.removed(old.path);
-            return None;
+            return Ok(None);
         }
         self.checks.removable(&old);
-        self.touches(&old.node, &old.path);
-        Some(old)
+        self.touches(&old.node, &old.path)?;
+        Ok(Some(old))
     }
 
     /// `real` is the folder that shows through this one.
@@ -243,7 +244,7 @@ impl Scan<'_> {
             differs = is_retimed || !present.same_rights(&attributes);
             if has_steps || differs {
                 self.checks.changeable_folder(real, has_steps)?;
-                self.touches(&real.node, &real.path);
+                self.touches(&real.node, &real.path)?;
             }
             self.listing.folder(upper, real, &present, moved);
         }
@@ -265,7 +266,7 @@ impl Scan<'_> {
         let is_opaque = upper.marks.get("opaque").is_some_and(|value| value == b"y");
         if upper.node.is_whiteout() {
             self.extract(&mut upper);
-            self.make_room(&upper, old);
+            self.make_room(&upper, old)?;
             return Ok(true);
         }
         if let Some(redirect) = upper.marks.get("redirect").filter(|_| is_folder && !is_opaque) {
@@ -287,7 +288,7 @@ impl Scan<'_> {
             }
             (_, Some(_)) if !is_folder => self.copy(upper, old),
             _ => {
-                let replaced = self.make_room(&upper, old);
+                let replaced = self.make_room(&upper, old)?;
                 if !upper.marks.is_empty() {
                     self.plan.staging.push(Staging::Unmark(upper.stored.clone()));
                 }
@@ -315,8 +316,8 @@ impl Scan<'_> {
         };
         let real = Real { node, path: from };
         self.extract(&mut upper);
-        self.make_room(&upper, old);
-        self.detach(&real);
+        self.make_room(&upper, old)?;
+        self.detach(&real)?;
         self.attach(folder_slot(real.node.inode()), &upper.path);
         self.folder(&upper, Some(&real), true)
     }
@@ -340,7 +341,7 @@ impl Scan<'_> {
         let mut replaced = None;
         if !stays {
             self.extract(&mut upper);
-            replaced = self.make_room(&upper, old);
+            replaced = self.make_room(&upper, old)?;
             self.checks.changeable(&original, &upper.path);
             let link = self.slot("link");
             self.plan
@@ -369,7 +370,7 @@ impl Scan<'_> {
         if differs && self.rewritten.insert(original.inode()) {
             self.checks.changeable(original, &upper.path);
             let rights = if present.same_rights(&upper.attributes) { 0 } else { aspect::RIGHTS };
-            self.touches(original, &upper.path);
+            self.touches(original, &upper.path)?;
             self.changes(original, aspect::CONTENT | rights, &upper.path)?;
             if has_data {
                 let opened = opened.and_then(|_| self.checks.writable(original, &upper.path));
