@@ -5,18 +5,19 @@ use std::hint::black_box;
 use bytemuck::Zeroable;
 use criterion::{Criterion, criterion_group, criterion_main};
 use sxn_common::record::{Header, VERSION};
-use sxn_daemon::events::{Accounts, Chronicle};
+use sxn_daemon::events::{EventLog, Finding};
+use sxn_daemon::machine::Facts;
 use sxn_daemon::store::History;
 use sxn_policy::compile::{Scheduled, compile};
 use sxn_policy::config::Config;
 
 /// From a kernel record to a committed row, with the history at its limit for most of the run.
 fn event(criterion: &mut Criterion) {
-    let (folder, config) =
-        (tempfile::tempdir().unwrap(), Config { keep: 4 << 20, ..Config::default() });
-    let history = History::open(&folder.path().join("events.db"), config.keep).unwrap();
-    let (mut chronicle, mut accounts) = (Chronicle::new(history, 1), Accounts::default());
-    accounts.refresh();
+    let directory = tempfile::tempdir().unwrap();
+    let config = Config { keep: 4 << 20, ..Config::default() };
+    let history = History::open(&directory.path().join("events.db"), config.keep).unwrap();
+    let mut log = EventLog::new(history, 1);
+    let facts = Facts::default();
     let texts = [
         "/var/log/app/error.log",
         "/etc/shadow",
@@ -39,14 +40,13 @@ fn event(criterion: &mut Criterion) {
         bencher.iter(|| {
             header.sequence += 1;
             let record = [bytemuck::bytes_of(&header), texts.concat().as_bytes()].concat();
-            chronicle.record(&record, &config, &mut accounts, |_| None).unwrap();
+            log.finding(&mut Finding::parse(&record).unwrap(), &config, &facts).unwrap();
         });
     });
 }
 
 fn policies(criterion: &mut Criterion) {
-    let mut accounts = Accounts::default();
-    accounts.refresh();
+    let facts = Facts::default();
     for count in [25, 250] {
         let text = |number| {
             let exception = format!(
@@ -61,7 +61,7 @@ fn policies(criterion: &mut Criterion) {
                     texts.iter().map(|text| sxn_policy::parse(text).unwrap()).collect();
                 let all: Vec<_> =
                     parsed.iter().map(|policy| Scheduled::always("name", policy)).collect();
-                black_box(compile(&all, &accounts, 1, jiff::Timestamp::UNIX_EPOCH).unwrap())
+                black_box(compile(&all, &facts, 1, jiff::Timestamp::UNIX_EPOCH).unwrap())
             });
         });
     }

@@ -28,7 +28,7 @@ const PACKAGES: &[&str] = &[
     // Programs that the guest suites run.
     "acl", "attr", "passwd", "util-linux", "mount", "logrotate", "rsync", "git", "bubblewrap",
     "strace", "openssh-client", "curl", "age", "ripgrep", "xfsprogs", "btrfs-progs", "libcap2-bin",
-    "netcat-openbsd", "openssl", "python3", "stress-ng",
+    "netcat-openbsd", "openssl", "python3", "stress-ng", "bindfs",
 ];
 
 pub fn all(sh: &Shell) -> Result<()> {

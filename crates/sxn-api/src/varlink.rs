@@ -6,6 +6,9 @@ use serde_json::{Value, json};
 pub const INTERFACE: &str = "org.sxn.Control";
 /// The interface in Varlink's own language, as `GetInterfaceDescription` gives it.
 pub const DESCRIPTION: &str = include_str!("org.sxn.Control.varlink");
+/// The interface that every Varlink service has.
+pub const SERVICE: &str = "org.varlink.service";
+pub const SERVICE_DESCRIPTION: &str = include_str!("org.varlink.service.varlink");
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Call {
@@ -56,18 +59,44 @@ pub enum ErrorKind {
 pub struct Refusal {
     pub kind: ErrorKind,
     pub message: String,
+    /// The interface, method or parameter that one of Varlink's own errors is about.
+    pub subject: String,
 }
 
 impl ErrorKind {
     pub fn because(self, message: impl ToString) -> Refusal {
-        Refusal { kind: self, message: message.to_string() }
+        Refusal { kind: self, message: message.to_string(), subject: String::new() }
+    }
+
+    /// The field in which Varlink wants the error's subject.
+    fn subject_field(self) -> Option<&'static str> {
+        match self {
+            Self::InterfaceNotFound => Some("interface"),
+            Self::MethodNotFound => Some("method"),
+            Self::InvalidParameter => Some("parameter"),
+            _ => None,
+        }
+    }
+}
+
+impl Refusal {
+    pub fn invalid_parameter(name: &str, message: impl ToString) -> Self {
+        ErrorKind::InvalidParameter.because(message).about(name)
+    }
+
+    pub fn about(self, subject: &str) -> Self {
+        Self { subject: subject.to_owned(), ..self }
     }
 }
 
 impl From<Refusal> for Reply {
     fn from(refusal: Refusal) -> Self {
+        let mut parameters = json!({ "message": refusal.message });
+        if let Some(field) = refusal.kind.subject_field() {
+            parameters[field] = refusal.subject.into();
+        }
         let error = json!(refusal.kind).as_str().map(str::to_owned);
-        Self { parameters: json!({ "message": refusal.message }), continues: false, error }
+        Self { parameters, continues: false, error }
     }
 }
 

@@ -11,7 +11,7 @@ use sxn_api::methods::{Changes, GetEvents, Method};
 use crate::output;
 
 /// After this a daemon counts as hung.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(15);
 /// A change may have to wait for the kernel's verifier.
 const CHANGE_PATIENCE: Duration = Duration::from_secs(300);
 

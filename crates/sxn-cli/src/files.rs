@@ -6,7 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use sxn_api::text::shown;
+use serde_json::{Value, json};
+use sxn_api::text::{printable, shown};
 use sxn_api::varlink::ErrorKind;
 use sxn_policy::diagnostic::Diagnostic;
 use sxn_policy::source;
@@ -31,6 +32,13 @@ pub fn parse<T>(path: &Path, parse: impl Fn(&str) -> Result<T, Diagnostic>) -> R
     let text = read(path).map_err(|error| invalid(error, ""))?;
     let parsed = parse(&text).map_err(|error| invalid(error, &text))?;
     Ok((text, parsed))
+}
+
+/// `text` is what the error is about.
+pub fn error_as_json(error: &Diagnostic, text: &str) -> Value {
+    let (line, column) = error.position(text).unzip();
+    let help = error.help.as_ref().map(printable);
+    json!({ "message": printable(&error.message), "line": line, "column": column, "help": help })
 }
 
 /// A file that takes its place only when it is whole, and is opened before the work that fills it.

@@ -19,7 +19,7 @@ fn sh(folder: &Path, script: &str) -> bool {
 
 fn sxn_verifies(folder: &Path, text: &str) -> bool {
     let read = |name| fs::read_to_string(folder.join(name)).unwrap();
-    let signers = Signers::parse(&read("signers")).unwrap();
+    let signers = Signers::parse(&read("signers"));
     signers.verify(text, Some(&read("p.toml.sig")), Timestamp::now()).is_ok()
 }
 
@@ -67,6 +67,14 @@ fn options_mean_what_they_do_to_openssh() {
         ("valid-after=\"20000101\",valid-before=\"299901010000Z\"", true),
         ("valid-before=\"20000101\"", false),
         ("valid-after=\"29990101\"", false),
+        ("valid-before=\"29990101UTC\"", true),
+        ("NAMESPACES=\"sxn\"", true),
+        ("namespaces=sxn", false),
+        ("namespaces=\"git\",namespaces=\"sxn\"", false),
+        ("valid-before=\"20000101\",valid-before=\"29990101\"", false),
+        ("valid-before=\"2999\"", false),
+        ("no-such-option", false),
+        ("cert-authority", false),
     ] {
         fs::write(folder.join("signers"), format!("# Keys.\n\nadmin {options} {key}")).unwrap();
         assert_eq!(
@@ -74,5 +82,48 @@ fn options_mean_what_they_do_to_openssh() {
             (allowed, allowed),
             "{options}"
         );
+    }
+}
+
+fn both_verify(folder: &Path) -> [bool; 2] {
+    [sh(folder, OPENSSH_VERIFIES), sxn_verifies(folder, POLICY)]
+}
+
+#[test]
+fn a_bad_line_does_not_shut_out_the_others() {
+    let folder = with_key("ed25519");
+    let folder = folder.path();
+    assert!(sh(folder, "$SXNCTL policy sign p.toml --key key"));
+    let good = fs::read_to_string(folder.join("signers")).unwrap();
+    for bad in ["other ssh-ed25519 AAAA", "other bad-option ssh-rsa AAAA", "other"] {
+        fs::write(folder.join("signers"), format!("{bad}\n{good}")).unwrap();
+        assert_eq!(both_verify(folder), [true; 2], "{bad}");
+    }
+}
+
+#[test]
+fn certificates_mean_what_they_do_to_openssh() {
+    let folder = with_key("ed25519");
+    let folder = folder.path();
+    assert!(sh(
+        folder,
+        "ssh-keygen -q -N '' -t ed25519 -f ca; ssh-keygen -q -N '' -t ed25519 -f other"
+    ));
+    for (line, certificate, allowed) in [
+        ("admin cert-authority", "-s ca -n admin", true),
+        ("ad*,root cert-authority", "-s ca -n guest,admin", true),
+        ("admin cert-authority", "-s ca -n guest", false),
+        ("admin cert-authority", "-s other -n admin", false),
+        ("admin cert-authority", "-s ca -n admin -V 20000101:20010101", false),
+        ("admin cert-authority", "-s ca -n admin -h", false),
+        ("admin cert-authority,namespaces=\"git\"", "-s ca -n admin", false),
+        ("admin", "-s ca -n admin", false),
+    ] {
+        let script = format!(
+            "echo '{line}' $(cat ca.pub) > signers; ssh-keygen -q -I id {certificate} key.pub
+             rm -f p.toml.sig; ssh-keygen -Y sign -n sxn -f key-cert.pub p.toml"
+        );
+        assert!(sh(folder, &script));
+        assert_eq!(both_verify(folder), [allowed; 2], "{line}, {certificate}");
     }
 }

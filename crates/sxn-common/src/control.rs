@@ -26,6 +26,8 @@ pub enum Word {
     Announced = 7,
     /// The set of programs that judges system calls.
     Judge = 8,
+    /// The set of programs that reports what it allows of secrets, or zero if any may.
+    SecretReporter = 9,
 }
 
 crate::words! {

@@ -75,6 +75,8 @@ pub const SECRET_ROWS: usize = 2048;
 pub const LABELS: usize = 1 << 18;
 pub const USERS_LABELS: u64 = 1 << 17;
 pub const USER_LABELS: u64 = 1 << 15;
+/// Questions about files that the daemon's threads have open at one time.
+pub const PROBES: usize = 256;
 /// Tainted processes, in the same way.
 pub const TAINTS: usize = 1 << 16;
 pub const USERS_TAINTS: u64 = 1 << 15;

@@ -131,6 +131,11 @@ pub struct Header {
     pub unit_patterns: u32,
     /// The length of each [`crate::secrets::rows::List`].
     pub secrets: [u32; crate::secrets::rows::LISTS],
+    /// The length of the list of policies with secrets, once the daemon has moved it here from
+    /// `secrets`. Programs of version 1 report every audit, even beside their successors. They do
+    /// not know this field, so the move stops them at the very moment at which the others start.
+    pub secret_policies: u32,
+    pub padding: u32,
 }
 
 /// Times are nanoseconds of `CLOCK_BOOTTIME`, so timed changes end without the daemon.
@@ -152,6 +157,11 @@ pub struct Policy {
     pub call_needs: u32,
     pub call_action: u32,
 }
+
+const _: () = assert!(
+    4 * crate::races::Rule::ALL.len() <= u32::BITS as usize,
+    "`race_actions` has no room for another race rule"
+);
 
 impl Policy {
     #[inline(always)]

@@ -1,93 +1,59 @@
 //! The daemon's tasks, and its dealings with systemd and signals.
 
-use std::cell::RefCell;
-use std::os::fd::{AsFd, OwnedFd};
+use std::fs;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::Result;
-use aya_log::EbpfLogger;
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use anyhow::{Context, Result};
 use sd_notify::NotifyState;
-use tokio::io::unix::AsyncFd;
+use sxn_host::pins::gone;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::{LocalSet, spawn_local, yield_now};
-use tokio::time::{MissedTickBehavior, interval, sleep};
-use tracing::{info, warn};
+use tokio::task::{JoinSet, LocalSet, spawn_local, yield_now};
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
+use tracing::{debug, info, warn};
 
-use crate::daemon::{Daemon, Shared};
+use crate::daemon::Daemon;
 use crate::sys::readable;
-use crate::{Options, control, sinks};
+use crate::{Options, bpf, control};
 
 const TICK: Duration = Duration::from_secs(1);
-/// Records stored before other tasks get a turn.
-const BATCH: usize = 32;
+/// A directory service, and a link in a policy's path, change without notice.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(60);
+/// For the metrics. `status` inspects for itself.
+const INSPECTION_INTERVAL: Duration = Duration::from_secs(10);
+/// Less than the unit's `TimeoutStopSec`.
+const STOP_TIMEOUT: Duration = Duration::from_secs(12);
 
 /// Runs until a signal or `sxnctl unload` stops the daemon.
 pub fn serve(options: Options) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = LocalSet::new().block_on(&runtime, run(options));
-    // A sink may be stuck in a write for good.
+    // A thread may be stuck in a filesystem for good.
     runtime.shutdown_background();
     result
 }
 
-async fn run(options: Options) -> Result<()> {
-    let mut hangup = signal(SignalKind::hangup())?;
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let daemon = Daemon::start(options)?;
-    let (stop, socket) = (daemon.stop.clone(), daemon.options.run_dir.join(sxn_api::SOCKET));
-    let daemon = Rc::new(RefCell::new(daemon));
-    spawn_local(control::serve(control::listen(&socket)?, daemon.clone()));
-    spawn_local(read_ring(readable(daemon.borrow().ring.descriptor()?)?, daemon.clone()));
-    spawn_local(read_steps(daemon.clone()));
-    spawn_local(watch_accounts(daemon.clone()));
-    let mut sinks = sinks::Sinks::start(&daemon)?;
-    let mut kernel_log = KernelLog::default();
-
-    let status = daemon.borrow_mut().status()?;
-    match status.protections.iter().any(|protection| protection.proven) {
-        true => info!("ready in {} mode: the kernel has refused a test attack", status.mode),
-        false => info!("ready in {} mode, with nothing attached", status.mode),
+fn notify(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        debug!("cannot reach systemd: {error}");
     }
-    status.problems.iter().for_each(|problem| warn!("{problem}"));
-    crate::bpf::release_memory();
-    _ = sd_notify::notify(&[NotifyState::Ready]);
-
-    let mut ticks = interval(TICK);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        tokio::select! {
-            _ = ticks.tick() => {
-                sinks.follow_settings(&daemon);
-                let daemon = &mut *daemon.borrow_mut();
-                let failure = daemon.tick().err();
-                daemon.note("upkeep", failure.map(|error| format!("{error:#}")));
-                kernel_log.forward(daemon.kernel.logging_program());
-                _ = sd_notify::notify(&[NotifyState::Watchdog]);
-            }
-            _ = hangup.recv() => drop(daemon.borrow_mut().reload(false)),
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
-            () = stop.notified() => break,
-        }
-    }
-    _ = sd_notify::notify(&[NotifyState::Stopping]);
-    _ = std::fs::remove_file(socket);
-    daemon.borrow_mut().collect()?;
-    daemon.borrow_mut().ledger.settle()?;
-    sinks.finish().await;
-    if !daemon.borrow().unloaded && daemon.borrow().kernel.hooks() != 0 {
-        info!("stopped; the kernel goes on enforcing until `sxnctl unload`");
-    }
-    Ok(())
 }
 
-async fn read_ring(ring: AsyncFd<OwnedFd>, daemon: Shared) {
-    while let Ok(mut ready) = ring.readable().await {
-        let drained = daemon.borrow_mut().drain(BATCH);
-        match drained {
+/// Does `job` at each `period`, but never twice at once.
+async fn repeat(period: Duration, daemon: Rc<Daemon>, job: impl AsyncFn(&Daemon)) -> Result<()> {
+    let mut ticks = interval_at(Instant::now() + period, period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    loop {
+        ticks.tick().await;
+        job(&daemon).await;
+    }
+}
+
+async fn read_ring(daemon: Rc<Daemon>) -> Result<()> {
+    let ring = readable(daemon.ring()?)?;
+    loop {
+        let mut ready = ring.readable().await?;
+        match daemon.store_some().await {
             Ok(true) => yield_now().await,
             Ok(false) => ready.clear_ready(),
             Err(error) => {
@@ -98,57 +64,89 @@ async fn read_ring(ring: AsyncFd<OwnedFd>, daemon: Shared) {
     }
 }
 
-/// Stores new labels as they come, since a power cut takes those that wait.
-async fn read_steps(daemon: Shared) {
-    let changed = daemon.borrow().new_steps.clone();
+/// Makes a change of users or groups count at once.
+async fn follow_accounts(daemon: Rc<Daemon>) -> Result<()> {
+    let news = readable(daemon.account_news()?)?;
     loop {
-        let ring = daemon.borrow().ledger.steps().and_then(|ring| readable(ring).ok());
-        let read = async {
-            while let Some(ring) = &ring
-                && let Ok(mut ready) = ring.readable().await
-            {
-                let taken = daemon.borrow_mut().ledger.take_some_steps();
-                match taken {
-                    Ok(true) => yield_now().await,
-                    Ok(false) => ready.clear_ready(),
-                    // The next tick says why.
-                    Err(_) => sleep(TICK).await,
-                }
+        news.readable().await?.clear_ready();
+        daemon.refresh(false).await;
+        daemon.keep_in_force().await;
+    }
+}
+
+async fn inspect_for_metrics(daemon: &Daemon) {
+    if daemon.has_metrics() {
+        daemon.inspect().await;
+    }
+}
+
+/// Tells systemd that the main thread is not stuck.
+async fn feed_watchdog(daemon: &Daemon) {
+    notify(NotifyState::Watchdog);
+    if daemon.was_unloaded_by_another() {
+        daemon.ask_to_stop();
+    }
+}
+
+fn start_tasks(daemon: &Rc<Daemon>) -> JoinSet<Result<()>> {
+    let mut tasks = JoinSet::new();
+    tasks.spawn_local(read_ring(daemon.clone()));
+    tasks.spawn_local(follow_accounts(daemon.clone()));
+    tasks.spawn_local(repeat(TICK, daemon.clone(), Daemon::keep_records));
+    tasks.spawn_local(repeat(TICK, daemon.clone(), Daemon::keep_in_force));
+    tasks.spawn_local(repeat(TICK, daemon.clone(), Daemon::tend_protections));
+    tasks.spawn_local(repeat(TICK, daemon.clone(), feed_watchdog));
+    tasks.spawn_local(repeat(INSPECTION_INTERVAL, daemon.clone(), inspect_for_metrics));
+    tasks.spawn_local(repeat(REFRESH_INTERVAL, daemon.clone(), async |daemon| {
+        daemon.refresh(true).await
+    }));
+    tasks
+}
+
+async fn say_ready(daemon: &Rc<Daemon>) -> Result<()> {
+    let status = daemon.status().await?;
+    if status.protections.iter().any(|protection| protection.proven) {
+        info!("ready in {} mode: the kernel has refused a test attack", status.mode);
+    } else {
+        info!("ready in {} mode, with nothing attached", status.mode);
+    }
+    for problem in status.problems {
+        warn!("{problem}");
+    }
+    bpf::release_memory();
+    notify(NotifyState::Ready);
+    Ok(())
+}
+
+async fn run(options: Options) -> Result<()> {
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let socket = options.run_dir.join(sxn_api::SOCKET);
+    let daemon = Daemon::start(options).await?;
+    let mut tasks = start_tasks(&daemon);
+    let listener = control::listen(&socket)?;
+    say_ready(&daemon).await?;
+    tasks.spawn_local(control::serve(listener, daemon.clone()));
+
+    let outcome = loop {
+        tokio::select! {
+            _ = hangup.recv() => {
+                let daemon = daemon.clone();
+                // A failure goes to the log and to `status`.
+                spawn_local(async move { _ = daemon.reload().await });
             }
-            std::future::pending().await
-        };
-        tokio::select! { () = read => {}, () = changed.notified() => {} }
-    }
-}
-
-/// Makes a change of users or groups count at once. Without this it counts at the next tick.
-async fn watch_accounts(daemon: Shared) -> Result<()> {
-    let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
-    inotify.add_watch("/etc", AddWatchFlags::IN_CLOSE_WRITE | AddWatchFlags::IN_MOVED_TO)?;
-    let descriptor = readable(inotify.as_fd().try_clone_to_owned()?)?;
-    loop {
-        let mut ready = descriptor.readable().await?;
-        while inotify.read_events().is_ok() {}
-        ready.clear_ready();
-        _ = daemon.borrow_mut().follow_accounts().inspect_err(|error| warn!("{error:#}"));
-    }
-}
-
-/// The kernel programs' debug messages.
-#[derive(Default)]
-struct KernelLog {
-    program: Option<u32>,
-    logger: Option<EbpfLogger<&'static dyn log::Log>>,
-}
-
-impl KernelLog {
-    fn forward(&mut self, program: Option<u32>) {
-        if self.program != program {
-            self.program = program;
-            let logger = program.map(EbpfLogger::init_from_id).transpose();
-            self.logger =
-                logger.inspect_err(|error| warn!("no kernel messages: {error}")).ok().flatten();
+            _ = terminate.recv() => break Ok(()),
+            _ = interrupt.recv() => break Ok(()),
+            () = daemon.is_asked_to_stop() => break Ok(()),
+            // Without any one of them, the daemon would only seem well.
+            Some(ended) = tasks.join_next() => break ended?.context("a task has failed"),
         }
-        self.logger.iter_mut().for_each(EbpfLogger::flush);
+    };
+    notify(NotifyState::Stopping);
+    gone(fs::remove_file(socket))?;
+    if timeout(STOP_TIMEOUT, daemon.finish()).await.is_err() {
+        warn!("stopped in the middle of some work, which the next daemon takes up");
     }
+    outcome
 }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::num::NonZero;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
 
 use nix::libc;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
@@ -11,17 +12,31 @@ use nix::unistd::{Group, User};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// Every user and group that the name service lists. Only the main thread may call this.
-pub fn all_accounts() -> (Vec<User>, Vec<Group>) {
-    // SAFETY: each entry is copied before the next call reuses it, and no other thread enumerates.
+/// Gives each user that the name service lists to `take`, as it comes.
+pub fn list_users(mut take: impl FnMut(User)) {
+    static CURSOR: Mutex<()> = Mutex::new(());
+    let _only_reader = CURSOR.lock();
+    // SAFETY: each entry is copied before the next call reuses it, and the lock keeps other threads out.
     unsafe {
         libc::setpwent();
-        let users = std::iter::from_fn(|| libc::getpwent().as_ref().map(User::from)).collect();
+        while let Some(entry) = libc::getpwent().as_ref() {
+            take(entry.into());
+        }
         libc::endpwent();
+    }
+}
+
+/// The same for groups.
+pub fn list_groups(mut take: impl FnMut(Group)) {
+    static CURSOR: Mutex<()> = Mutex::new(());
+    let _only_reader = CURSOR.lock();
+    // SAFETY: each entry is copied before the next call reuses it, and the lock keeps other threads out.
+    unsafe {
         libc::setgrent();
-        let groups = std::iter::from_fn(|| libc::getgrent().as_ref().map(Group::from)).collect();
+        while let Some(entry) = libc::getgrent().as_ref() {
+            take(entry.into());
+        }
         libc::endgrent();
-        (users, groups)
     }
 }
 
@@ -30,10 +45,15 @@ pub fn peer_groups(socket: BorrowedFd) -> Vec<u32> {
     const MOST_GROUPS: usize = 65536;
     let mut groups = vec![0u32; MOST_GROUPS];
     let mut bytes = size_of_val(groups.as_slice()) as libc::socklen_t;
-    let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERGROUPS);
     // SAFETY: the kernel writes at most `bytes` bytes, which is the size of the buffer.
     let result = unsafe {
-        libc::getsockopt(socket.as_raw_fd(), level, option, groups.as_mut_ptr().cast(), &mut bytes)
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERGROUPS,
+            groups.as_mut_ptr().cast(),
+            &mut bytes,
+        )
     };
     groups.truncate(if result == 0 { bytes as usize / size_of::<u32>() } else { 0 });
     groups
@@ -41,7 +61,8 @@ pub fn peer_groups(socket: BorrowedFd) -> Vec<u32> {
 
 /// Maps the start of a file as code, and unmaps it again.
 pub fn map_as_code(file: &File) -> nix::Result<()> {
-    let (protection, flags) = (ProtFlags::PROT_READ | ProtFlags::PROT_EXEC, MapFlags::MAP_PRIVATE);
+    let protection = ProtFlags::PROT_READ | ProtFlags::PROT_EXEC;
+    let flags = MapFlags::MAP_PRIVATE;
     // SAFETY: the kernel chooses a free address, and nothing reads or runs what is there.
     unsafe { munmap(mmap(None, NonZero::<usize>::MIN, protection, flags, file, 0)?, 1) }
 }
@@ -49,6 +70,7 @@ pub fn map_as_code(file: &File) -> nix::Result<()> {
 /// Makes all threads share one heap, of which alone [`trim_heap`] can give back the end.
 /// Huge pages would fill the gaps in it again.
 pub fn use_one_heap() {
+    // A failure costs only memory.
     _ = nix::sys::prctl::set_thp_disable(true);
     // SAFETY: takes only numbers.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };

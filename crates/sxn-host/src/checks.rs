@@ -51,12 +51,6 @@ impl Check {
     }
 }
 
-/// Without these, no program of sxn's can run.
-pub fn essentials() -> Vec<Check> {
-    let readable = Files::of_running_kernel().and_then(|files| files.parse().map(drop));
-    readable.err().map(unreadable_btf).into_iter().chain([lsm_list()]).collect()
-}
-
 /// Everything about the running kernel.
 pub fn kernel() -> Vec<Check> {
     let described = Files::of_running_kernel().and_then(|files| Ok(features(&files.parse()?)));
@@ -83,7 +77,7 @@ pub fn features(btf: &Btf) -> Vec<Check> {
     checks
 }
 
-fn unreadable_btf(error: anyhow::Error) -> Check {
+pub fn unreadable_btf(error: anyhow::Error) -> Check {
     let detail = format!("cannot read the kernel's BTF at {}: {error:#}", btf::PATH);
     let fix =
         "boot a kernel built with CONFIG_DEBUG_INFO_BTF=y, as Debian's are, with /sys mounted";
@@ -221,7 +215,7 @@ fn preemption() -> Check {
 }
 
 /// Without `bpf` in this list, LSM programs attach without an error and never run.
-fn lsm_list() -> Check {
+pub fn lsm_list() -> Check {
     match Modules::active() {
         Ok(modules) if modules.has("bpf") => Check::ok("lsm", modules.to_string()),
         Ok(modules) => Check::failure(

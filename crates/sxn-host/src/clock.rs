@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use jiff::Timestamp;
 use nix::time::{ClockId, clock_gettime};
 use sxn_common::control::NEVER;
 
@@ -17,6 +18,7 @@ pub fn deadline(seconds: Option<u64>) -> u64 {
 }
 
 /// The wall-clock time of a moment, by the clock's present setting.
-pub fn wall(moment: u64) -> SystemTime {
-    SystemTime::now() - Duration::from_nanos(now()) + Duration::from_nanos(moment)
+pub fn timestamp(moment: u64) -> Timestamp {
+    let time = SystemTime::now() - Duration::from_nanos(now()) + Duration::from_nanos(moment);
+    time.try_into().unwrap_or(Timestamp::MAX)
 }

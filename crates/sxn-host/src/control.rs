@@ -1,5 +1,6 @@
 //! The pinned control map.
 
+use std::cell::RefCell;
 use std::io::Read;
 use std::path::PathBuf;
 
@@ -9,7 +10,7 @@ use sxn_common::control::{Counter, Mode, ModeOverride, WORDS, Word};
 
 use crate::{clock, pins};
 
-pub struct Control(Array<MapData, u64>);
+pub struct Control(RefCell<Array<MapData, u64>>);
 
 /// The global mode, and where it comes from.
 #[derive(Clone, Copy, Debug)]
@@ -43,30 +44,32 @@ impl Control {
         if !path.try_exists().with_context(|| format!("cannot look at {}", path.display()))? {
             return Ok(None);
         }
-        Ok(Some(Self(Map::Array(MapData::from_pin(path)?).try_into()?)))
+        let words = Map::Array(MapData::from_pin(path)?).try_into()?;
+        Ok(Some(Self(RefCell::new(words))))
     }
 
     pub fn create() -> Result<Self> {
-        let mut control = Self(Array::create(WORDS as u32, 0).context("cannot create a BPF map")?);
+        let words = Array::create(WORDS as u32, 0).context("cannot create a BPF map")?;
+        let control = Self(RefCell::new(words));
         control.set(Word::Seed, random()?)?;
         control.pin()?;
         Ok(control)
     }
 
     pub fn pin(&self) -> Result<()> {
-        Ok(self.0.map().pin(Self::pin_path())?)
+        Ok(self.0.borrow().map().pin(Self::pin_path())?)
     }
 
     pub fn get(&self, word: Word) -> Result<u64> {
-        Ok(self.0.get(&(word as u32), 0)?)
+        Ok(self.0.borrow().get(&(word as u32), 0)?)
     }
 
-    pub fn set(&mut self, word: Word, value: u64) -> Result<()> {
-        Ok(self.0.set(word as u32, value, 0)?)
+    pub fn set(&self, word: Word, value: u64) -> Result<()> {
+        Ok(self.0.borrow_mut().set(word as u32, value, 0)?)
     }
 
     pub fn counter(&self, counter: Counter) -> Result<u64> {
-        Ok(self.0.get(&(counter as u32), 0)?)
+        Ok(self.0.borrow().get(&(counter as u32), 0)?)
     }
 
     pub fn mode(&self) -> Result<ModeState> {
@@ -77,7 +80,7 @@ impl Control {
     }
 
     /// Asking for the configured mode with no time limit ends the override.
-    pub fn override_mode(&mut self, mode: Mode, seconds: Option<u64>) -> Result<()> {
+    pub fn override_mode(&self, mode: Mode, seconds: Option<u64>) -> Result<()> {
         let ends = seconds.is_none() && mode == self.mode()?.configured;
         let word = if ends { 0 } else { ModeOverride::new(mode, clock::deadline(seconds)).0 };
         self.set(Word::Override, word)

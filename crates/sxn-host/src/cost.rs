@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -11,6 +10,7 @@ use aya::programs::loaded_programs;
 use aya::sys::{Stats, enable_stats};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
+use sxn_common::component::Component;
 use sxn_proc::Fields;
 
 use crate::{links, pins};
@@ -33,41 +33,42 @@ pub fn start_timing() -> Result<OwnedFd> {
     enable_stats(Stats::RunTime).context("cannot have the kernel time its programs")
 }
 
+/// The ids of a component's attached programs. Any of them may be detached meanwhile.
+fn program_ids(component: Component) -> Result<Vec<u32>> {
+    let directories = pins::link_directories(component)?;
+    let pins = directories.iter().flat_map(|directory| pins::paths_in(directory)).flatten();
+    let links = pins.flat_map(|pin| links::open(&pin));
+    Ok(links.flat_map(|link| link.info()).map(|link| link.program_id()).collect())
+}
+
+fn bytes_of_map(id: u32) -> Option<u64> {
+    let descriptor = MapInfo::from_id(id).ok()?.fd().ok()?;
+    Fields::of_descriptor(descriptor).ok()?.number("memlock").ok()
+}
+
 /// The programs and maps of each protection that has any attached. A shared map counts for the first.
 pub fn of_programs() -> Result<Vec<(&'static str, Usage)>> {
-    let ids = |folders: Vec<PathBuf>| -> Vec<_> {
-        // Any of them may be detached meanwhile.
-        let pins = folders.iter().flat_map(|folder| pins::paths_in(folder)).flatten();
-        let links = pins.flat_map(|pin| links::open(&pin));
-        links.flat_map(|link| link.info()).map(|link| link.program_id()).collect()
-    };
-    let parts = pins::sets()?.map(|(protection, folders)| (protection, ids(folders)));
     let mut programs: BTreeMap<_, _> =
         loaded_programs().flatten().map(|one| (one.id(), one)).collect();
-    let (mut counted, mut all) = (BTreeSet::new(), Vec::new());
-    for (part, ids) in parts.into_iter().filter(|(_, ids)| !ids.is_empty()) {
+    let mut counted_maps = BTreeSet::new();
+    let mut all = Vec::new();
+    for component in Component::ALL {
+        let ids = program_ids(*component)?;
+        if ids.is_empty() {
+            continue;
+        }
         let mut usage = Usage::default();
         for program in ids.iter().filter_map(|id| programs.remove(id)) {
-            (usage.cpu, usage.runs) =
-                (usage.cpu + program.run_time(), usage.runs + program.run_count());
+            usage.cpu += program.run_time();
+            usage.runs += program.run_count();
             usage.bytes += u64::from(program.memory_locked().unwrap_or(0) + program.size_jitted());
-            let maps = program
-                .map_ids()
-                .ok()
-                .flatten()
-                .into_iter()
-                .flatten()
-                .filter(|id| counted.insert(*id));
-            usage.bytes += maps
-                .filter_map(|id| {
-                    Fields::of_descriptor(MapInfo::from_id(id).ok()?.fd().ok()?)
-                        .ok()?
-                        .number::<u64>("memlock")
-                        .ok()
-                })
-                .sum::<u64>();
+            for map in program.map_ids().ok().flatten().unwrap_or_default() {
+                if counted_maps.insert(map) {
+                    usage.bytes += bytes_of_map(map).unwrap_or(0);
+                }
+            }
         }
-        all.push((part, usage));
+        all.push((component.word(), usage));
     }
     Ok(all)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aya::programs::links::{FdLink, PinnedLink};
-use aya::programs::loaded_links;
+use aya::programs::{ProgramFd, loaded_links, loaded_programs};
 
 use crate::migration;
 use crate::pins::{self, gone};
@@ -14,6 +14,12 @@ use crate::pins::{self, gone};
 pub fn open(pin: &Path) -> Result<FdLink> {
     let link = PinnedLink::from_pin(pin).with_context(|| format!("cannot open {}", pin.display()));
     Ok(link?.into())
+}
+
+/// Opens a loaded program.
+pub fn program(id: u32) -> Result<ProgramFd> {
+    let found = loaded_programs().flatten().find(|program| program.id() == id);
+    Ok(found.context("a program has gone")?.fd()?)
 }
 
 /// Removes directories of pinned links. Returns once the kernel has detached their programs, and

@@ -21,7 +21,7 @@ const DAEMON_SEATS: RangeInclusive<u32> = 1..=12;
 /// Each `NAME/SEAT` that some set of programs still has.
 fn seats_in_use() -> Result<BTreeSet<PathBuf>> {
     let mut seats = BTreeSet::new();
-    for directory in pins::sets()?.into_iter().flat_map(|(_, directories)| directories) {
+    for directory in pins::all_link_directories()? {
         for target in pins::paths_in(&directory)?.iter().flat_map(fs::read_link) {
             seats.extend(target.parent().map(Path::to_owned));
         }

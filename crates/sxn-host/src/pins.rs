@@ -4,9 +4,9 @@
 //! control                     the control map
 //! proof                       a link whose use is always refused
 //! maps/NAME-KEY-VALUE-SIZE    a map, named after its layout
-//! links-OBJECT-ID-COUNT/      one set of attached programs; two during an upgrade
-//! calls-OBJECT-ID/            the same for the call rules, whose programs depend on the policies
-//! secrets-OBJECT/             the same for secrets
+//! links-OBJECT-ID/            one set of the race rules' programs; two during an upgrade
+//! calls-OBJECT-ID/            the same for the call rules
+//! secrets-OBJECT-ID/          the same for secrets
 //! tx-OBJECT/                  the programs and maps that isolate transactions, while any are open
 //! ```
 
@@ -20,6 +20,7 @@ use anyhow::{Context, Result, bail};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use sxn_common::PROOF_USER;
+use sxn_common::component::Component;
 use sxn_common::control::{Mode, Word};
 use sxn_proc::Fields;
 
@@ -27,10 +28,6 @@ use crate::control::Control;
 use crate::links;
 
 const BPFFS: &str = "/sys/fs/bpf";
-/// In the run folder while programs are meant to be attached.
-pub const EXPECTED_FILE: &str = "attached";
-pub const EXPECTED_CALLS_FILE: &str = "attached-calls";
-pub const EXPECTED_SECRETS_FILE: &str = "attached-secrets";
 /// In the run folder: the timed policies, and the modes that have been set for single ones.
 pub const OVERRIDES_FILE: &str = "overrides/policies.json";
 pub const TX_LINKS: &str = "links";
@@ -77,75 +74,59 @@ pub fn prove() -> Result<()> {
     }
 }
 
-/// One set of attached programs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LinkSet {
-    /// A hash of the BPF object and its settings.
-    pub object: u64,
-    pub id: u64,
-    /// How many links the set has when it is whole.
-    pub links: u64,
-}
-
-impl LinkSet {
-    pub fn all() -> Result<Vec<Self>> {
-        let parse = |name: &str| {
-            let mut numbers = name.strip_prefix("links-")?.split('-');
-            let mut next = || u64::from_str_radix(numbers.next()?, 16).ok();
-            Some(Self { object: next()?, id: next()?, links: next()? })
-        };
-        Ok(names_in(&root())?.iter().filter_map(|name| parse(name)).collect())
-    }
-
-    pub fn path(&self) -> PathBuf {
-        root().join(format!("links-{:016x}-{:016x}-{:x}", self.object, self.id, self.links))
-    }
-
-    pub fn is_whole(&self) -> Result<bool> {
-        Ok(names_in(&self.path())?.len() as u64 == self.links)
+/// What starts the names of a component's directories.
+pub fn prefix(component: Component) -> &'static str {
+    match component {
+        Component::Races => "links",
+        other => other.word(),
     }
 }
 
-/// The folders of the race rules' links.
-pub fn race_sets() -> Result<Vec<PathBuf>> {
-    Ok(LinkSet::all()?.iter().map(LinkSet::path).collect())
+/// The file that holds the number of a component's links, while any are meant to be attached.
+pub fn marker(run_dir: &Path, component: Component) -> PathBuf {
+    match component {
+        Component::Races => run_dir.join("attached"),
+        other => run_dir.join(format!("attached-{}", other.word())),
+    }
 }
 
-pub fn call_sets() -> Result<Vec<PathBuf>> {
-    starting_with("calls-")
-}
-
-pub fn secret_sets() -> Result<Vec<PathBuf>> {
-    starting_with("secrets-")
-}
-
-/// The folders of what isolates transactions. Each has its links in [`TX_LINKS`].
-pub fn tx_sets() -> Result<Vec<PathBuf>> {
-    starting_with("tx-")
-}
-
-/// For each protection, the folders in which its programs are pinned.
-pub fn sets() -> Result<[(&'static str, Vec<PathBuf>); 4]> {
-    Ok([
-        ("races", race_sets()?),
-        ("calls", call_sets()?),
-        ("tx", tx_sets()?.iter().map(|set| set.join(TX_LINKS)).collect()),
-        ("secrets", secret_sets()?),
-    ])
-}
-
-fn starting_with(prefix: &str) -> Result<Vec<PathBuf>> {
-    let names = names_in(&root())?.into_iter().filter(|name| name.starts_with(prefix));
+/// The directory of each set of a component's programs.
+pub fn sets(component: Component) -> Result<Vec<PathBuf>> {
+    let start = format!("{}-", prefix(component));
+    let names = names_in(&root())?.into_iter().filter(|name| name.starts_with(&start));
     Ok(names.map(|name| root().join(name)).collect())
+}
+
+/// The directories that hold a component's links.
+pub fn link_directories(component: Component) -> Result<Vec<PathBuf>> {
+    let mut directories = sets(component)?;
+    if component == Component::Tx {
+        directories.iter_mut().for_each(|set| set.push(TX_LINKS));
+    }
+    Ok(directories)
+}
+
+/// The same, for all components.
+pub fn all_link_directories() -> Result<Vec<PathBuf>> {
+    let mut all = Vec::new();
+    for component in Component::ALL {
+        all.extend(link_directories(*component)?);
+    }
+    Ok(all)
+}
+
+/// The links in the largest set of a component's programs.
+pub fn count_links(component: Component) -> Result<u64> {
+    let mut most = 0;
+    for directory in link_directories(component)? {
+        most = most.max(names_in(&directory)?.len() as u64);
+    }
+    Ok(most)
 }
 
 /// How often a preemptible kernel has skipped a program because another task was inside it.
 pub fn skipped(program: impl AsFd) -> Result<u64> {
     Ok(Fields::of_descriptor(program)?.number("recursion_misses")?)
-}
-
-pub fn links_in(folders: &[PathBuf]) -> Result<u64> {
-    folders.iter().map(|folder| Ok(names_in(folder)?.len() as u64)).sum()
 }
 
 pub fn paths_in(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -172,15 +153,16 @@ pub fn gone(removal: io::Result<()>) -> io::Result<()> {
 ///
 /// A hung daemon keeps the programs attached through its descriptors, so they are switched off too.
 pub fn unload(run_dir: &Path) -> Result<bool> {
-    if let Some(mut control) = Control::open()? {
+    if let Some(control) = Control::open()? {
         control.set(Word::Override, 0)?;
         control.set(Word::Mode, UNLOADED)?;
     }
     let loaded = root().exists();
-    for file in [EXPECTED_FILE, EXPECTED_CALLS_FILE, EXPECTED_SECRETS_FILE, OVERRIDES_FILE] {
-        gone(fs::remove_file(run_dir.join(file)))?;
+    for component in Component::ALL {
+        gone(fs::remove_file(marker(run_dir, *component)))?;
     }
-    links::detach(&sets()?.map(|(_, folders)| folders).concat(), Vec::new())?;
+    gone(fs::remove_file(run_dir.join(OVERRIDES_FILE)))?;
+    links::detach(&all_link_directories()?, Vec::new())?;
     gone(fs::remove_dir_all(root()))
         .with_context(|| format!("cannot remove {}", root().display()))?;
     Ok(loaded)

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aya::maps::{Array, Map, MapData, RingBuf};
-use aya::programs::{ProgramFd, loaded_programs};
+use aya::programs::ProgramFd;
 use sxn_common::calls::trace::{
     self, LIVE_THREADS, LOST, MADE_UP, PROGRAMS, SKIPPABLE, Trace, UNSTARTED,
 };
 
-use crate::pins;
+use crate::{links, pins};
 
 pub struct Traces {
     ring: RingBuf<MapData>,
@@ -30,8 +30,8 @@ impl Traces {
         let mut programs = Vec::new();
         for index in (PROGRAMS..).take(SKIPPABLE.len()) {
             let id = counters.get(&index, 0)?;
-            let program = loaded_programs().flatten().find(|one| u64::from(one.id()) == id);
-            programs.push(program.context("cannot open the recorder's programs")?.fd()?);
+            let program = links::program(id as u32);
+            programs.push(program.context("cannot open the recorder's programs")?);
         }
         Ok(Self { ring: open(ring)?.try_into()?, counters, programs })
     }

@@ -36,6 +36,16 @@ impl Diagnostic {
         Some((before.matches('\n').count() + 1, line.chars().count() + 1))
     }
 
+    /// One printable line that does not quote the text, which may hold a password.
+    pub fn summary(&self, file: &str, text: &str) -> String {
+        let place = match self.position(text) {
+            Some((line, column)) => format!("{file}:{line}:{column}"),
+            None => file.to_owned(),
+        };
+        let help = self.help.as_ref().map(|help| format!("; {help}")).unwrap_or_default();
+        printable(format!("{place}: {}{help}", self.message))
+    }
+
     /// Printable lines in the style of a compiler.
     pub fn render(&self, file: &str, text: &str) -> String {
         let (file, message) = (printable(file), printable(&self.message));

@@ -1,5 +1,6 @@
 //! What a policy's names mean on a machine.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
@@ -10,7 +11,11 @@ use std::path::{Component, PathBuf};
 use jiff::Timestamp;
 use sxn_api::text::escape;
 
+use crate::compile::{Scheduled, compile};
 use crate::model::{Account, Path, Policy};
+
+/// As in the kernel.
+const LINKS_IN_A_PATH: u32 = 40;
 
 pub trait Host {
     fn uid(&self, name: &str) -> Option<u32>;
@@ -20,10 +25,11 @@ pub trait Host {
 
     /// The path by which the kernel knows `path`.
     fn resolve(&self, path: &Path) -> Path {
-        let mut resolved = PathBuf::from("/");
-        follow_roots_links(&mut resolved, OsStr::from_bytes(path).as_ref(), &mut 40);
-        let resolved = resolved.into_os_string().into_vec();
-        if resolved == b"/" { Vec::new() } else { resolved }
+        resolve(path)
+    }
+
+    fn exists(&self, path: &[u8]) -> bool {
+        exists(path)
     }
 
     fn user(&self, user: &Account) -> Option<u32> {
@@ -34,25 +40,111 @@ pub trait Host {
     }
 }
 
+/// All that some policies ask of a [`Host`], so that it can be looked up ahead.
+#[derive(Clone, Debug, Default)]
+pub struct Questions {
+    pub users: BTreeSet<String>,
+    pub groups: BTreeSet<Account>,
+    /// To resolve.
+    pub paths: BTreeSet<Path>,
+    /// Whether they exist.
+    pub programs: BTreeSet<Path>,
+}
+
+/// Notes each question, and answers none.
+#[derive(Default)]
+struct Listener(RefCell<Questions>);
+
+impl Host for Listener {
+    fn uid(&self, name: &str) -> Option<u32> {
+        self.0.borrow_mut().users.insert(name.to_owned());
+        None
+    }
+
+    fn members(&self, group: &Account) -> Vec<u32> {
+        self.0.borrow_mut().groups.insert(group.clone());
+        Vec::new()
+    }
+
+    fn resolve(&self, path: &Path) -> Path {
+        self.0.borrow_mut().paths.insert(path.clone());
+        path.clone()
+    }
+
+    fn exists(&self, path: &[u8]) -> bool {
+        self.0.borrow_mut().programs.insert(path.to_vec());
+        false
+    }
+}
+
+impl Questions {
+    pub fn of(policy: &Policy) -> Self {
+        let listener = Listener::default();
+        // A policy that is past a limit has asked all of its questions by then, or is never used.
+        _ = compile(&[Scheduled::always("", policy)], &listener, 0, Timestamp::UNIX_EPOCH);
+        warnings(policy, &listener, Timestamp::UNIX_EPOCH);
+        for (pattern, _) in policy.secrets.iter().flat_map(|secrets| &secrets.scrubbers) {
+            pattern.spellings(&listener);
+        }
+        listener.0.into_inner()
+    }
+
+    pub fn add(&mut self, more: &Self) {
+        self.users.extend(more.users.iter().cloned());
+        self.groups.extend(more.groups.iter().cloned());
+        self.paths.extend(more.paths.iter().cloned());
+        self.programs.extend(more.programs.iter().cloned());
+    }
+
+    pub fn remove(&mut self, answered: &Self) {
+        self.users = &self.users - &answered.users;
+        self.groups = &self.groups - &answered.groups;
+        self.paths = &self.paths - &answered.paths;
+        self.programs = &self.programs - &answered.programs;
+    }
+}
+
+pub fn exists(path: &[u8]) -> bool {
+    fs::symlink_metadata(OsStr::from_bytes(path)).is_ok()
+}
+
 /// Follows only the links that root made and nobody else can move, such as `/bin`. Any other would
 /// let its owner point an exception wherever they like.
+pub fn resolve(path: &[u8]) -> Path {
+    let mut resolved = PathBuf::from("/");
+    let mut links_left = LINKS_IN_A_PATH;
+    follow_roots_links(&mut resolved, OsStr::from_bytes(path).as_ref(), &mut links_left);
+    let resolved = resolved.into_os_string().into_vec();
+    if resolved == b"/" { Vec::new() } else { resolved }
+}
+
+/// The target of a link that only root can have put where it is. It looks from the top down, so it
+/// never goes where a user can lead it.
+fn target_of_roots_link(path: &std::path::Path) -> Option<PathBuf> {
+    // Where a link of procfs leads depends on who asks.
+    if path.starts_with("/proc") {
+        return None;
+    }
+    let mut walked = PathBuf::new();
+    for component in path.components() {
+        walked.push(component);
+        let found = fs::symlink_metadata(&walked).ok()?;
+        if found.uid() != 0 || !found.is_symlink() && found.mode() & 0o022 != 0 {
+            return None;
+        }
+    }
+    fs::read_link(path).ok()
+}
+
 fn follow_roots_links(resolved: &mut PathBuf, path: &std::path::Path, links_left: &mut u32) {
     for component in path.components() {
-        if component == Component::ParentDir {
-            resolved.pop();
-            continue;
+        match component {
+            Component::CurDir => {}
+            Component::ParentDir => _ = resolved.pop(),
+            _ => resolved.push(component),
         }
-        resolved.extend((component != Component::CurDir).then_some(component));
-        let only_roots = |path: &std::path::Path| {
-            fs::symlink_metadata(path).is_ok_and(|found| {
-                found.uid() == 0 && (found.is_symlink() || found.mode() & 0o022 == 0)
-            })
-        };
-        // Where a link of procfs leads depends on who asks.
         if *links_left > 0
-            && !resolved.starts_with("/proc")
-            && let Ok(target) = fs::read_link(&resolved)
-            && resolved.ancestors().all(only_roots)
+            && let Some(target) = target_of_roots_link(resolved)
         {
             *links_left -= 1;
             resolved.pop();
@@ -61,23 +153,26 @@ fn follow_roots_links(resolved: &mut PathBuf, path: &std::path::Path, links_left
     }
 }
 
-fn is_missing(program: &[u8]) -> bool {
-    program.starts_with(b"/") && fs::symlink_metadata(OsStr::from_bytes(program)).is_err()
-}
-
-/// The programs that a policy expects on this machine.
-fn programs(policy: &Policy) -> impl Iterator<Item = &[u8]> {
+/// The programs that a policy expects on this machine, and that are not there.
+fn missing_programs<'a>(policy: &'a Policy, host: &impl Host) -> Vec<&'a [u8]> {
+    let is_missing = |program: &&[u8]| program.starts_with(b"/") && !host.exists(program);
     let selectors = policy.selectors().filter(|selector| selector.containers.is_none());
-    let of_secrets = policy.secrets.iter().flat_map(|secrets| {
+    let mut expected: Vec<_> =
+        selectors.flat_map(|selector| &selector.programs).map(Vec::as_slice).collect();
+    if let Some(secrets) = &policy.secrets {
         let scrubbers = secrets.scrubbers.iter().map(|(_, command)| command);
-        let run = scrubbers.chain([&secrets.notify]).filter_map(|command| command.first());
+        let commands = scrubbers.chain([&secrets.notify]);
+        expected.extend(commands.filter_map(|command| command.first()).map(String::as_bytes));
+
         // A list for many machines names more than any one has.
         let trusted = secrets.trusted_programs.iter().map(|pattern| &pattern.0[..]);
-        let is_plain = |path: &[u8]| !path.iter().any(|byte| b"*?".contains(byte));
-        let has_none = trusted.clone().all(|path| is_plain(path) && is_missing(path));
-        run.map(String::as_bytes).chain(trusted.filter(move |_| has_none))
-    });
-    selectors.flat_map(|selector| &selector.programs).map(Vec::as_slice).chain(of_secrets)
+        let has_wildcard = |path: &[u8]| path.iter().any(|byte| b"*?".contains(byte));
+        if trusted.clone().all(|path| !has_wildcard(path) && is_missing(&path)) {
+            expected.extend(trusted);
+        }
+    }
+    expected.retain(is_missing);
+    expected
 }
 
 /// What is valid in a policy, but probably not what was meant.
@@ -93,7 +188,7 @@ pub fn warnings(policy: &Policy, host: &impl Host, now: Timestamp) -> BTreeSet<S
             ));
         }
     }
-    for program in programs(policy).filter(|path| is_missing(path)) {
+    for program in missing_programs(policy, host) {
         warnings.insert(format!("there is no program {} yet", escape(program)));
     }
     for (number, exception) in (1..).zip(&policy.exceptions) {

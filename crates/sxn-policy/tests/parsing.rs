@@ -157,13 +157,12 @@ fn an_otlp_endpoint_as_people_write_it() {
     for text in
         ["http://c:4318", " HTTP://c:4318/ ", "http://c:4318/v1/logs", "http://c:4318/v1/logs/"]
     {
-        assert_eq!(url(text).unwrap().unwrap(), "http://c:4318/v1/logs");
+        assert_eq!(url(text).unwrap().unwrap().url, "http://c:4318/v1/logs");
     }
-    assert_eq!(url("http://[::1]/otlp").unwrap().unwrap(), "http://[::1]/otlp/v1/logs");
+    assert_eq!(url("https://[::1]/otlp").unwrap().unwrap().url, "https://[::1]/otlp/v1/logs");
     for text in [
         "",
         "c:4318",
-        "https://c",
         "grpc://c:4317",
         "http://a:b@c",
         "http://c:70000",
@@ -171,5 +170,28 @@ fn an_otlp_endpoint_as_people_write_it() {
         "http://c/?a",
     ] {
         assert!(url(text).is_err(), "{text}");
+    }
+}
+
+#[test]
+fn otlp_headers_and_certificates() {
+    let parse = |scheme, rest| {
+        let text = format!("[otlp]\nendpoint = '{scheme}://c'\n{rest}");
+        sxn_policy::config::parse(&text).map(|config| config.otlp.unwrap())
+    };
+    let otlp = parse("https", "headers = { Authorization = 'Bearer s3cret' }").unwrap();
+    assert_eq!(otlp.headers[0].0, "authorization");
+    assert_eq!(otlp.headers[0].1, "Bearer s3cret");
+    assert!(!format!("{otlp:?}").contains("s3cret"));
+    for (scheme, rest, cause) in [
+        ("http", "ca_file = '/ca.pem'", "the endpoint has none"),
+        ("https", "ca_file = 'ca.pem'", "not absolute"),
+        ("https", "cert_file = '/c.pem'", "needs both"),
+        ("https", "headers = { 'a b' = 'c' }", "not a header's name"),
+        ("https", "headers = { Content-Type = 'c' }", "sets this header itself"),
+        ("https", "headers = { a = 'é' }", "one line of ASCII"),
+    ] {
+        let message = parse(scheme, rest).unwrap_err().message;
+        assert!(message.contains(cause), "{rest}: {message}");
     }
 }

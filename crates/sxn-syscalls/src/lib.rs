@@ -5,6 +5,7 @@
 pub mod constants;
 pub mod groups;
 pub mod guard;
+pub mod memory;
 pub mod ways;
 
 use std::cmp::Ordering;
@@ -16,6 +17,7 @@ use std::sync::LazyLock;
 use sxn_common::calls::index::I386;
 
 use crate::constants::Set;
+use crate::memory::Memory;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
@@ -39,6 +41,8 @@ pub enum Kind {
 pub struct Argument {
     pub name: &'static str,
     pub kind: Kind,
+    /// For a pointer, where the table says.
+    pub memory: Option<Memory>,
 }
 
 /// Calls compare by name.
@@ -94,7 +98,11 @@ impl Call {
         let number = words.next().and_then(|word| word.parse().ok()).expect("a call has a number");
         let name = words.next().expect("a call has a name");
         let (name, entry) = name.split_once('=').unwrap_or((name, name));
-        Self { number, name, entry, hooks, arguments: words.map(Argument::parse).collect() }
+        let words: Vec<_> =
+            words.map(|word| word.split_once(':').unwrap_or((word, "int"))).collect();
+        let names: Vec<_> = words.iter().map(|(name, _)| *name).collect();
+        let arguments = words.iter().map(|(name, kind)| Argument::parse(name, kind, &names));
+        Self { number, name, entry, hooks, arguments: arguments.collect() }
     }
 
     fn unnamed(number: u32) -> Self {
@@ -123,9 +131,14 @@ impl Call {
 }
 
 impl Argument {
-    fn parse(word: &'static str) -> Self {
-        let (name, kind) = word.split_once(':').unwrap_or((word, "int"));
+    /// `names` are those of all its call's arguments.
+    fn parse(name: &'static str, kind: &str, names: &[&str]) -> Self {
+        let memory = Memory::parse(kind, names);
         let kind = match kind {
+            _ if memory.is_some() => {
+                assert!(constants::set(kind).is_none(), "{kind} has two meanings");
+                Kind::Ptr
+            }
             "int" => Kind::Int,
             "long" => Kind::Long,
             "size" => Kind::Size,
@@ -136,7 +149,7 @@ impl Argument {
             "path" => Kind::Path,
             set => Kind::Selector(constants::set(set).expect("the table names only known sets")),
         };
-        Self { name, kind }
+        Self { name, kind, memory }
     }
 }
 

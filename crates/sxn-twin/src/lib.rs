@@ -11,6 +11,7 @@ mod hold;
 mod lockstep;
 mod padding;
 mod readers;
+mod replay;
 mod request;
 pub mod scrubber;
 mod seat;
@@ -20,7 +21,6 @@ mod streams;
 mod substitute;
 #[allow(unsafe_code)]
 mod sys;
-mod table;
 mod tracee;
 mod vdso;
 

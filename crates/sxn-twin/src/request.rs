@@ -1,10 +1,11 @@
 //! A call as one side makes it: what is compared, and where its results go.
 
 use sxn_common::secrets::pair::Obstacle;
+use sxn_syscalls::memory::{Memory, Size};
 
 use crate::end::{Outcome, end};
 use crate::padding;
-use crate::table::{self, Argument, Kind, Size};
+use crate::replay::{self, Argument, Kind};
 use crate::tracee::{MOST_BYTES, Tracee, arguments, is_restart};
 
 /// The kernel's own limit on vectors and messages.
@@ -54,17 +55,22 @@ fn vectors(tracee: &Tracee, address: u64, count: u64) -> Outcome<Vec<(u64, u64)>
     Ok(all.chunks(16).map(|one| (number(one, 0, 8), number(one, 8, 8))).collect())
 }
 
+fn describe(tracee: &Tracee, call: i64) -> Option<(Kind, Vec<Argument>)> {
+    if !tracee.is_native() {
+        return None;
+    }
+    replay::describe(call, &arguments(&tracee.registers))
+}
+
 impl Request {
     /// Only its kind, which takes no look at its memory.
     pub fn kind(tracee: &Tracee) -> Option<Kind> {
-        let (call, arguments) = (tracee.registers.orig_rax as i64, arguments(&tracee.registers));
-        table::describe(call, &arguments).map(|(kind, _)| kind).filter(|_| tracee.is_native())
+        Some(describe(tracee, tracee.registers.orig_rax as i64)?.0)
     }
 
     pub fn of(tracee: &Tracee, call: i64) -> Outcome<Self> {
         let arguments = arguments(&tracee.registers);
-        let Some((kind, shape)) = table::describe(call, &arguments).filter(|_| tracee.is_native())
-        else {
+        let Some((kind, shape)) = describe(tracee, call) else {
             return end(Obstacle::Unsupported, format_args!("call {call} ({:#x})", arguments[1]));
         };
         let (print, parts, outputs) = Default::default();
@@ -114,30 +120,24 @@ impl Request {
             Argument::Any => {}
             Argument::Int => self.note(&(value as u32).to_ne_bytes())?,
             Argument::Long => self.note(&value.to_ne_bytes())?,
-            Argument::Buffer => self.parts.push((value, next)),
-            Argument::Vectors => self.parts = vectors(tracee, value, next)?,
+            Argument::Place(Memory::Buffer) => self.parts.push((value, next)),
+            Argument::Place(Memory::Vectors) => self.parts = vectors(tracee, value, next)?,
             _ if value == 0 => self.note(&[])?,
-            Argument::Counted(each) => {
-                self.take_place(tracee, Argument::Filled(each), value, self.arguments[index - 1])?;
+            Argument::Text => self.note(&tracee.text(value)?)?,
+            Argument::Place(Memory::Counted(each)) => {
+                self.take_place(tracee, Memory::Filled(each), value, self.arguments[index - 1])?;
             }
-            _ => {
+            Argument::Place(memory) => {
                 self.note(&[1])?;
-                self.take_place(tracee, argument, value, next)?;
+                self.take_place(tracee, memory, value, next)?;
             }
         }
         Ok(())
     }
 
-    fn take_place(
-        &mut self,
-        tracee: &Tracee,
-        argument: Argument,
-        address: u64,
-        next: u64,
-    ) -> Outcome {
-        match argument {
-            Argument::Text => self.note(&tracee.text(address)?)?,
-            Argument::Texts => {
+    fn take_place(&mut self, tracee: &Tracee, memory: Memory, address: u64, next: u64) -> Outcome {
+        match memory {
+            Memory::Texts => {
                 // The tracer serves nobody else meanwhile.
                 const MOST_TEXTS: usize = 1 << 16;
                 for (count, at) in (address..).step_by(8).enumerate() {
@@ -151,34 +151,34 @@ impl Request {
                 }
                 self.note(&[])?;
             }
-            Argument::In(size) => self.note(&tracee.read(address, self.size(size))?)?,
-            Argument::InOut(size) => {
+            Memory::In(size) => self.note(&tracee.read(address, self.size(size))?)?,
+            Memory::InOut(size) => {
                 self.note(&tracee.read(address, self.size(size))?)?;
                 self.expect(address, self.size(size), Written::Always);
             }
-            Argument::Out(size) => self.expect(address, self.size(size), Written::OnSuccess),
-            Argument::Filled(each) => {
+            Memory::Out(size) => self.expect(address, self.size(size), Written::OnSuccess),
+            Memory::Filled(each) => {
                 self.expect(address, u64::from(next as u32) * each, Written::ByResult(each))
             }
-            Argument::Entries => {
+            Memory::Entries => {
                 let room = u64::from(next as u32);
                 self.expect_records(address, room, Written::ByResult(1), padding::clear_entries)
             }
-            Argument::Found(bytes) => self.expect(address, bytes, Written::IfFound),
-            Argument::Left(bytes) => self.expect(address, bytes, Written::IfInterrupted),
-            Argument::Sized => {
+            Memory::Found(bytes) => self.expect(address, bytes, Written::IfFound),
+            Memory::Left(bytes) => self.expect(address, bytes, Written::IfInterrupted),
+            Memory::Sized => {
                 let room = tracee.read(next, 4)?;
                 self.note(&room)?;
                 self.expect(address, number(&room, 0, 4), Written::ByLength(next));
                 self.expect(next, 4, Written::OnSuccess);
             }
-            Argument::Polls => {
+            Memory::Polls => {
                 let all = tracee.read(address, 8 * u64::from(next as u32))?;
                 self.note(&all.chunks(8).flat_map(|one| &one[..6]).copied().collect::<Vec<_>>())?;
                 self.expect(address, all.len() as u64, Written::OnSuccess);
             }
-            Argument::Message => self.parts = self.take_message(tracee, address)?,
-            Argument::Messages => {
+            Memory::Message => self.parts = self.take_message(tracee, address)?,
+            Memory::Messages => {
                 for at in (0..u64::from(next as u32).min(MOST_PARTS))
                     .map(|index| address + MESSAGE_BYTES * index)
                 {

@@ -21,7 +21,8 @@ use crate::protocol::Progress;
 use crate::record::{APPLIED, JOURNAL, Record, Records};
 use crate::standing::carry_label;
 use crate::store::{APPLYING, RESERVE};
-use crate::{mounts, sys};
+use crate::sys;
+use sxn_host::mounts;
 
 const DRAFT: &str = "journal.new";
 /// For a folder that has to grow, and for each name in it.
@@ -235,7 +236,7 @@ impl Staged {
             record.advance(State::Committed)?;
         }
         placed.context("cannot put the journal in place")?;
-        _ = records.write(record);
+        records.write_or_log(record);
         Ok(())
     }
 

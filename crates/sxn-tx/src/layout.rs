@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use rustix::fs::OFlags;
 use sxn_api::text::shown;
 
-use crate::mounts::{self, Mount};
 use crate::node::Node;
 use crate::store;
+use sxn_host::mounts::{self, Mount};
 
 /// The kernel's own trees, and logs, which others write all the time.
 const PASSTHROUGH: [&str; 6] =

@@ -13,7 +13,6 @@ pub mod journal;
 pub mod keeper;
 mod layout;
 mod members;
-pub mod mounts;
 pub mod node;
 mod plan;
 pub mod protocol;

@@ -3,7 +3,7 @@
 //! Its keeper holds a lock on that folder for as long as it lives. The commit point is the rename that
 //! puts `journal` there.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sxn_api::tx::{State, Transaction};
+use sxn_host::journal::{Priority, log};
 
 use crate::journal::{self, Name, TooNew, VERSION};
 
@@ -65,8 +66,15 @@ impl Records {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries?,
         };
-        let names = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
-        Ok(names.filter(|name| name.bytes().all(|byte| byte.is_ascii_hexdigit())).collect())
+        let mut ids = Vec::new();
+        for entry in entries {
+            if let Ok(name) = entry?.file_name().into_string()
+                && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+            {
+                ids.push(name);
+            }
+        }
+        Ok(ids)
     }
 
     /// One transaction at a time begins, ends or is recovered.
@@ -94,19 +102,28 @@ impl Records {
         self.write(record).map(|()| lock)
     }
 
+    /// Where that cannot be told, the answer is yes: a recovery must never meet a keeper at work.
     pub fn has_keeper(&self, id: &str) -> bool {
-        File::open(self.0.join(id))
-            .is_ok_and(|folder| matches!(folder.try_lock_shared(), Err(TryLockError::WouldBlock)))
+        match File::open(self.0.join(id)) {
+            Ok(directory) => directory.try_lock_shared().is_err(),
+            Err(error) => error.kind() != ErrorKind::NotFound,
+        }
     }
 
-    /// It is not synced, so one that is damaged counts as blank. The journal alone decides the outcome.
+    /// It is not synced, so one that is missing or damaged counts as blank. The journal alone decides
+    /// the outcome. One that cannot be read may be whole, and is an error.
     pub fn read(&self, id: &str) -> Result<Record> {
-        match journal::parse(&fs::read(self.file(id, RECORD)).unwrap_or_default()) {
+        let context = || format!("cannot read the record of transaction {id}");
+        let bytes = match fs::read(self.file(id, RECORD)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            read => read.with_context(context)?,
+        };
+        match journal::parse(&bytes) {
             Err(error) if !error.is::<TooNew>() => {
                 let transaction = Transaction { id: id.to_owned(), ..Transaction::default() };
                 Ok(Record { version: VERSION, transaction, ..Record::default() })
             }
-            read => read.with_context(|| format!("cannot read the record of transaction {id}")),
+            parsed => parsed.with_context(context),
         }
     }
 
@@ -115,6 +132,14 @@ impl Records {
         let (text, draft) = (serde_json::to_vec(record)?, path.with_extension("new"));
         let written = fs::write(&draft, text).and_then(|()| fs::rename(draft, &path));
         written.with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// For where the transaction has to go on all the same. A record that lags costs no data: `tx list`
+    /// shows an older state, and once the keeper has gone, a recovery brings it up to date.
+    pub fn write_or_log(&self, record: &Record) {
+        if let Err(error) = self.write(record) {
+            log(Priority::Warning, &format!("sxnd: {error:#}"));
+        }
     }
 
     /// Renames one of a transaction's files, for good.
@@ -126,5 +151,32 @@ impl Records {
 
     pub fn remove(&self, id: &str) -> io::Result<()> {
         fs::remove_dir_all(self.0.join(id))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_missing_or_damaged_record_counts_as_blank() {
+        let state = tempfile::tempdir().unwrap();
+        let records = Records::new(state.path());
+        let transaction = Transaction { id: "ab".into(), uid: 1000, ..Transaction::default() };
+        let record = Record { version: VERSION, transaction, ..Record::default() };
+        let _all = records.lock_all().unwrap();
+        let keeper = records.create(&record).unwrap();
+        assert_eq!(records.read("ab").unwrap(), record);
+        assert!(records.has_keeper("ab"));
+        drop(keeper);
+        assert!(!records.has_keeper("ab") && !records.has_keeper("cd"));
+
+        let file = records.file("ab", RECORD);
+        fs::write(&file, "{").unwrap();
+        assert_eq!(records.read("ab").unwrap().transaction.uid, 0);
+        fs::remove_file(&file).unwrap();
+        assert_eq!(records.read("ab").unwrap().transaction.uid, 0);
+        fs::create_dir(&file).unwrap();
+        assert!(records.read("ab").is_err());
     }
 }

@@ -14,7 +14,8 @@ use crate::journal::{self, Journal, TooNew};
 use crate::node::Node;
 use crate::protocol::Progress;
 use crate::record::{APPLIED, JOURNAL, Record, Records};
-use crate::{members, mounts, standing, store};
+use crate::{members, standing, store};
+use sxn_host::mounts;
 
 /// Wherever a store can be.
 fn roots(more: impl IntoIterator<Item = PathBuf>) -> Result<Vec<Node>> {
@@ -107,8 +108,7 @@ pub(crate) fn recover(records: &Records, isolation: Option<&Isolation>) -> Resul
             record.transaction.cause = Some(printable(format!("{error:#}")));
             result = Err(anyhow::Error::msg(record.transaction.sentence()));
         }
-        // The daemon may have taken it away already.
-        _ = records.write(&record);
+        records.write_or_log(&record);
     }
     result
 }

@@ -21,9 +21,9 @@ use sxn_proc::link_to;
 
 use crate::isolation::Claim;
 use crate::layout::{self, Entry, Host, Layer, Source};
-use crate::mounts;
 use crate::node::Node;
 use crate::store::{UPPER, WORK};
+use sxn_host::mounts;
 
 /// Directories can be renamed, hard links stay one file, a copy is whole, and syncs wait for the commit.
 const OPTIONS: &str = "redirect_dir=on,index=on,metacopy=off,nfs_export=off,xino=off,volatile";

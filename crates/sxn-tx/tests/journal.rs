@@ -9,9 +9,9 @@ use anyhow::ensure;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use sxn_api::tx::State;
+use sxn_host::mounts::Mount;
 use sxn_tx::apply::apply;
 use sxn_tx::journal::{self, Journal, Name};
-use sxn_tx::mounts::Mount;
 use sxn_tx::node::Node;
 use sxn_tx::record::Record;
 

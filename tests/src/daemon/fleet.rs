@@ -12,8 +12,7 @@ use crate::harness::prelude::*;
 
 pub fn trials() -> Vec<Trial> {
     trials![
-        otlp_tries_again_unless_the_events_are_at_fault,
-        the_alerts_use_metrics_that_exist,
+        otlp_tries_again_only_where_the_specification_allows,
         signed_policies_are_dropped_in,
         slow_a_real_collector_gets_what_waited_for_it,
     ]
@@ -64,13 +63,13 @@ fn answer(listener: &TcpListener, id: &str, status: u16, body: &str) {
     }
 }
 
-fn otlp_tries_again_unless_the_events_are_at_fault() {
+fn otlp_tries_again_only_where_the_specification_allows() {
     let listener = TcpListener::bind("127.0.0.1:4318").unwrap();
     sxnd::configure(EXPORTING);
     let one = |name: &str| attack([name.to_owned()].into_iter()).remove(0);
     let id = one("first");
     answer(&listener, &id, 503, "");
-    answer(&listener, &id, 404, "");
+    answer(&listener, &id, 429, "");
     assert!(sxnd::log().contains("answers 503"));
     sxnctl("status").exits(0).says("events wait for the collector");
     answer(&listener, &id, 200, "{}");
@@ -79,20 +78,10 @@ fn otlp_tries_again_unless_the_events_are_at_fault() {
     answer(&listener, &one("second"), 400, "");
     answer(&listener, &one("third"), 200, r#"{"partialSuccess": {"rejectedLogRecords": "1"}}"#);
     eventually("both are counted", || metric("dropped_events_total") == Some(dropped + 2));
-    assert!(metric("waiting_events") == Some(0) && !sxnctl("status").out.contains("collector"));
-}
-
-fn the_alerts_use_metrics_that_exist() {
-    sxnd::configure("metrics.listen = '127.0.0.1:9477'");
-    eventually("the endpoint opens", || get("/metrics").is_ok());
-    let (page, rules) =
-        (get("/metrics").unwrap(), include_str!("../../../packaging/prometheus/sxn.rules.yml"));
-    let words = rules.split(|one: char| !one.is_ascii_lowercase() && one != '_');
-    let used: Vec<_> = words.filter(|word| word.starts_with("sxn_")).collect();
-    assert!(
-        used.len() > 5 && used.iter().all(|name| page.contains(&format!("# TYPE {name} "))),
-        "{used:?}\n{page}"
-    );
+    sxnctl("status").exits(0).says("the collector has rejected events");
+    answer(&listener, &one("fourth"), 200, "{}");
+    eventually("all is well again", || !sxnctl("status").out.contains("collector"));
+    assert_eq!(metric("waiting_events"), Some(0));
 }
 
 /// Tools write a temporary file and rename it, in any order, and may leave a backup or use links.

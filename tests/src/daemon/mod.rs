@@ -2,6 +2,7 @@
 
 mod accounting;
 mod commands;
+mod faults;
 mod fleet;
 mod policies;
 mod selectors;
@@ -23,6 +24,7 @@ pub fn trials() -> Vec<Trial> {
         fleet::trials,
         top::trials,
         survival::trials,
+        faults::trials,
         start::trials,
         accounting::trials,
     ];

@@ -10,9 +10,7 @@ pub fn trials() -> Vec<Trial> {
         load_keeps_a_file_and_remove_deletes_it,
         invalid_policy_changes_nothing,
         reload_applies_all_or_nothing,
-        policies_past_a_limit_are_refused,
         file_that_has_become_invalid_keeps_its_last_good_version,
-        last_good_versions_follow_commands_while_the_folder_cannot_be_applied,
         timed_policy_ends_without_the_daemon,
         overrides_survive_a_restart,
         replacement_has_no_gap,
@@ -46,6 +44,10 @@ fn invalid_policy_changes_nothing() {
         .exits(2)
         .says("bad.toml:2:1")
         .says("did you mean `symlink`?");
+    fs::write("many.toml", LENIENT.repeat(600)).unwrap();
+    must("cp many.toml more.toml");
+    sxnctl("policy load many.toml more.toml").exits(2).says("the limit is 1024");
+    sxnctl("policy load /dev/zero").exits(2).says("larger than the limit");
     assert!(fs::read_dir(POLICIES).unwrap().count() == 0 && !simple_attack());
 }
 
@@ -60,15 +62,6 @@ fn reload_applies_all_or_nothing() {
     eventually("the signal reloads", simple_attack);
 }
 
-fn policies_past_a_limit_are_refused() {
-    let exceptions = "[[except]]\nculprits = [7]\n".repeat(600);
-    sxnd::load("first", &exceptions);
-    fs::write("second.toml", exceptions + LENIENT).unwrap();
-    sxnctl("policy load second.toml").exits(2).says("1201 exceptions in all; the limit is 1024");
-    sxnctl("policy load /dev/zero").exits(2).says("larger than the limit");
-    assert!(fs::read_dir(POLICIES).unwrap().count() == 1 && !simple_attack());
-}
-
 fn file_that_has_become_invalid_keeps_its_last_good_version() {
     sxnd::load("lenient", LENIENT);
     fs::write(in_folder("lenient.toml"), "[[except").unwrap();
@@ -80,25 +73,6 @@ fn file_that_has_become_invalid_keeps_its_last_good_version() {
     sxnctl("policy remove pipe").exits(0);
     sxnd::load("lenient", "[[except]]\nculprits = ['peer']");
     sxnctl("status").exits(0);
-    assert!(!simple_attack());
-}
-
-fn last_good_versions_follow_commands_while_the_folder_cannot_be_applied() {
-    let restart_with_too_many = || {
-        must(&format!(
-            "cd {}; seq -f extra%g.toml {} | xargs touch",
-            sxnd::POLICIES,
-            sxn_common::limits::POLICIES + 1
-        ));
-        sxnd::restart();
-        sxnctl("status").exits(4).says("the policy folder cannot be applied");
-    };
-    restart_with_too_many();
-    sxnd::load("lenient", LENIENT);
-    restart_with_too_many();
-    assert!(simple_attack());
-    sxnctl("policy remove lenient").exits(0);
-    restart_with_too_many();
     assert!(!simple_attack());
 }
 

@@ -17,6 +17,7 @@ pub fn trials() -> Vec<Trial> {
         oversized_request,
         silent_client,
         one_users_connections_crowd_out_nobody,
+        high_uids_share_a_limit_only_if_they_are_nobodys,
         speaks_varlink,
     ]
 }
@@ -138,14 +139,31 @@ fn silent_client() {
     assert!(reply(&stream)["parameters"]["message"].as_str().unwrap().contains("within 5 seconds"));
 }
 
+/// Takes all of one user's places, and pauses.
+fn crowd(pause: &dyn Fn()) -> io::Result<()> {
+    let follow = br#"{"method":"org.sxn.Control.GetEvents","more":true,"parameters":{"last":0,"follow":true}}"#;
+    let streams: Vec<_> = (0..200).map(|_| send(follow)).collect();
+    let admitted = streams.iter().filter(|stream| reply(stream)["error"].is_null()).count();
+    pause();
+    check(admitted == 16)
+}
+
+/// One user can have 65,536 subordinate ids.
+fn high_uids_share_a_limit_only_if_they_are_nobodys() {
+    let look = |uid| sxnctl_as(uid, "tail -n 0 --no-follow");
+    let _remove = crate::harness::faults::afterwards("sed -i /^far-/d /etc/passwd");
+    must("for id in 200001 200002; do echo far-$id:x:$id:$id::/:/bin/sh >> /etc/passwd; done");
+    assert!(race(200_001, crowd, || {
+        look(200_001).exits(1);
+        look(200_002).exits(0);
+    }));
+    assert!(race(300_001, crowd, || {
+        look(300_002).exits(1);
+        look(200_002).exits(0);
+    }));
+}
+
 fn one_users_connections_crowd_out_nobody() {
-    let crowd = |pause: &dyn Fn()| {
-        let follow = br#"{"method":"org.sxn.Control.GetEvents","more":true,"parameters":{"last":0,"follow":true}}"#;
-        let streams: Vec<_> = (0..200).map(|_| send(follow)).collect();
-        let admitted = streams.iter().filter(|stream| reply(stream)["error"].is_null()).count();
-        pause();
-        check(admitted == 16)
-    };
     assert!(race(MALLORY, crowd, || {
         sxnctl_as(MALLORY, "tail --no-follow").exits(1).says("16 connections");
         sxnctl_as(PEER, "tail -n 0 --no-follow").exits(0);

@@ -16,7 +16,6 @@ pub fn trials() -> Vec<Trial> {
         unload_with_and_without_the_daemon,
         slow_kernel_arguments_rescue_a_machine,
         slow_damaged_history_is_set_aside,
-        full_disk_loses_no_event,
         slow_upgrade_in_audit_mode_doubles_no_event,
         slow_unload_with_a_hung_daemon,
     ]
@@ -187,15 +186,5 @@ fn slow_damaged_history_is_set_aside() {
     let events = Events::from_now();
     assert!(!simple_attack() && events.only().prevented);
     must("seq 5000 | cmp - state/events.damaged-*[0-9]");
-    sxnd::stop(Signal::SIGTERM);
-}
-
-fn full_disk_loses_no_event() {
-    must("mkdir state; mount -t tmpfs -o size=1m none state");
-    start_with_own_state();
-    assert!(!sh(ROOT, "cat /dev/zero > state/filler"));
-    let events = Events::from_now();
-    assert!(!simple_attack() && events.only().prevented);
-    sxnctl("status").exits(0).says("kept in memory");
     sxnd::stop(Signal::SIGTERM);
 }

@@ -3,6 +3,7 @@
 pub mod attacker;
 pub mod btf;
 pub mod far;
+pub mod faults;
 pub mod guest;
 pub mod memory;
 pub mod pins;

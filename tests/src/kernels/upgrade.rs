@@ -4,17 +4,29 @@ use aya::programs::loaded_programs;
 use nix::sys::signal::Signal;
 
 use crate::calls::subject::{hold_to_profile, run};
+use crate::harness::far::{FAR, PORT};
 use crate::harness::guest::EXT4;
 use crate::harness::pins::PINS;
 use crate::harness::prelude::*;
 use crate::secrets::{PATHS, can, leaks};
 
 pub fn trials() -> Vec<Trial> {
-    vec![crate::harness::trial(
-        module_path!(),
-        "leaves_no_gap_and_nothing_behind",
-        leaves_no_gap_and_nothing_behind,
-    )]
+    trials![from_the_release: leaves_no_gap_and_nothing_behind, doubles_no_audit]
+}
+
+fn from_the_release(test: fn()) {
+    enter(EXT4);
+    install("released-");
+    sxnd::start();
+    test();
+    sxnctl("unload").exits(0);
+    sxnd::wait_for_exit();
+}
+
+fn upgrade() {
+    sxnd::stop(Signal::SIGTERM);
+    install("");
+    sxnd::start();
 }
 
 fn install(prefix: &str) {
@@ -30,9 +42,6 @@ fn in_kernel() -> (usize, usize, String) {
 }
 
 fn leaves_no_gap_and_nothing_behind() {
-    enter(EXT4);
-    install("released-");
-    sxnd::start();
     hold_to_profile();
     sxnd::load("keep", &format!("[secrets]\n{PATHS}\ntwin = false"));
     assert!(can(ROOT, "cp vault/key copy") && leaks("etc/config"));
@@ -45,9 +54,7 @@ fn leaves_no_gap_and_nothing_behind() {
             && run("libc:lseek stray:mkdir:harm") == "ok EPERM"
             && !leaks("copy"))
     });
-    sxnd::stop(Signal::SIGTERM);
-    install("");
-    sxnd::start();
+    upgrade();
     assert!(attacker.finish() > 1);
     sxnctl("status").exits(0);
     must("echo more >> etc/config");
@@ -66,4 +73,25 @@ fn leaves_no_gap_and_nothing_behind() {
     sxnd::wait_for_exit();
     sxnd::start();
     eventually("a new start leaves the same", || in_kernel() == upgraded);
+}
+
+/// An audit ends no call, so the old and the new programs both see it.
+fn doubles_no_audit() {
+    sxnd::load("keep", &format!("[secrets]\n{PATHS}\ntwin = false"));
+    sxnctl("mode audit").exits(0);
+    crate::harness::far::connect();
+    plant("etc/secret", "home/loop");
+    let events = Events::from_now();
+    let leak = || {
+        let key = fs::read("vault/key")?;
+        std::net::UdpSocket::bind("0.0.0.0:0")?.send_to(&key, (FAR, PORT)).map(drop)
+    };
+    let attacker = Attacker::repeating(|| Ok(File::open("home/loop").is_ok() && act(ROOT, leak)));
+    upgrade();
+    let tries = attacker.finish();
+    let all = events.all();
+    let count = |rule: &str| all.iter().filter(|one| one.rule == rule).map(|one| one.count).sum();
+    let [links, leaks, lost]: [u64; 3] = ["symlink", "leak", "loss"].map(count);
+    assert_eq!(links + leaks + lost, 2 * tries);
+    assert!(links <= tries && leaks <= tries && leaks > 0, "{links} and {leaks} of {tries}");
 }

@@ -8,7 +8,9 @@ use sxn_api::methods::Mode;
 
 use super::package::links;
 use super::system::*;
+use crate::harness::faults::afterwards;
 use crate::harness::prelude::*;
+use crate::harness::sxnd::Run;
 
 pub fn trials() -> Vec<Trial> {
     trials![enforcing:
@@ -16,6 +18,9 @@ pub fn trials() -> Vec<Trial> {
         loads_policies_inside_its_sandbox,
         writes_a_file_that_logrotate_rotates,
         serves_metrics,
+        varlinkctl_is_a_client,
+        the_journal_has_the_priority_of_each_line,
+        a_start_that_was_short_of_descriptors_is_tried_again,
         slow_prometheus_scrapes_it,
         slow_works_while_the_journal_is_stopped,
         attack_never_succeeds_across_stop_restart_and_kill,
@@ -25,20 +30,11 @@ pub fn trials() -> Vec<Trial> {
     ]
 }
 
-/// Runs a script when the test ends, however it ends.
-struct Afterwards(&'static str);
-
-impl Drop for Afterwards {
-    fn drop(&mut self) {
-        sh(ROOT, self.0);
-    }
-}
-
 /// Runs `trouble` while root writes through mallory's link again and again, always in vain.
 fn under_attack(trouble: impl FnOnce()) {
     plant("etc/config", "home/bait");
     let mut tries = File::create("tries").unwrap();
-    let stop = Afterwards("touch stop");
+    let stop = afterwards("touch stop");
     let victim = spawn(ROOT, move || {
         while !exists("stop") {
             let refusal = fs::write("home/bait", "harm").err().map(|error| error.kind());
@@ -72,7 +68,7 @@ fn replace_by(signal: &str) {
 }
 
 fn reload_fails_on_invalid_input_and_changes_nothing() {
-    let _mend = Afterwards("rm /etc/sxn/policy.d/typo.toml; systemctl reload sxn");
+    let _mend = afterwards("rm /etc/sxn/policy.d/typo.toml; systemctl reload sxn");
     fs::write("/etc/sxn/policy.d/typo.toml", "[races]\nsymlnk = 'allow'\n").unwrap();
     assert!(!sh(ROOT, "systemctl reload sxn"));
     eventually("the journal names the mistake", || {
@@ -120,12 +116,55 @@ fn serves_metrics() {
     });
 }
 
+fn varlinkctl_is_a_client() {
+    let run = |verb: &str, rest: &str| {
+        Run::from(shell(ROOT, &format!("varlinkctl {verb} {} {rest}", sxnd::SOCKET)))
+    };
+    let call =
+        |method: &str, json: &str| run("call", &format!("org.sxn.Control.{method} '{json}'"));
+    run("info", "").exits(0).says("org.sxn.Control");
+    run("list-methods", "").exits(0).says("org.varlink.service.GetInfo").says("Control.GetStatus");
+    // It parses each description, and says so if it cannot.
+    assert_eq!(run("introspect", "").exits(0).errors, "");
+    assert_eq!(call("GetStatus", "{}").exits(0).json()[0]["mode"], "enforce");
+    call("Reload", r#"{"dry_run": null}"#).exits(0);
+    call("SetMode", r#"{"mode": "loud"}"#).exits(1).says(r#""parameter":"mode""#);
+    call("Nothing", "{}").exits(1).says(r#""method":"org.sxn.Control.Nothing""#);
+    assert!(!simple_attack());
+    let events = r#"org.sxn.Control.GetEvents '{"last": 1}'"#;
+    run("call --more", events).exits(0).says(&full("home/bait"));
+}
+
+fn the_journal_has_the_priority_of_each_line() {
+    let at = |priority| must(&format!("journalctl --boot -u sxn -o cat -p {priority}..{priority}"));
+    let _mend = afterwards("rm /etc/sxn/policy.d/typo.toml; systemctl reload sxn");
+    fs::write("/etc/sxn/policy.d/typo.toml", "[races]\nswop = 'allow'\n").unwrap();
+    sxnctl("policy reload").exits(2);
+    eventually("each line of the warning is one", || at("warning").contains("did you mean `swap`"));
+    assert!(at("info").contains("ready in") && !at("info").contains("swop"));
+}
+
+fn a_start_that_was_short_of_descriptors_is_tried_again() {
+    let lift = afterwards("rm -r /run/systemd/system/sxn.service.d; systemctl daemon-reload");
+    must(
+        r"mkdir /run/systemd/system/sxn.service.d
+          printf '[Service]\nLimitNOFILE=40\n' > /run/systemd/system/sxn.service.d/few.conf
+          systemctl daemon-reload",
+    );
+    under_attack(|| {
+        assert!(!sh(ROOT, "systemctl restart sxn"));
+        drop(lift);
+        eventually("sxnd runs again", || property("sxn", "SubState") == "running");
+    });
+    assert!(must("journalctl --boot -u sxn -o cat -p err").contains("Too many open files"));
+}
+
 fn slow_prometheus_scrapes_it() {
     serves_metrics();
     must("curl -s http://127.0.0.1:9477/metrics | promtool check metrics");
     let job = "{job_name: sxn, scrape_interval: 5s, static_configs: [targets: ['127.0.0.1:9477']]}";
     fs::write("prometheus.yml", format!("scrape_configs: [{job}]")).unwrap();
-    let _stop = Afterwards("systemctl stop scraper");
+    let _stop = afterwards("systemctl stop scraper");
     must(
         "systemd-run --unit scraper --uid prometheus prometheus --config.file $PWD/prometheus.yml \
          --web.listen-address 127.0.0.1:9090",
@@ -146,7 +185,7 @@ fn slow_prometheus_scrapes_it() {
 fn slow_works_while_the_journal_is_stopped() {
     let queue: u32 = must("cat /proc/sys/net/unix/max_dgram_qlen").trim().parse().unwrap();
     let (events, daemon) = (Events::from_now(), property("sxn", "MainPID"));
-    let resume = Afterwards("systemctl kill --signal CONT systemd-journald");
+    let resume = afterwards("systemctl kill --signal CONT systemd-journald");
     must("systemctl kill --signal STOP systemd-journald");
     // More events than the journal's socket holds. Repeated attacks would be folded.
     for _ in 0..queue / 2 + 10 {
@@ -185,7 +224,7 @@ fn slow_attack_never_succeeds_across_twenty_kills() {
 
 fn slow_watchdog_replaces_a_hung_daemon() {
     assert_eq!(property("sxn", "WatchdogUSec"), "1min");
-    let _restore = Afterwards(
+    let _restore = afterwards(
         "rm -r /run/systemd/system/sxn.service.d; systemctl daemon-reload; systemctl restart sxn",
     );
     must(

@@ -86,7 +86,7 @@ fn add_and_remove() {
 
     sxnctl("secret remove vault/key").exits(1).says("has not been added");
     sxnctl("secret add missing").exits(1).says("missing");
-    sxnctl("secret add /dev/null").exits(1).says("neither a file nor a folder");
+    sxnctl("secret add /dev/null").exits(1).says("neither a file nor a directory");
     sxnctl("secret add --policy default etc/config").exits(1).says("[secrets]");
     for words in ["add etc/config", "list", "why 1", "clear 1"] {
         sxnd::sxnctl_as(MALLORY, &format!("secret {words}")).exits(1).says("permission denied");

@@ -2,6 +2,7 @@
 //!
 //! The suite itself must stay clean, so it reads no secret, and nothing that a tainted process has written.
 
+mod faults;
 mod labels;
 mod leaks;
 mod responses;
@@ -23,7 +24,14 @@ pub const PATHS: &str =
     "paths = ['/run/stages/*/*/vault', '/run/stages/*/*/home/.ssh/id_*']\nexclude = ['**/*.pub']";
 
 pub fn trials() -> Vec<Trial> {
-    let files = [leaks::trials, labels::trials, spread::trials, responses::trials, scan::trials];
+    let files = [
+        leaks::trials,
+        labels::trials,
+        spread::trials,
+        responses::trials,
+        scan::trials,
+        faults::trials,
+    ];
     files.into_iter().flat_map(|trials| trials()).collect()
 }
 

@@ -8,6 +8,7 @@ use crate::harness::tree::Tree;
 
 pub fn trials() -> Vec<Trial> {
     trials![
+        a_hung_mount_that_it_does_not_use_is_none,
         a_full_disk,
         immutable_and_mounted_targets,
         a_running_program,
@@ -108,4 +109,12 @@ fn records_that_cannot_be_read_or_removed_are_reported() {
     status.exits(4).says("transaction 0000000000aa").says("cannot remove the record");
     assert_eq!(raised, 1);
     eventually("the problems have gone", || sxnd::status().problems.is_empty());
+}
+
+fn a_hung_mount_that_it_does_not_use_is_none() {
+    let mount = crate::harness::faults::RemoteMount::new("vault", "far");
+    assert_eq!(tx("run", "cat far/key").exits(0).out, SECRET);
+    mount.hang();
+    must("timeout -s KILL 120 sxnctl tx run -- cp etc/config etc/copy");
+    assert!(holds("etc/copy", CONFIG));
 }

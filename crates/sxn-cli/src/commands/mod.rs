@@ -1,4 +1,5 @@
 mod allow;
+mod config;
 mod doctor;
 mod explain;
 mod manuals;
@@ -40,6 +41,9 @@ pub enum Command {
     /// Check, load and inspect policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Check sxnd.toml
+    #[command(subcommand)]
+    Config(config::Command),
     /// Show or save the system calls of a command, a process or a unit
     Record(record::Arguments),
     /// Make call profiles, and keep them up to date
@@ -73,6 +77,7 @@ impl Command {
             Self::Explain(arguments) => explain::run(arguments, context),
             Self::Allow(arguments) => allow::run(arguments, context),
             Self::Policy(command) => command.run(context),
+            Self::Config(command) => command.run(context),
             Self::Record(arguments) => record::run(arguments, context),
             Self::Profile(command) => command.run(context),
             Self::Tx(command) => command.run(context),

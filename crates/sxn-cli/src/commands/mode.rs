@@ -33,13 +33,12 @@ pub fn run(Arguments { mode, seconds }: Arguments, context: &Context) -> Result<
         return context.show(&changes);
     }
     require_root()?;
-    let Some(mut control) = Control::open()? else {
+    let Some(control) = Control::open()? else {
         let absence = client::Error::NotRunning(context.run_dir.join(sxn_api::SOCKET));
         return Err(anyhow::Error::from(absence).context("sxn is not loaded, so it has no mode"));
     };
     control.override_mode(kernel_mode(mode), seconds)?;
-    let until =
-        seconds.and_then(|seconds| clock::wall(clock::deadline(Some(seconds))).try_into().ok());
+    let until = seconds.map(|seconds| clock::timestamp(clock::deadline(Some(seconds))));
     let changes = vec![format!("sxn is in {} mode {}", mode.word(), time::until(until))];
     let warnings = vec!["sxnd does not answer, so the mode was set in the kernel directly".into()];
     context.show(&Changes { changes, warnings })

@@ -1,13 +1,20 @@
 use anyhow::Result;
 use sxn_api::event;
 use sxn_api::methods::{GetStatus, Override, Protection, Status};
+use sxn_common::component::Component;
 use sxn_common::control::Mode;
 use sxn_host::control::Control;
-use sxn_host::{calls, clock, pins};
+use sxn_host::{calls, clock, pins, secrets};
 
 use crate::context::{Context, Exit, require_root};
 use crate::output::{self, BAD, GOOD, NOTABLE};
 use crate::time;
+
+fn in_kernel(component: Component, proven: bool, lever: &str) -> Result<Protection> {
+    let hooks = pins::count_links(component)?;
+    let name = component.word().into();
+    Ok(Protection { name, wanted: hooks != 0, proven, lever: lever.into(), hooks })
+}
 
 /// What the daemon says, or else what the kernel does.
 pub fn gather(context: &Context) -> Result<Status> {
@@ -27,24 +34,18 @@ pub fn gather(context: &Context) -> Result<Status> {
     if let Some(control) = Control::open()? {
         let mode = control.mode()?;
         status.mode = mode.in_force().word().into();
-        status.overrides.extend(mode.overridden.map(|(mode, until)| {
-            Override::of_mode(
-                mode.word(),
-                until.and_then(|until| clock::wall(until).try_into().ok()),
-            )
-        }));
-        let hooks = pins::LinkSet::all()?.iter().map(|set| set.links).max().unwrap_or(0);
-        let (name, lever, proven) = (event::RACES.into(), "lsm".into(), pins::prove().is_ok());
-        status.protections.push(Protection { name, wanted: hooks != 0, proven, lever, hooks });
-        let hooks = pins::links_in(&pins::call_sets()?)?;
-        let lever = if hooks == 0 { None } else { calls::prove().ok() };
-        let (name, proven, lever) =
-            (event::CALLS.into(), lever.is_some(), lever.unwrap_or_default().into());
-        status.protections.push(Protection { name, wanted: hooks != 0, proven, lever, hooks });
-        let (hooks, proven) =
-            (pins::links_in(&pins::secret_sets()?)?, sxn_host::secrets::prove().is_ok());
-        let (name, lever) = (event::SECRETS.into(), "lsm".into());
-        status.protections.push(Protection { name, wanted: hooks != 0, proven, lever, hooks });
+        if let Some((mode, until)) = mode.overridden {
+            status.overrides.push(Override::of_mode(mode.word(), until.map(clock::timestamp)));
+        }
+        let call_lever = match pins::count_links(Component::Calls)? {
+            0 => None,
+            _ => calls::prove().ok(),
+        };
+        status.protections = vec![
+            in_kernel(Component::Races, pins::prove().is_ok(), "lsm")?,
+            in_kernel(Component::Calls, call_lever.is_some(), call_lever.unwrap_or_default())?,
+            in_kernel(Component::Secrets, secrets::prove().is_ok(), "lsm")?,
+        ];
     }
     Ok(status)
 }

@@ -182,15 +182,16 @@ pub struct Step {
     pub program_bytes: u32,
 }
 
-/// The daemon's question about the file that it opens next, and the answer.
+/// A question about the file that one of the daemon's threads opens next, and the answer.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Probe {
+    /// The set of programs that is to answer. During an upgrade there are two.
+    pub instance: u64,
     /// The policies to make it a secret of, besides those that name it.
     pub add: u64,
     pub matched: u64,
     pub identity: Identity,
-    pub folder: Identity,
     /// Whether its filesystem can hold labels at all.
     pub is_holdable: u64,
 }

@@ -1,7 +1,7 @@
 //! Pinned maps that the daemon also holds, so that it can put a removed pin back.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use aya::maps::MapData;
@@ -16,10 +16,6 @@ impl HeldMaps {
             self.0.insert(pin.clone(), MapData::from_pin(pin)?);
         }
         Ok(())
-    }
-
-    pub fn release(&mut self, pin: &Path) {
-        self.0.remove(pin);
     }
 
     /// Puts back the pins that have been removed, and gives how many.

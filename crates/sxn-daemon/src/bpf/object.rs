@@ -20,6 +20,9 @@ use super::programs::Verifier;
 use super::relocation::relocate;
 
 const CONTROL: &str = "CONTROL_V1";
+/// The maps that all sets of programs share: those for policies and for events.
+const SHARED: [&str; 6] =
+    ["BARRIER_V1", "BUDGETS_V1", "EVENTS_V1", "MEMBERS_V1", "POLICY_V1", "TALLIES_V1"];
 
 pub fn bytes_of(component: Component) -> &'static [u8] {
     macro_rules! embedded {
@@ -48,6 +51,7 @@ pub struct Fit {
     run_dir: PathBuf,
 }
 
+#[derive(Clone)]
 pub struct Object {
     /// Equal for two sets of programs only when one can stand in for the other.
     pub identity: u64,
@@ -132,14 +136,21 @@ impl Object {
         Ok(Self { identity, pins: pins.collect(), logs: logs(), seed, component, fit: fit.clone() })
     }
 
-    pub fn pin(&self, map: &str) -> Result<&PathBuf> {
-        self.pins.get(map).context("the BPF object lacks a map")
+    /// The shared maps alone. Any object would do to describe them.
+    pub fn of_shared_maps(fit: &Fit, seed: u64) -> Result<Self> {
+        let mut object = Self::new(Component::ALL[0], fit, seed)?;
+        object.pins.retain(|name, _| SHARED.contains(&name.as_str()));
+        Ok(object)
     }
 
-    /// The pins of the maps that it does not share with `other`.
-    pub fn pins_besides(&self, other: &Self) -> Vec<PathBuf> {
-        let own = self.pins.iter().filter(|(name, _)| !other.pins.contains_key(*name));
-        own.map(|(_, pin)| pin.clone()).collect()
+    pub fn pin(&self, map: &str) -> Result<&Path> {
+        Ok(self.pins.get(map).with_context(|| format!("the BPF object lacks the map {map}"))?)
+    }
+
+    /// The pins of the maps that it does not share.
+    pub fn own_pins(&self) -> impl Iterator<Item = &PathBuf> {
+        let own = self.pins.iter().filter(|(name, _)| !SHARED.contains(&name.as_str()));
+        own.map(|(_, pin)| pin)
     }
 
     /// Creates and pins the maps that are missing.
@@ -155,5 +166,24 @@ impl Object {
                 .override_global("SEED", &self.seed, true)
                 .override_global(aya_log::LEVEL, &log_level, false);
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_shared_maps_are_in_several_objects() {
+        let mut objects_by_map = BTreeMap::<_, usize>::new();
+        // Each recording and all transactions have maps of their own.
+        for component in [Component::Races, Component::Calls, Component::Secrets] {
+            let maps = aya_obj::Object::parse(bytes_of(component)).unwrap().maps.into_keys();
+            for name in maps.filter(|name| is_carried(name)) {
+                *objects_by_map.entry(name).or_default() += 1;
+            }
+        }
+        objects_by_map.retain(|_, objects| *objects > 1);
+        assert_eq!(objects_by_map.into_keys().collect::<Vec<_>>(), SHARED);
     }
 }

@@ -9,9 +9,11 @@ use anyhow::{Context, Result, anyhow, bail};
 use aya::programs::links::FdLink;
 use aya::programs::{KProbe, Lsm, Program, ProgramError};
 use aya::{Btf, BtfError, Ebpf};
-use nix::libc::{EAGAIN, EBUSY, EINTR, EMFILE, ENFILE, ENOMEM};
+use nix::libc::{EINVAL, ENOENT};
 use sxn_common::hooks::{GUARD, Hook, OVERRIDE};
 use sxn_host::support::Unsupported;
+
+use crate::errors::{errno, is_shortage};
 
 const VERIFIERS: usize = 4;
 
@@ -46,13 +48,6 @@ fn cause_in(log: &str) -> Option<&str> {
     log.lines().rev().map(str::trim).find(|line| !line.is_empty() && !is_statistic(line))
 }
 
-/// Whether the machine was short of something, so that another try may work.
-fn is_shortage(error: &anyhow::Error) -> bool {
-    const SHORTAGES: [i32; 6] = [EAGAIN, EBUSY, EINTR, EMFILE, ENFILE, ENOMEM];
-    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
-    causes.any(|cause| cause.raw_os_error().is_some_and(|number| SHORTAGES.contains(&number)))
-}
-
 pub struct Verifier {
     btf: Btf,
     log_directory: PathBuf,
@@ -66,9 +61,11 @@ impl Verifier {
     /// One line about a program that did not load. The verifier's own thousands go to a file.
     fn rejection(&self, hook: &Hook, error: ProgramError) -> anyhow::Error {
         let error = anyhow::Error::from(error);
-        if is_shortage(&error) {
-            let cause = error.root_cause();
-            return anyhow!("cannot load the program for {}: {cause}", hook.target);
+        if is_shortage(&error)
+            && let Some(number) = errno(&error)
+        {
+            let cause = anyhow!(io::Error::from_raw_os_error(number));
+            return cause.context(format!("cannot load the program for {}", hook.target));
         }
         let start = format!("the kernel rejects the program for {}", hook.target);
         let Some(ProgramError::LoadError { io_error, verifier_log }) = error.downcast_ref() else {
@@ -98,10 +95,14 @@ impl Verifier {
         };
         let threads = thread::available_parallelism().map_or(1, usize::from).min(VERIFIERS);
         thread::scope(|scope| {
-            let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
-            workers
-                .into_iter()
-                .try_for_each(|worker| worker.join().ok().context("a verifying thread failed")?)
+            let mut workers = Vec::new();
+            for _ in 0..threads {
+                workers.push(thread::Builder::new().spawn_scoped(scope, work)?);
+            }
+            for worker in workers {
+                worker.join().ok().context("a verifying thread failed")??;
+            }
+            Ok(())
         })
     }
 
@@ -132,31 +133,23 @@ pub fn attach(hook: &Hook, ebpf: &mut Ebpf) -> Result<FdLink> {
     }
 }
 
-/// Attaches the kprobe that makes a doomed call fail.
-pub fn attach_override(function: &str, ebpf: &mut Ebpf) -> Result<FdLink> {
+/// Attaches the kprobe that makes a doomed call fail. `None` if the kernel leaves that call out.
+pub fn attach_override(function: &str, ebpf: &mut Ebpf) -> Result<Option<FdLink>> {
     let program: &mut KProbe = ebpf.program_mut(OVERRIDE).context("no kprobe")?.try_into()?;
     if program.fd().is_err() {
-        program.load()?;
+        program.load().context("cannot load the kprobe that stops calls")?;
     }
-    let id = program.attach(function, 0)?;
-    Ok(program.take_link(id)?.try_into()?)
+    match program.attach(function, 0).map_err(anyhow::Error::from) {
+        Ok(id) => Ok(Some(program.take_link(id)?.try_into()?)),
+        // There is no such function, or only a stub that cannot be overridden and does nothing.
+        Err(error) if matches!(errno(&error), Some(ENOENT | EINVAL)) => Ok(None),
+        Err(error) => Err(error.context(format!("cannot attach a kprobe to {function}"))),
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use aya::sys::SyscallError;
-
-    use super::*;
-
-    #[test]
-    fn only_a_shortage_is_worth_another_try() {
-        let failure = |number| {
-            let io_error = io::Error::from_raw_os_error(number);
-            ProgramError::from(SyscallError { call: "bpf_link_create", io_error }).into()
-        };
-        assert!(is_shortage(&failure(EMFILE)));
-        assert!(!is_shortage(&failure(nix::libc::EINVAL)));
-    }
+    use super::cause_in;
 
     #[test]
     fn the_cause_comes_before_the_statistics() {

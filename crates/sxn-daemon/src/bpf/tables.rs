@@ -1,74 +1,118 @@
-//! Writes the policies and the group memberships into the kernel.
+//! The maps that all sets of programs share. The policies and the group memberships are written here.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use aya::maps::{Array, ArrayOfMaps, HashMap, Map, MapData, MapError};
-use bytemuck::cast;
+use bytemuck::{bytes_of, cast};
 use sxn_common::budget::Budget;
 use sxn_common::limits::MEMBERSHIPS;
-use sxn_common::table::{Header, Key, Row, membership};
-use sxn_policy::calls::compile::CallTable;
+use sxn_common::table::{Header, Key, Kind, Row, membership};
 use sxn_policy::compile::Table;
+use tracing::warn;
 
+use super::Kernel;
+use super::held::HeldMaps;
 use super::object::Object;
 
-pub fn open<T: TryFrom<Map, Error = MapError>>(pin: &std::path::Path) -> Result<T> {
+type Rows = BTreeMap<(Kind, u64), Row>;
+
+pub fn open<T: TryFrom<Map, Error = MapError>>(pin: &Path) -> Result<T> {
     let map = MapData::from_pin(pin).and_then(Map::from_map_data).and_then(T::try_from);
     map.with_context(|| format!("cannot open {}", pin.display()))
 }
 
+/// Waits for programs.
+pub struct Barrier {
+    map: ArrayOfMaps<MapData, Array<MapData, u32>>,
+    entry: Array<MapData, u32>,
+}
+
 pub struct Tables {
+    pub object: Object,
+    maps: HeldMaps,
     policy: HashMap<MapData, [u8; size_of::<Key>()], [u8; size_of::<Row>()]>,
     members: HashMap<MapData, u64, u8>,
-    barrier: ArrayOfMaps<MapData, Array<MapData, u32>>,
-    barrier_entry: Array<MapData, u32>,
+    barrier: Barrier,
     /// What `policy` holds, if this daemon wrote it.
-    written: Option<Table>,
+    written: Option<(Header, Rows)>,
+}
+
+impl Barrier {
+    pub fn open(shared: &Object) -> Result<Self> {
+        Ok(Self { map: open(shared.pin("BARRIER_V1")?)?, entry: Array::create(1, 0)? })
+    }
+
+    /// Returns when every program that was running has ended.
+    pub fn wait(&mut self) -> Result<()> {
+        Ok(self.map.set(0, &self.entry, 0)?)
+    }
 }
 
 impl Tables {
-    pub fn open(object: &Object) -> Result<Self> {
-        let pin = |name| object.pin(name);
+    /// Makes the maps that are missing.
+    pub fn open(kernel: &Kernel) -> Result<Self> {
+        let object = Object::of_shared_maps(&kernel.fit, kernel.seed)?;
+        if !object.pins.values().all(|pin| pin.exists()) {
+            object.load(0)?;
+        }
+        let mut maps = HeldMaps::default();
+        maps.hold(object.pins.values())?;
         let mut budgets: HashMap<MapData, u64, [u8; size_of::<Budget>()]> =
-            open(pin("BUDGETS_V1")?)?;
+            open(object.pin("BUDGETS_V1")?)?;
         // The budget that culprits share once the map is full.
         if budgets.get(&u64::MAX, 0).is_err() {
             budgets.insert(u64::MAX, [0; size_of::<Budget>()], 0)?;
         }
         Ok(Self {
-            policy: open(pin("POLICY_V1")?)?,
-            members: open(pin("MEMBERS_V1")?)?,
-            barrier: open(pin("BARRIER_V1")?)?,
-            barrier_entry: Array::create(1, 0)?,
+            maps,
+            policy: open(object.pin("POLICY_V1")?)?,
+            members: open(object.pin("MEMBERS_V1")?)?,
+            barrier: Barrier::open(&object)?,
             written: None,
+            object,
         })
     }
 
-    /// Returns when every program that was running has ended.
-    pub fn wait_for_programs(&mut self) -> Result<()> {
-        Ok(self.barrier.set(0, &self.barrier_entry, 0)?)
+    /// Puts back the pins that have been removed, and gives how many.
+    pub fn repin(&self) -> Result<usize> {
+        self.maps.repin()
+    }
+
+    fn generation(&self) -> Result<u32> {
+        match self.policy.get(&cast(Key::HEADER), 0) {
+            Ok(row) => Ok(cast::<_, Row>(row).held::<Header>().map_or(0, |old| old.generation)),
+            Err(MapError::KeyNotFound) => Ok(0),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn insert(&mut self, key: Key, row: Row) -> Result<()> {
+        Ok(self.policy.insert(cast::<_, [u8; _]>(key), cast::<_, [u8; _]>(row), 0)?)
     }
 
     /// Replaces the policies in one step. After an error the old ones stand. Gives whether they
     /// have changed.
-    pub fn write_policies(&mut self, table: Table) -> Result<bool> {
-        if self.written.as_ref().is_some_and(|written| written.rows == table.rows) {
+    pub fn write_policies(&mut self, table: &Table) -> Result<bool> {
+        if let Some((header, rows)) = &self.written
+            && bytes_of(header) == bytes_of(&table.header)
+            && *rows == table.rows
+        {
             return Ok(false);
         }
-        let header = self.policy.get(&cast(Key::HEADER), 0).map(cast::<_, Row>);
-        let old = header.ok().and_then(|row| Some(row.held::<Header>()?.generation)).unwrap_or(0);
+        let old = self.generation()?;
         let generation = old.checked_add(1).unwrap_or(1);
         self.keep_only(old)?;
         for ((kind, value), row) in &table.rows {
-            let key = Key { generation, kind: *kind as u32, value: *value };
-            self.policy.insert(cast::<_, [u8; _]>(key), cast::<_, [u8; _]>(*row), 0)?;
+            self.insert(Key { generation, kind: *kind as u32, value: *value }, *row)?;
         }
-        let header = Row::holding(&Header { generation, ..table.header });
-        self.policy.insert(cast::<_, [u8; _]>(Key::HEADER), cast::<_, [u8; _]>(header), 0)?;
-        self.written = Some(Table { calls: CallTable::default(), ..table });
-        self.wait_for_programs()?;
-        self.keep_only(generation).map(|()| true)
+        self.insert(Key::HEADER, Row::holding(&Header { generation, ..table.header }))?;
+        self.written = Some((table.header, table.rows.clone()));
+        if let Err(error) = self.barrier.wait().and_then(|()| self.keep_only(generation)) {
+            warn!("the old policies' rows stay until the next change: {error:#}");
+        }
+        Ok(true)
     }
 
     fn keep_only(&mut self, generation: u32) -> Result<()> {
@@ -80,13 +124,22 @@ impl Tables {
         Ok(())
     }
 
-    /// Pairs past the limit are left out, so those users count as unknown.
-    pub fn write_memberships(&mut self, pairs: &BTreeSet<(u32, u32)>) -> Result<()> {
+    /// Pairs past the limit are left out, so those users count as unknown. Unless they `are_all`, the
+    /// pairs that the kernel has already stay.
+    pub fn write_memberships(&mut self, pairs: &BTreeSet<(u32, u32)>, are_all: bool) -> Result<()> {
         let wanted = pairs.iter().take(MEMBERSHIPS).map(|(uid, gid)| membership(*uid, *gid));
         let wanted: BTreeSet<_> = wanted.collect();
         let present = self.members.keys().collect::<Result<BTreeSet<_>, _>>()?;
-        present.difference(&wanted).try_for_each(|key| self.members.remove(key))?;
-        wanted.difference(&present).try_for_each(|key| self.members.insert(key, 1, 0))?;
+        let mut room = MEMBERSHIPS - present.len();
+        if are_all {
+            for key in present.difference(&wanted) {
+                self.members.remove(key)?;
+                room += 1;
+            }
+        }
+        for key in wanted.difference(&present).take(room) {
+            self.members.insert(key, 1, 0)?;
+        }
         Ok(())
     }
 }

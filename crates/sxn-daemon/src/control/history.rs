@@ -1,17 +1,16 @@
 //! Gives each client the events that it may see, a page at a time.
 
 use anyhow::{Result, bail};
-use serde_json::{Value, json};
 use sxn_api::event::Event;
 use sxn_api::filter::Matcher;
 use sxn_api::methods::{Events, GetEvents, Right};
-use sxn_api::text::printable;
 use sxn_api::varlink::{ErrorKind, Reply};
 use tokio::task::yield_now;
 
-use super::calls::malformed;
-use super::{Connection, Peer};
-use crate::daemon::{Daemon, Shared};
+use super::Connection;
+use super::parameters::{invalid, quoted};
+use crate::daemon::Daemon;
+use crate::peer::Peer;
 
 /// The user to whose own processes the peer is confined.
 fn owner(peer: Peer) -> Option<u32> {
@@ -19,14 +18,14 @@ fn owner(peer: Peer) -> Option<u32> {
 }
 
 fn shown_to(peer: Peer, mut event: Event, daemon: &Daemon) -> Event {
-    if peer.right != Right::Change && !daemon.settings.config.argv {
+    if peer.right != Right::Change && !daemon.desired().settings.config.argv {
         event.hide_arguments();
     }
     event
 }
 
 pub fn one(id: &str, peer: Peer, daemon: &Daemon) -> Result<Event> {
-    let history = &daemon.chronicle.history;
+    let history = daemon.history();
     if let Some(number) = history.number_in(id).filter(|number| *number > 0)
         && let Some((found, event)) =
             history.after(number - 1, owner(peer))?.events.into_iter().next()
@@ -34,11 +33,7 @@ pub fn one(id: &str, peer: Peer, daemon: &Daemon) -> Result<Event> {
     {
         return Ok(shown_to(peer, event, daemon));
     }
-    let id: String = id.chars().take(80).collect();
-    bail!(
-        ErrorKind::NotFound
-            .because(format!("there is no event {} that you may see", printable(id)))
-    )
+    bail!(ErrorKind::NotFound.because(format!("there is no event {} that you may see", quoted(id))))
 }
 
 /// The position after which `count` matching events remain before `end`.
@@ -47,11 +42,11 @@ async fn rewind(
     end: i64,
     matcher: &Matcher,
     peer: Peer,
-    daemon: &Shared,
+    daemon: &Daemon,
 ) -> Result<i64> {
     let mut position = end + 1;
     while count > 0 && position > 0 {
-        let page = daemon.borrow().chronicle.history.before(position, owner(peer))?;
+        let page = daemon.history().before(position, owner(peer))?;
         position = page.reached;
         for (number, _) in page.events.iter().filter(|(_, event)| matcher.matches(event)) {
             count -= 1;
@@ -68,13 +63,11 @@ async fn rewind(
 pub async fn stream(
     request: GetEvents,
     connection: &mut Connection,
-    daemon: &Shared,
-) -> Result<Value> {
-    let (peer, matcher) = (connection.peer, request.filter.compile().map_err(malformed)?);
-    if peer.right == Right::Change {
-        daemon.borrow_mut().collect()?;
-    }
-    let mut newest = daemon.borrow().chronicle.newest.subscribe();
+    daemon: &Daemon,
+) -> Result<Events> {
+    let peer = connection.peer;
+    let matcher = request.filter.compile().map_err(|error| invalid("filter", error))?;
+    let mut newest = daemon.newest_event();
     let mut end = *newest.borrow();
     let mut position = match request.last {
         Some(count) => rewind(count, end, &matcher, peer, daemon).await?,
@@ -83,28 +76,27 @@ pub async fn stream(
     let mut caught_up = false;
     loop {
         while position < end {
-            let page = daemon.borrow().chronicle.history.after(position, owner(peer))?;
+            let page = daemon.history().after(position, owner(peer))?;
             position = page.reached.min(end);
             let wanted = page
                 .events
                 .into_iter()
                 .filter(|(number, event)| *number <= end && matcher.matches(event));
-            let events: Vec<_> =
-                wanted.map(|(_, event)| shown_to(peer, event, &daemon.borrow())).collect();
+            let events: Vec<_> = wanted.map(|(_, event)| shown_to(peer, event, daemon)).collect();
             if !events.is_empty() {
                 connection.send_patiently(&Reply::new(Events { events }, true)).await?;
             }
             yield_now().await;
         }
         if !request.follow {
-            return Ok(json!(Events::default()));
+            return Ok(Events::default());
         }
         if !std::mem::replace(&mut caught_up, true) {
             connection.send_patiently(&Reply::new(Events::default(), true)).await?;
         }
         tokio::select! {
             latest = newest.wait_for(|newest| *newest > position) => end = *latest?,
-            () = connection.interrupted() => return Ok(json!(Events::default())),
+            () = connection.interrupted() => return Ok(Events::default()),
         }
     }
 }

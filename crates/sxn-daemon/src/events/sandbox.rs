@@ -7,10 +7,11 @@ use anyhow::{Result, bail};
 use sxn_api::event::{self, Event, Process, SANDBOX_RULES};
 use sxn_api::methods::ReportRefusal;
 use sxn_api::text::printable;
-use sxn_api::varlink::ErrorKind;
-use sxn_common::budget::{Budget, Ring, account};
+use sxn_api::varlink::{ErrorKind, Refusal};
+use sxn_common::budget::{Budget, Ring};
 
-use super::{Accounts, Chronicle, Topic, own_event};
+use super::log::{EventLog, Topic, own_event};
+use crate::machine::Facts;
 
 const TEXT_CHARACTERS: usize = 1024;
 
@@ -25,37 +26,31 @@ impl Default for Budgets {
     }
 }
 
-impl Chronicle {
-    pub fn refusal(
-        &mut self,
-        report: ReportRefusal,
-        uid: u32,
-        accounts: &mut Accounts,
-    ) -> Result<()> {
+impl EventLog {
+    pub fn refusal(&mut self, report: ReportRefusal, uid: u32, facts: &Facts) -> Result<()> {
         let Some(rule) = SANDBOX_RULES.into_iter().find(|rule| *rule == report.rule) else {
-            bail!(
-                ErrorKind::InvalidParameter
-                    .because(format!("the rules are {}", SANDBOX_RULES.join(", ")))
-            );
+            let rules = SANDBOX_RULES.join(", ");
+            bail!(Refusal::invalid_parameter("rule", format!("the rules are {rules}")));
         };
-        let (account, now) =
-            (account(uid, !accounts.is_known(uid)), self.sandboxes.since.elapsed());
+        let account = facts.account(uid);
+        let now = self.sandboxes.since.elapsed().as_nanos() as u64;
         let budget = self.sandboxes.by_account.entry(account).or_default();
-        if !budget.spend(now.as_nanos() as u64, Ring { waiting_bytes: 0, read_position: 0 }) {
-            bail!(
-                ErrorKind::LimitReached
-                    .because("this user reports refusals faster than their budget allows")
-            );
+        if !budget.spend(now, Ring { waiting_bytes: 0, read_position: 0 }) {
+            let message = "this user reports refusals faster than their budget allows";
+            bail!(ErrorKind::LimitReached.because(message));
         }
         let mut truncated = Vec::new();
         let mut text = |field: &str, text: &str| {
             let kept: String = text.chars().take(TEXT_CHARACTERS).collect();
-            truncated.extend((kept.len() < text.len()).then(|| field.to_owned()));
+            if kept.len() < text.len() {
+                truncated.push(field.to_owned());
+            }
             printable(kept)
         };
         let is_path = report.object.starts_with('/');
         let object = text(if is_path { "path" } else { "target" }, &report.object);
-        let (exe, user) = (text("exe", &report.exe), accounts.name(uid));
+        let exe = text("exe", &report.exe);
+        let user = facts.name(uid);
         let process = Process { pid: report.pid, uid, euid: uid, user, exe, ..Process::default() };
         let program =
             Some(process.program()).filter(|name| !name.is_empty()).unwrap_or("a program");
@@ -73,8 +68,9 @@ impl Chronicle {
             target: (!is_path).then_some(object),
             process: Some(process),
             truncated,
-            ..own_event(Topic(rule, event::DENIED), &message)
+            ..own_event(Topic { rule, action: event::DENIED }, &message)
         };
-        self.add(&mut event, None, account)
+        self.add(&mut event, None, account)?;
+        Ok(())
     }
 }

@@ -1,61 +1,82 @@
-//! Notices when the files that a profile is bound to have been updated.
+//! Notices when the files that a profile is bound to have been updated. Not for the main thread.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
-use nix::libc::O_NONBLOCK;
 use sxn_api::text::escape;
 use sxn_common::calls::NameHasher;
 use sxn_policy::calls::model::Object;
-use sxn_policy::model::{Containers, Path, Policy};
+use sxn_policy::model::{Containers, Policy};
 
 use crate::files;
+use crate::stall::{self, RemoteMounts, lock};
 
-type Stamp = (u64, u64, i64, i64);
-type Known = (Stamp, Option<[u8; 32]>);
-
-/// The digest of each file, while it stays as it was.
-#[derive(Default)]
-pub struct Builds(RefCell<BTreeMap<Path, Known>>);
-
-fn digest(path: &OsStr, size: u64) -> Option<[u8; 32]> {
-    let file = File::options().read(true).custom_flags(O_NONBLOCK).open(path).ok()?;
-    files::sha256(file.take(size)).ok()
+struct Known {
+    /// The device, the inode and the change time.
+    version: (u64, u64, i64, i64),
+    digest: [u8; 32],
 }
 
+/// The digest of each file, while it stays as it was.
+#[derive(Clone, Default)]
+pub struct Builds(Arc<Mutex<BTreeMap<PathBuf, Known>>>);
+
 impl Builds {
-    fn is_installed(&self, object: &Object) -> bool {
-        let path = OsStr::from_bytes(&object.path);
-        let found =
-            fs::metadata(path).ok().filter(|file| file.is_file() && file.len() == object.size);
-        let Some(file) = found else { return false };
-        let (stamp, mut known) =
-            ((file.dev(), file.ino(), file.ctime(), file.ctime_nsec()), self.0.borrow_mut());
-        if known.get(&object.path).is_none_or(|(then, _)| *then != stamp) {
-            known.insert(object.path.clone(), (stamp, digest(path, object.size)));
+    /// `None` unless it is a file of this size.
+    fn digest(&self, path: &Path, size: u64) -> Option<[u8; 32]> {
+        let found = fs::metadata(path).ok()?;
+        if !found.is_file() || found.len() != size {
+            return None;
         }
-        known.get(&object.path).is_some_and(|(_, digest)| *digest == Some(object.sha256))
+        let version = (found.dev(), found.ino(), found.ctime(), found.ctime_nsec());
+        if let Some(known) = lock(&self.0).get(path)
+            && known.version == version
+        {
+            return Some(known.digest);
+        }
+        let digest = files::sha256(files::open(path).ok()?.take(size)).ok()?;
+        lock(&self.0).insert(path.to_owned(), Known { version, digest });
+        Some(digest)
     }
 
-    /// A sentence if the policy has an object of which none of its builds is installed. The files of
-    /// a profile for containers are not the host's.
+    /// A file that does not answer is not known to have changed.
+    fn may_be_installed(&self, object: &Object, mounts: &RemoteMounts) -> bool {
+        let path = Path::new(OsStr::from_bytes(&object.path));
+        let builds = self.clone();
+        let owned = path.to_owned();
+        let size = object.size;
+        match mounts.limit(path, stall::TIMEOUT, move || builds.digest(&owned, size)) {
+            Ok(digest) => digest == Some(object.sha256),
+            Err(_) => true,
+        }
+    }
+
+    /// A sentence if the policy has an object of which none of its builds is installed.
     pub fn changed(&self, policy: &Policy) -> Option<String> {
-        let on_host = policy.scope.as_ref()?.containers != Some(Containers::Only);
+        let calls = policy.calls.as_ref()?;
+        // The files of a profile for containers are not the host's.
+        if policy.scope.as_ref()?.containers == Some(Containers::Only) {
+            return None;
+        }
         let mut by_name = BTreeMap::<_, Vec<_>>::new();
-        for object in &policy.calls.as_ref().filter(|_| on_host)?.objects {
+        for object in &calls.objects {
             by_name.entry(NameHasher::of(0, &object.path)).or_default().push(object);
         }
-        let changed =
-            by_name.values().filter(|builds| !builds.iter().any(|build| self.is_installed(build)));
-        let mut paths: Vec<_> = changed.map(|builds| escape(&builds[0].path)).collect();
+        let mounts = RemoteMounts::read();
+        by_name
+            .retain(|_, builds| !builds.iter().any(|build| self.may_be_installed(build, &mounts)));
+        if by_name.is_empty() {
+            return None;
+        }
+        let mut paths: Vec<_> = by_name.values().map(|builds| escape(&builds[0].path)).collect();
         paths.sort();
         let fix = "run `sxnctl profile rebind` on its file in policy.d, sign it if you sign, then `policy reload`";
-        (!paths.is_empty())
-            .then(|| format!("its profile is stale, since {} changed; {fix}", paths.join(", ")))
+        Some(format!("its profile is stale, since {} changed; {fix}", paths.join(", ")))
     }
 }

@@ -1,108 +1,153 @@
-//! Where policies are kept: the administrator's folder, the last good copies, and the overrides.
+//! Where policies are kept: the administrator's directory, and the last good copies. None of this is
+//! for the main thread.
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 use sxn_api::methods::Source;
-use sxn_api::text::printable;
-use sxn_common::control::ModeOverride;
+use sxn_api::text::{printable, shown};
 use sxn_common::limits::POLICIES;
-use sxn_host::pins::{self, gone, names_in};
+use sxn_host::pins::{gone, names_in};
+use sxn_policy::config;
 use sxn_policy::signers::{self, Signers, signature_of};
 use sxn_policy::source::name_of;
-use sxn_proc::boot_id;
+use tracing::warn;
 
-use super::set::{Entry, PolicySet, WHOLE_FOLDER};
-use crate::{Options, files};
+use super::set::{Entry, PolicySet, WHOLE_DIRECTORY};
+use super::settings::Settings;
+use crate::files::{self, Unreadable};
+use crate::store::on_state_disk;
+use crate::{Options, stall};
 
+const POLICY_DIRECTORY: &str = "policy.d";
 /// What editors, package managers and signing leave beside a policy.
 const LEFTOVERS: [&str; 8] =
     ["~", ".sig", ".bak", ".swp", ".dpkg-old", ".dpkg-dist", ".rpmnew", ".rpmsave"];
 
-pub struct Disk {
-    pub folder: PathBuf,
-    last_good: PathBuf,
-    overrides: PathBuf,
-    signers: PathBuf,
+/// What is wrong with a file or a directory, for people.
+#[derive(Clone, Debug)]
+pub struct Fault {
+    pub message: String,
+    /// It could not be read, and another try may work.
+    pub may_pass: bool,
+}
+
+impl Fault {
+    pub fn about(file: &str, error: Unreadable) -> Self {
+        Self { message: error.cause.summary(file, ""), may_pass: error.may_pass }
+    }
+}
+
+impl From<String> for Fault {
+    fn from(message: String) -> Self {
+        Self { message, may_pass: false }
+    }
 }
 
 /// Which policies `allowed_signers` lets in.
 pub enum Gate {
     Open,
     Signed(Signers),
-    /// The file cannot be read, for this reason.
-    Shut(String),
+    /// The file cannot be read.
+    Shut(Fault),
 }
 
 impl Gate {
-    /// The error is a sentence about `file`.
-    pub fn admit(&self, file: &str, text: &str, signature: Option<&str>) -> Result<(), String> {
+    pub fn admit(&self, file: &str, text: &str, signature: Option<&str>) -> Result<(), Fault> {
         let verdict = match self {
             Self::Open => Ok(()),
-            Self::Signed(signers) => signers.verify(text, signature, Timestamp::now()),
-            Self::Shut(cause) => Err(format!("its signature cannot be checked: {cause}")),
+            Self::Signed(signers) => {
+                signers.verify(text, signature, Timestamp::now()).map_err(Fault::from)
+            }
+            Self::Shut(Fault { message, may_pass }) => Err(Fault {
+                message: format!("its signature cannot be checked: {message}"),
+                may_pass: *may_pass,
+            }),
         };
-        verdict.map_err(|cause| printable(format!("{file}: {cause}")))
+        verdict.map_err(|fault| Fault {
+            message: printable(format!("{file}: {}", fault.message)),
+            ..fault
+        })
+    }
+
+    /// The same for a text whose signature lies beside `path`.
+    fn admit_file(&self, file: &str, text: &str, path: &Path) -> Result<(), Fault> {
+        if matches!(self, Self::Open) {
+            return Ok(());
+        }
+        let path = signature_of(path);
+        let signature = files::read_untrusted(&path);
+        let signature = signature.map_err(|error| Fault::about(&shown(&path), error))?;
+        self.admit(file, text, signature.as_deref())
     }
 }
 
 #[derive(Default)]
 pub struct Reading {
     /// Each policy, or what is wrong with it.
-    pub policies: BTreeMap<String, Result<Rc<Entry>, String>>,
+    pub policies: BTreeMap<String, Result<Arc<Entry>, Fault>>,
     pub warnings: Vec<String>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Overrides {
-    version: u32,
-    /// Deadlines count from this boot.
-    boot: String,
-    timed: BTreeMap<String, (String, u64)>,
-    modes: BTreeMap<String, u64>,
+#[derive(Clone)]
+pub struct Disk {
+    config_dir: PathBuf,
+    state_dir: PathBuf,
 }
 
-fn read(folder: &Path, source: Source, gate: &Gate) -> Result<Reading> {
-    let mut names = names_in(folder)?;
-    names.retain(|name| {
+/// Sorted, and without leftovers. A directory that others can write has none.
+fn files_in(directory: &Path) -> Result<Vec<PathBuf>, Fault> {
+    let owned = directory.to_owned();
+    let list = move || -> Result<_, Unreadable> {
+        files::check_directory(&owned)?;
+        if !owned.try_exists()? {
+            return Ok(Vec::new());
+        }
+        Ok(fs::read_dir(&owned)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>()?)
+    };
+    let name = shown(directory);
+    let listed = stall::limit(&name, stall::TIMEOUT, list).map_err(Unreadable::from);
+    let mut paths: Vec<PathBuf> = listed.flatten().map_err(|error| Fault::about(&name, error))?;
+    paths.retain(|path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
         !name.starts_with(['.', '#']) && !LEFTOVERS.iter().any(|end| name.ends_with(end))
     });
-    names.sort();
-    let count = names.iter().filter_map(|file| name_of(file.as_ref())).count();
-    ensure!(
-        count <= POLICIES,
-        "{} holds {count} policies; the limit is {POLICIES}",
-        folder.display()
-    );
+    paths.sort();
+    Ok(paths)
+}
+
+fn read_policy(name: &str, path: &Path, source: Source, gate: &Gate) -> Result<Arc<Entry>, Fault> {
+    let file = shown(path);
+    let text = files::read_trusted(path).map_err(|error| Fault::about(&file, error))?;
+    let text = text.unwrap_or_default();
+    gate.admit_file(&file, &text, path)?;
+    Ok(Entry::new(name, &file, text, source)?)
+}
+
+fn read_directory(directory: &Path, source: Source, gate: &Gate) -> Result<Reading, Fault> {
+    let paths = files_in(directory)?;
+    let count = paths.iter().filter_map(|path| name_of(path)).count();
+    if count > POLICIES {
+        let directory = shown(directory);
+        return Err(format!("{directory} holds {count} policies; the limit is {POLICIES}").into());
+    }
     let mut reading = Reading::default();
-    for path in names.iter().map(|file| folder.join(file)) {
-        let shown = printable(path.as_os_str().as_encoded_bytes());
+    for path in paths {
+        let file = shown(&path);
         let Some(name) = name_of(&path) else {
             reading
                 .warnings
-                .push(format!("{shown} is ignored, since its name does not end in .toml"));
+                .push(format!("{file} is ignored, since its name does not end in .toml"));
             continue;
         };
-        if path.metadata().is_ok_and(|file| file.uid() != 0 || file.mode() & 0o002 != 0) {
-            reading.warnings.push(format!("{shown} can be changed by someone other than root"));
-        }
-        let entry = match files::read_text(&path) {
-            _ if reading.policies.contains_key(&name) => {
-                Err(format!("{shown}: another file holds a policy of this name"))
-            }
-            Ok(text) => {
-                let (text, signature) =
-                    (text.unwrap_or_default(), files::read_text(&signature_of(&path)));
-                let admitted = gate.admit(&shown, &text, signature.ok().flatten().as_deref());
-                admitted.and_then(|()| Entry::new(&name, &shown, text, source))
-            }
-            Err(error) => Err(error.render(&shown, "")),
+        let entry = if reading.policies.contains_key(&name) {
+            Err(format!("{file}: another file holds a policy of this name").into())
+        } else {
+            read_policy(&name, &path, source, gate)
         };
         reading.policies.insert(name, entry);
     }
@@ -110,110 +155,120 @@ fn read(folder: &Path, source: Source, gate: &Gate) -> Result<Reading> {
 }
 
 impl Disk {
-    pub fn open(options: &Options) -> Result<Self> {
-        let disk = Self {
-            folder: options.config_dir.join("policy.d"),
-            last_good: options.state_dir.join("last-good/policy.d"),
-            overrides: options.run_dir.join(pins::OVERRIDES_FILE),
-            signers: options.config_dir.join(signers::FILE),
-        };
-        // A read-only /etc or a full disk must not keep the built-in policies from starting.
-        for (folder, mode) in [(&disk.folder, 0o755), (&disk.last_good, 0o700)] {
-            _ = files::make_folder(folder, mode).inspect_err(|error| tracing::warn!("{error:#}"));
+    pub fn new(options: &Options) -> Self {
+        Self { config_dir: options.config_dir.clone(), state_dir: options.state_dir.clone() }
+    }
+
+    fn directory(&self) -> PathBuf {
+        self.config_dir.join(POLICY_DIRECTORY)
+    }
+
+    fn last_good(&self) -> PathBuf {
+        self.state_dir.join("last-good")
+    }
+
+    /// A read-only `/etc` must not keep the built-in policies from starting.
+    pub fn make_directory(&self) {
+        let directory = self.directory();
+        let name = shown(&directory);
+        let made =
+            stall::limit(&name, stall::TIMEOUT, move || files::make_directory(&directory, 0o755));
+        if let Err(error) = made.map_err(anyhow::Error::from).flatten() {
+            warn!("{error:#}");
         }
-        files::make_folder(&options.run_dir.join("overrides"), 0o700)?;
-        Ok(disk)
     }
 
     pub fn gate(&self) -> Gate {
-        let text = files::read_text(&self.signers).map_err(|error| error.render(signers::FILE, ""));
-        match text.and_then(|text| text.as_deref().map(Signers::parse).transpose()) {
-            Ok(signers) => signers.map_or(Gate::Open, Gate::Signed),
-            Err(cause) => Gate::Shut(cause),
+        match files::read_trusted(&self.config_dir.join(signers::FILE)) {
+            Ok(None) => Gate::Open,
+            Ok(Some(text)) => Gate::Signed(Signers::parse(&text)),
+            Err(error) => Gate::Shut(Fault::about(signers::FILE, error)),
         }
     }
 
     /// A sentence for each policy in force that `allowed_signers` would not let in now.
     pub fn unsigned(&self, set: &PolicySet) -> Vec<String> {
         let gate = self.gate();
-        let from_files = set.lasting.iter().filter(|(_, entry)| entry.source == Source::File);
-        let fault = |(name, entry): (&String, &Rc<Entry>)| {
-            let signature =
-                files::read_text(&signature_of(&self.file_of(name).ok()??)).ok().flatten();
-            gate.admit(&format!("policy {name} is in force"), &entry.text, signature.as_deref())
-                .err()
-        };
-        from_files.filter(|_| !matches!(gate, Gate::Open)).filter_map(fault).collect()
-    }
-
-    pub fn read(&self) -> Result<Reading> {
-        read(&self.folder, Source::File, &self.gate())
-    }
-
-    pub fn read_last_good(&self) -> BTreeMap<String, Rc<Entry>> {
-        let policies =
-            read(&self.last_good, Source::LastGood, &Gate::Open).unwrap_or_default().policies;
-        policies.into_iter().filter_map(|(name, entry)| Some((name, entry.ok()?))).collect()
-    }
-
-    /// The file in the folder that holds the policy `name`.
-    pub fn file_of(&self, name: &str) -> Result<Option<PathBuf>> {
-        let mut files = names_in(&self.folder)?.into_iter().map(|file| self.folder.join(file));
-        Ok(files.find(|file| name_of(file).is_some_and(|found| found == name)))
-    }
-
-    /// Keeps what the next daemon needs to carry on with `set`.
-    pub fn remember(&self, set: &PolicySet) -> Result<()> {
-        let timed = set
-            .timed
-            .iter()
-            .map(|(name, (entry, until))| (name.clone(), (entry.text.clone(), *until)));
-        let modes = set.modes.iter().map(|(name, mode)| (name.clone(), mode.0));
-        let overrides = Overrides {
-            version: 1,
-            boot: boot_id()?,
-            timed: timed.collect(),
-            modes: modes.collect(),
-        };
-        files::keep(&self.overrides, &serde_json::to_string(&overrides)?)?;
-
-        let wanted: BTreeMap<_, _> =
-            set.files().map(|(name, entry)| (format!("{name}.toml"), entry)).collect();
-        // While the folder cannot be applied, the set may lack policies that nobody has removed.
-        let is_surplus = |file: &&String| {
-            !wanted.contains_key(*file) && !set.problems.contains_key(WHOLE_FOLDER)
-        };
-        for file in names_in(&self.last_good)?.iter().filter(is_surplus) {
-            gone(fs::remove_file(self.last_good.join(file)))?;
+        if matches!(gate, Gate::Open) {
+            return Vec::new();
         }
-        wanted
-            .iter()
-            .try_for_each(|(file, entry)| files::keep(&self.last_good.join(file), &entry.text))
-    }
-
-    /// Removes a policy's last good version.
-    pub fn forget(&self, name: &str) -> Result<()> {
-        Ok(gone(fs::remove_file(self.last_good.join(format!("{name}.toml"))))?)
-    }
-
-    /// A set with only the overrides that an earlier daemon of this boot had.
-    pub fn recall_overrides(&self) -> Result<PolicySet> {
-        let mut set = PolicySet::default();
-        if !self.overrides.exists() {
-            return Ok(set);
+        let mut faults = Vec::new();
+        for (name, entry) in set.files().filter(|(_, entry)| entry.source == Source::File) {
+            let Ok(Some(path)) = self.file_of(name) else { continue };
+            let verdict =
+                gate.admit_file(&format!("policy {name} is in force"), &entry.text, &path);
+            faults.extend(verdict.err().map(|fault| fault.message));
         }
-        let overrides: Overrides = serde_json::from_slice(&fs::read(&self.overrides)?)
-            .with_context(|| format!("cannot read {}", self.overrides.display()))?;
-        ensure!(overrides.version == 1, "a later sxn has written {}", self.overrides.display());
-        if overrides.boot == boot_id()? {
-            for (name, (text, until)) in overrides.timed {
-                let entry =
-                    Entry::new(&name, &name, text, Source::Timed).map_err(anyhow::Error::msg)?;
-                set.timed.insert(name, (entry, until));
+        faults
+    }
+
+    pub fn read_settings(&self) -> Result<Settings, Fault> {
+        let directory = self.config_dir.clone();
+        let name = shown(&directory);
+        // Whoever can write there can also remove the files.
+        let checked =
+            stall::limit(&name, stall::TIMEOUT, move || files::check_directory(&directory));
+        checked.map_err(Unreadable::from).flatten().map_err(|error| Fault::about(&name, error))?;
+        Settings::read(&self.config_dir.join(config::FILE))
+    }
+
+    /// `None` if there never was a good one.
+    pub fn read_last_good_settings(&self) -> Result<Option<Settings>, Fault> {
+        let path = self.last_good().join(config::FILE);
+        let text =
+            files::read_trusted(&path).map_err(|error| Fault::about(&shown(&path), error))?;
+        text.map(|_| Settings::read(&path)).transpose()
+    }
+
+    pub fn read(&self) -> Result<Reading, Fault> {
+        read_directory(&self.directory(), Source::File, &self.gate())
+    }
+
+    pub fn read_last_good(&self) -> Result<Reading, Fault> {
+        read_directory(&self.last_good().join(POLICY_DIRECTORY), Source::LastGood, &Gate::Open)
+    }
+
+    /// The file in the directory that holds the policy `name`.
+    pub fn file_of(&self, name: &str) -> Result<Option<PathBuf>, Fault> {
+        let mut paths = files_in(&self.directory())?.into_iter();
+        Ok(paths.find(|path| name_of(path).is_some_and(|found| found == name)))
+    }
+
+    /// The same, or else where a new one goes.
+    pub fn place_of(&self, name: &str) -> Result<PathBuf, Fault> {
+        Ok(self.file_of(name)?.unwrap_or_else(|| self.directory().join(format!("{name}.toml"))))
+    }
+
+    /// Keeps the last good versions for the next daemon. Those of the `removed` policies go in any case.
+    pub fn remember(&self, set: &PolicySet, settings: &Settings, removed: &[String]) -> Result<()> {
+        let top = self.last_good();
+        let directory = top.join(POLICY_DIRECTORY);
+        let file_name = |name: &str| format!("{name}.toml");
+        let mut wanted: BTreeMap<_, _> = set
+            .files()
+            .map(|(name, entry)| (directory.join(file_name(name)), entry.text.clone()))
+            .collect();
+        wanted.insert(top.join(config::FILE), settings.text.clone());
+        let removed: Vec<_> = removed.iter().map(|name| file_name(name)).collect();
+        // While the directory cannot be applied, the set may lack policies that nobody has removed.
+        let is_whole = !set.problems.contains_key(WHOLE_DIRECTORY);
+
+        let state_dir = self.state_dir.clone();
+        let kept: Vec<_> = wanted.keys().cloned().collect();
+        on_state_disk(&self.state_dir, move || {
+            files::make_directory(&state_dir, 0o700)?;
+            files::make_directory(&directory, 0o700)?;
+            for name in names_in(&directory)? {
+                let path = directory.join(&name);
+                if !kept.contains(&path) && (is_whole || removed.contains(&name)) {
+                    gone(fs::remove_file(path))?;
+                }
             }
-            set.modes
-                .extend(overrides.modes.into_iter().map(|(name, mode)| (name, ModeOverride(mode))));
+            Ok(())
+        })?;
+        for (path, text) in wanted {
+            on_state_disk(&self.state_dir, move || files::keep(&path, &text))?;
         }
-        Ok(set)
+        Ok(())
     }
 }

@@ -6,8 +6,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use nix::libc::O_NONBLOCK;
 use sxn_api::event::Event;
+
+use crate::files;
 
 /// More than the longest event takes.
 const LINE_BYTES: u64 = 64 << 10;
@@ -19,10 +20,11 @@ pub fn append(path: &Path, events: &[Event]) -> Result<()> {
         serde_json::to_writer(&mut lines, event)?;
         lines.push(b'\n');
     }
-    crate::files::make_folder(path.parent().unwrap_or(path), 0o750)?;
+    files::make_directory(path.parent().unwrap_or(path), 0o750)?;
     let write = || {
         let mut file = File::options().create(true).append(true).mode(0o600).open(path)?;
         let length = file.metadata()?.len();
+        // If it cannot be cut back either, the first error is the one to report.
         file.write_all(&lines).inspect_err(|_| _ = file.set_len(length))
     };
     write().with_context(|| format!("cannot write {}", path.display()))
@@ -30,7 +32,7 @@ pub fn append(path: &Path, events: &[Event]) -> Result<()> {
 
 /// The id of the file's last event.
 pub fn last_id(path: &Path) -> Option<String> {
-    let mut file = File::options().read(true).custom_flags(O_NONBLOCK).open(path).ok()?;
+    let mut file = files::open(path).ok()?;
     file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(LINE_BYTES))).ok()?;
     let mut end = Vec::new();
     file.take(LINE_BYTES).read_to_end(&mut end).ok()?;

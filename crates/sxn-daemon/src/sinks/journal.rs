@@ -1,13 +1,14 @@
 //! systemd's journal, with a field for each fact. Without one, events go to the daemon's log.
 
-use std::fmt::{Display, Write};
+use std::fmt::Display;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
 use anyhow::Context;
 use sxn_api::event::Event;
+use sxn_host::journal::Priority;
 
-use super::Written;
+use super::follower::Written;
 
 const SOCKET: &str = "/run/systemd/journal/socket";
 
@@ -16,60 +17,69 @@ pub fn write(events: &[Event]) -> Written {
         events.iter().for_each(|event| tracing::info!("{}", event.sentence()));
         return Written::all(events);
     }
-    let mut written = 0;
-    let result = UnixDatagram::unbound().and_then(|socket| {
-        events.iter().try_for_each(|event| {
-            socket.send_to(entry(event).as_bytes(), SOCKET).map(|_| written += 1)
-        })
-    });
-    let failure = result.with_context(|| format!("cannot send to {SOCKET}")).err();
-    Written { count: written, dropped: 0, failure }
+    let mut count = 0;
+    let mut send_all = || {
+        let socket = UnixDatagram::unbound()?;
+        for event in events {
+            socket.send_to(Entry::of(event).0.as_bytes(), SOCKET)?;
+            count += 1;
+        }
+        std::io::Result::Ok(())
+    };
+    let failure = send_all().with_context(|| format!("cannot send to {SOCKET}")).err();
+    Written { count, failure, ..Written::default() }
 }
 
-/// An event's texts hold no line breaks, so no value can start a field of its own.
-fn entry(event: &Event) -> String {
-    let mut entry = String::new();
-    let mut field = |name: &str, value: Option<&dyn Display>| {
-        value.map(|value| writeln!(entry, "{name}={value}"));
-    };
-    fn optional<T: Display>(value: &Option<T>) -> Option<&dyn Display> {
-        value.as_ref().map(|value| value as _)
+#[derive(Default)]
+struct Entry(String);
+
+impl Entry {
+    /// An event's texts hold no line breaks, so no value can start a field of its own.
+    fn add(&mut self, name: &str, value: impl Display) {
+        self.0 += &format!("{name}={value}\n");
     }
-    let (warning, notice) = (4, 5);
-    field("MESSAGE", Some(&event.sentence()));
-    field("PRIORITY", Some(if event.is_alarming() { &warning } else { &notice }));
-    field("SYSLOG_IDENTIFIER", Some(&"sxnd"));
-    field("SXN_ID", Some(&event.id));
-    field("SXN_TIME", Some(&format!("{:.6}", event.time)));
-    field("SXN_KIND", Some(&event.kind));
-    field("SXN_RULE", Some(&event.rule));
-    field("SXN_ACTION", Some(&event.action));
-    field("SXN_WOULD", optional(&event.would));
-    field("SXN_PREVENTED", Some(&event.prevented));
-    field("SXN_COUNT", Some(&event.count));
-    field("SXN_POLICY", optional(&event.policy));
-    field("SXN_OPERATION", optional(&event.operation));
-    field("SXN_PATH", optional(&event.path));
-    field("SXN_TARGET", optional(&event.target));
-    if let Some(process) = &event.process {
-        field("SXN_PID", Some(&process.pid));
-        field("SXN_UID", Some(&process.uid));
-        field("SXN_EUID", Some(&process.euid));
-        field("SXN_EXE", Some(&process.exe));
-        field("SXN_UNIT", optional(&process.unit));
-        field(
-            "SXN_CONTAINER",
-            optional(&process.container.as_ref().map(|container| &container.id)),
-        );
-        field("SXN_ARGV", optional(&process.argv.as_ref().map(|argv| argv.join(" "))));
+
+    fn add_if_any(&mut self, name: &str, value: Option<impl Display>) {
+        if let Some(value) = value {
+            self.add(name, value);
+        }
     }
-    if let Some(call) = &event.call {
-        field("SXN_ABI", Some(&call.abi));
-        field("SXN_ORIGIN", Some(&call.origin));
+
+    fn of(event: &Event) -> Self {
+        let priority = if event.is_alarming() { Priority::Warning } else { Priority::Notice };
+        let mut entry = Self::default();
+        entry.add("MESSAGE", event.sentence());
+        entry.add("PRIORITY", priority as u8);
+        entry.add("SYSLOG_IDENTIFIER", "sxnd");
+        entry.add("SXN_ID", &event.id);
+        entry.add("SXN_TIME", format!("{:.6}", event.time));
+        entry.add("SXN_KIND", &event.kind);
+        entry.add("SXN_RULE", &event.rule);
+        entry.add("SXN_ACTION", &event.action);
+        entry.add_if_any("SXN_WOULD", event.would.as_ref());
+        entry.add("SXN_PREVENTED", event.prevented);
+        entry.add("SXN_COUNT", event.count);
+        entry.add_if_any("SXN_POLICY", event.policy.as_ref());
+        entry.add_if_any("SXN_OPERATION", event.operation.as_ref());
+        entry.add_if_any("SXN_PATH", event.path.as_ref());
+        entry.add_if_any("SXN_TARGET", event.target.as_ref());
+        if let Some(process) = &event.process {
+            entry.add("SXN_PID", process.pid);
+            entry.add("SXN_UID", process.uid);
+            entry.add("SXN_EUID", process.euid);
+            entry.add("SXN_EXE", &process.exe);
+            entry.add_if_any("SXN_UNIT", process.unit.as_ref());
+            entry.add_if_any("SXN_CONTAINER", process.container.as_ref().map(|one| &one.id));
+            entry.add_if_any("SXN_ARGV", process.argv.as_ref().map(|argv| argv.join(" ")));
+        }
+        if let Some(call) = &event.call {
+            entry.add("SXN_ABI", &call.abi);
+            entry.add("SXN_ORIGIN", &call.origin);
+        }
+        if let Some(culprit) = &event.culprit {
+            entry.add("SXN_CULPRIT_UID", culprit.uid);
+            entry.add_if_any("SXN_CULPRIT", culprit.user.as_ref());
+        }
+        entry
     }
-    if let Some(culprit) = &event.culprit {
-        field("SXN_CULPRIT_UID", Some(&culprit.uid));
-        field("SXN_CULPRIT", optional(&culprit.user));
-    }
-    entry
 }

@@ -1,7 +1,7 @@
 //! The room for one operation that has met a label or a taint, and its verdict.
 
 use sxn_common::NO_USER;
-use sxn_common::control::{Counter, Mode};
+use sxn_common::control::{Counter, Mode, Word};
 use sxn_common::hash::mix;
 use sxn_common::limits::SECRET_POLICIES;
 use sxn_common::record::Part;
@@ -15,7 +15,7 @@ use sxn_common::verdict::Action;
 use super::marks::{identity, own_taint};
 use super::patterns::Matcher;
 use super::{twins, views};
-use crate::control::{self, SEED};
+use crate::control::{self, INSTANCE, SEED};
 use crate::events::process::{ProcessTexts, describe_process};
 use crate::events::{self, Hit};
 use crate::kernel::fs::{Dentry, FIFO, FILE_TYPE, File, Inode, Mount, Place};
@@ -191,8 +191,9 @@ impl Case {
     #[inline(always)]
     pub fn each_policy(&mut self, mut visit: impl FnMut(&mut Self, &Terms)) {
         // A timed policy and the one that it stands in for share a bit.
-        let count =
-            self.query.table.secrets[List::Policies as usize].min(2 * SECRET_POLICIES as u32);
+        let table = &self.query.table;
+        let count = table.secrets[List::Policies as usize] | table.secret_policies;
+        let count = count.min(2 * SECRET_POLICIES as u32);
         repeat(count, move |index| {
             self.row(List::Policies as u32, index).inspect(|terms| visit(self, terms));
             true
@@ -252,6 +253,12 @@ global! {
     fn close(case: &mut Case;) -> u32 {
         let (verdict, rule, header) = (case.query.verdict, core::mem::take(&mut case.rule), &mut case.hit.header);
         if verdict.action == Action::Allow as u32 {
+            return PASS;
+        }
+        // A refusal ends the call, but during an upgrade two sets of programs see an audit.
+        let reporter = control::word(Word::SecretReporter);
+        let is_reporter = reporter == 0 || reporter == INSTANCE.load();
+        if !verdict.refuses() && (!is_reporter || case.query.table.secret_policies == 0) {
             return PASS;
         }
         (header.rule, header.operation, header.victim_uid) = (rule, case.operation, NO_USER);

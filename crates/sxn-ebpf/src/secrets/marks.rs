@@ -142,7 +142,7 @@ pub fn may_be_labelled(inode: Inode<true>) -> bool {
 
 #[inline(always)]
 pub fn account(uid: u32) -> u32 {
-    budget::account(uid, true)
+    budget::account(uid, !crate::policy::is_known(uid))
 }
 
 #[derive(Clone, Copy, PartialEq)]

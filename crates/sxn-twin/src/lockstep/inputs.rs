@@ -90,8 +90,12 @@ impl Lockstep {
             return self.answer(ours, theirs, address);
         }
         let original = &self.hold.original;
+        let is_anonymous = flags as i32 & libc::MAP_ANONYMOUS != 0;
+        if !is_anonymous {
+            original.note_mapping(number)?;
+        }
         let content = match touch {
-            None if flags as i32 & libc::MAP_ANONYMOUS != 0 => Vec::new(),
+            None if is_anonymous => Vec::new(),
             None => original.read_some(address as u64, length.next_multiple_of(areas::PAGE))?,
             Some(touch) => {
                 let (file, all) = (original.descriptor(number)?, Area::all(original.tid)?);

@@ -17,10 +17,10 @@ use tokio::time::timeout;
 pub use self::memory::check as check_memory;
 use crate::end::{Outcome, end};
 use crate::hold::Hold;
+use crate::replay::Kind;
 use crate::request::Request;
 use crate::seat::Touch;
 use crate::sys::{Order, Registers};
-use crate::table::Kind;
 use crate::tracee::{PATIENCE, Place, Stop, Tracee, is_restart};
 
 /// How often it is seen whether a thread has come to wait while the others are parked.

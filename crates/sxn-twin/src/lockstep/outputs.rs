@@ -10,10 +10,10 @@ use super::Lockstep;
 use super::inputs::object;
 use crate::end::{End, Outcome, end};
 use crate::readers;
+use crate::replay::Kind;
 use crate::request::Request;
 use crate::seat::Touch;
 use crate::shadows::name_of;
-use crate::table::Kind;
 use crate::tracee::{MOST_BYTES, is_restart};
 
 /// Of a shadow, in one scrubbed `sendfile`.

@@ -2,10 +2,13 @@
 
 mod calls;
 mod memory;
+mod remote;
 
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -16,6 +19,7 @@ use tokio::time::timeout;
 
 pub use self::calls::{arguments, is_restart};
 pub use self::memory::MOST_BYTES;
+use self::remote::Devices;
 use crate::Tracer;
 use crate::end::{Outcome, end};
 use crate::sys::{self, Order, Registers};
@@ -72,7 +76,10 @@ pub struct Tracee {
     signal: i32,
     deferred: u64,
     is_native: bool,
-    memory: Option<File>,
+    memory: Option<Arc<File>>,
+    devices: RefCell<Devices>,
+    /// A device that may stall, of which it has mapped a file.
+    remote_device: Cell<Option<u32>>,
     process: Option<OwnedFd>,
     vdso: u64,
 }
@@ -99,6 +106,8 @@ impl Tracee {
             deferred: 0,
             is_native: true,
             memory: None,
+            devices: RefCell::default(),
+            remote_device: Cell::new(None),
             process: None,
             vdso: 0,
         }

@@ -19,6 +19,7 @@ use aya::maps::{ArrayOfMaps, HashMap, Map, MapData, MapError, RingBuf};
 use aya::programs::links::FdLink;
 use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_RINGBUF;
 use bytemuck::cast;
+use sxn_common::component::Component;
 use sxn_common::limits::NOTE_BYTES;
 use sxn_common::tx::state::State;
 use sxn_common::tx::{Held, Overlay, keys};
@@ -112,10 +113,15 @@ impl Programs {
     }
 }
 
+/// Whether any build's programs are.
+pub fn is_attached() -> Result<bool> {
+    Ok(!pins::sets(Component::Tx)?.is_empty())
+}
+
 /// Detaches the programs, unless a descriptor into some view is left, which they have to go on refusing.
 /// The caller holds the lock on all transactions, and none is open.
 pub fn detach() -> Result<()> {
-    for folder in pins::tx_sets()? {
+    for folder in pins::sets(Component::Tx)? {
         let views = map::<Views>(&folder, VIEWS);
         if !views.is_ok_and(|views| views.keys().next().is_some()) {
             // What is half removed must not keep the name of a whole set.

@@ -9,6 +9,7 @@ use sxn_api::text::printable;
 use sxn_api::tx::State;
 use sxn_common::tx::state::Phase;
 use sxn_host::clock;
+use sxn_host::journal::{Priority, log};
 
 use super::{Keeper, Role};
 use crate::commit::{self, Staged};
@@ -34,14 +35,18 @@ pub enum Ending {
 impl Keeper {
     /// Gives the names of those that had to be stopped. A library's threads and children only lose the view.
     pub(super) fn end_members(&mut self, with_grace: bool) -> Vec<String> {
-        let (id, grace) =
-            (&self.record.transaction.id, if with_grace { members::GRACE } else { Duration::ZERO });
-        let view = self.view.as_ref().filter(|_| !self.terms.is_library);
-        let left = view.map(|view| {
-            members::end(id, &view.entrance(), grace, || self.observer.read(&self.layers))
-        });
+        let id = &self.record.transaction.id;
+        let grace = if with_grace { members::GRACE } else { Duration::ZERO };
+        let mut stopped = Vec::new();
+        if let Some(view) = &self.view
+            && !self.terms.is_library
+        {
+            stopped.extend(members::end(id, &view.entrance(), grace, || {
+                self.observer.read(&self.layers)
+            }));
+        }
         self.observer.claim.seal();
-        left.into_iter().flatten().collect()
+        stopped
     }
 
     pub(super) fn plans(&self, with_text: bool, progress: &mut Progress) -> Result<Vec<Plan>> {
@@ -73,22 +78,38 @@ impl Keeper {
         if self.user.is_some() {
             self.check_space();
         }
-        self.verdict().filter(|verdict| !verdict.is_conflict).map_or(Ok(()), Err)?;
-        match self.view.take().context("it has no view")? {
-            view if !self.terms.is_library => view.close()?,
-            // Revoking a descriptor stops neither a store nor a call that is under way.
-            view if self.user.is_some() || self.observer.claim.has_mapped() => view.freeze()?,
-            _ => {}
+        // A conflict waits until the changes are known, since a lasting obstacle among them outranks it.
+        if let Some(verdict) = self.verdict()
+            && !verdict.is_conflict
+        {
+            return Err(verdict.into());
         }
-        let plans = self.plans(false, progress);
-        let verdict = self.verdict();
-        let plans = plans.map_err(|error| verdict.clone().map_or(error, Into::into))?;
+        let view = self.view.take().context("it has no view")?;
+        if !self.terms.is_library {
+            view.close()?;
+        } else if self.user.is_some() || self.observer.claim.has_mapped() {
+            // Revoking a descriptor stops neither a store nor a call that is under way.
+            view.freeze()?;
+        } else {
+            drop(view);
+        }
+        let plans = self.plans(false, progress).map_err(|error| self.blame(error))?;
         self.record.transaction.changes = plans.iter().flat_map(|plan| &plan.changes).collect();
+        let verdict = self.verdict();
         let obstacles = verdict.iter().chain(plans.iter().flat_map(|plan| &plan.obstacles));
-        obstacles.min_by_key(|one| one.is_conflict).cloned().map_or(Ok(()), Err)?;
-        // A change from outside can make this fail in any way.
-        Staged::new(&self.layers, plans, &mut self.record, &self.records, progress)
-            .map_err(|error| self.verdict().map_or(error, Into::into))
+        if let Some(obstacle) = obstacles.min_by_key(|one| one.is_conflict) {
+            return Err(obstacle.clone().into());
+        }
+        let staged = Staged::new(&self.layers, plans, &mut self.record, &self.records, progress);
+        staged.map_err(|error| self.blame(error))
+    }
+
+    /// A change from outside can make anything fail. If there has been one, it is the real cause.
+    fn blame(&mut self, error: anyhow::Error) -> anyhow::Error {
+        match self.verdict() {
+            Some(verdict) => verdict.into(),
+            None => error,
+        }
     }
 
     /// Has outside writers wait, and makes sure that none has come first. Gives whether it was
@@ -124,7 +145,7 @@ impl Keeper {
             if !claim.hold_writers(Phase::Guarded, span) {
                 return Err(self.loss().into());
             }
-            let until = clock::wall(claim.state().deadline()).try_into()?;
+            let until = clock::timestamp(claim.state().deadline());
             (self.staged, self.record.transaction.prepared_until) = (Some(staged), Some(until));
             self.observer.describe(&mut self.record.transaction);
             self.records.write(&self.record)
@@ -159,10 +180,8 @@ impl Keeper {
 
         let was_prepared = self.guard(&staged, span(for_writers))?;
         if staged.is_empty() {
-            return self
-                .record
-                .advance(State::Committed)
-                .and_then(|()| self.record.advance(State::Applied));
+            self.record.advance(State::Committed)?;
+            return self.record.advance(State::Applied);
         }
         let fence = Fence::raise(&claim, &staged.writes.fenced, for_writers)?;
         // A prepared transaction has been promised its commit, so nothing can outrank it.
@@ -197,52 +216,72 @@ impl Keeper {
         if self.record.transaction.state == State::Active {
             self.end_members(false);
         }
+        // No new client is to wait for the end. The daemon removes it too.
         _ = fs::remove_file(&self.socket);
-        let mut progress = Progress::to(client.filter(|_| !self.terms.is_library));
+        let mut progress =
+            if self.terms.is_library { Progress::silent() } else { Progress::to(client) };
         let outcome = match ending {
             Ending::Commit { is_patient } => self.commit(is_patient, &mut progress),
             Ending::Abort(cause) => Err(anyhow::Error::msg(cause)),
-            Ending::Fail(cause) => {
-                Err(self.verdict().map_or(anyhow::Error::msg(cause), Into::into))
-            }
+            Ending::Fail(cause) => Err(self.blame(anyhow::Error::msg(cause))),
         };
         self.finish(outcome, &mut progress);
     }
 
-    fn finish(&mut self, outcome: Result<()>, progress: &mut Progress) {
-        _ = fs::remove_file(&self.socket);
-        (self.view, self.staged, self.farewell) = (None, None, Some(None));
-        self.observer.read(&self.layers);
-        let (transaction, syncs) = (&mut self.record.transaction, !self.record.no_sync);
+    fn note_outcome(&mut self, outcome: Result<()>) {
+        let transaction = &mut self.record.transaction;
         self.observer.describe(transaction);
-        let id = transaction.id.clone();
-        match outcome {
-            Ok(()) => {
-                transaction.cause = None;
-                self.observer.signals.send(transaction.uid);
-            }
-            Err(error) => {
-                let obstacle = error.downcast_ref::<Obstacle>();
-                transaction.conflict = obstacle.is_some_and(|obstacle| obstacle.is_conflict);
-                transaction.conflict_with =
-                    obstacle.and_then(|obstacle| obstacle.rival.as_deref().cloned());
-                transaction.cause = Some(printable(
-                    format!("{error:#}").chars().take(CAUSE_CHARACTERS).collect::<String>(),
-                ));
-                _ = self.record.advance(State::Aborted);
-            }
+        let Err(error) = outcome else {
+            transaction.cause = None;
+            self.observer.signals.send(transaction.uid);
+            return;
+        };
+        if let Some(obstacle) = error.downcast_ref::<Obstacle>() {
+            transaction.conflict = obstacle.is_conflict;
+            transaction.conflict_with = obstacle.rival.as_deref().cloned();
         }
+        let cause: String = format!("{error:#}").chars().take(CAUSE_CHARACTERS).collect();
+        transaction.cause = Some(printable(cause));
+        // Past the commit point it stays committed.
+        if transaction.state.may_become(State::Aborted) {
+            transaction.state = State::Aborted;
+        }
+    }
+
+    /// After an error, a recovery does the rest.
+    fn clean_up(&mut self, progress: &mut Progress) -> Result<()> {
+        let id = &self.record.transaction.id;
+        let syncs = !self.record.no_sync;
+        self.observer.claim.release_writers();
+        progress.start("cleaning up", 0);
+        // A store that stays takes only space, and the next sweep removes it.
+        for layer in &self.layers {
+            _ = store::clear(&layer.root, id, syncs);
+        }
+        let _all = self.records.lock_all()?;
+        for layer in &self.layers {
+            _ = store::remove(&layer.root, id, syncs);
+        }
+        self.observer.claim.free();
+        self.record.ended = true;
+        Ok(())
+    }
+
+    fn finish(&mut self, outcome: Result<()>, progress: &mut Progress) {
+        // The daemon removes it too.
+        _ = fs::remove_file(&self.socket);
+        self.view = None;
+        self.staged = None;
+        self.farewell = Some(None);
+        self.observer.read(&self.layers);
+        self.note_outcome(outcome);
         // What is committed and not applied is left to recovery.
-        if self.record.transaction.state != State::Committed {
-            self.observer.claim.release_writers();
-            progress.start("cleaning up", 0);
-            self.layers.iter().for_each(|layer| _ = store::clear(&layer.root, &id, syncs));
-            let _all = self.records.lock_all();
-            self.layers.iter().for_each(|layer| _ = store::remove(&layer.root, &id, syncs));
-            self.observer.claim.free();
-            self.record.ended = true;
+        if self.record.transaction.state != State::Committed
+            && let Err(error) = self.clean_up(progress)
+        {
+            log(Priority::Warning, &format!("sxnd: a recovery has to clean up: {error:#}"));
         }
         self.layers.clear();
-        _ = self.records.write(&self.record);
+        self.records.write_or_log(&self.record);
     }
 }

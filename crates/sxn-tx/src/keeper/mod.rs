@@ -164,7 +164,7 @@ impl Keeper {
     fn take_notes(&mut self) {
         if let Some(verdict) = self.verdict().filter(|_| self.record.transaction.cause.is_none()) {
             self.record.transaction.cause = Some(verdict.cause);
-            _ = self.records.write(&self.record);
+            self.records.write_or_log(&self.record);
         }
         self.observer.read(&self.layers);
     }

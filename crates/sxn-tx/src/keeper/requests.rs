@@ -173,7 +173,7 @@ impl Keeper {
         }
         self.record.advance(State::Sealed)?;
         if !self.terms.is_library {
-            _ = self.records.write(&self.record);
+            self.records.write_or_log(&self.record);
         }
         Ok(())
     }

@@ -20,7 +20,8 @@ use sxn_api::text::unescape;
 use sxn_proc::Fields;
 
 use super::Caller;
-use crate::{mounts, sys};
+use crate::sys;
+use sxn_host::mounts;
 
 /// What a child would have from the caller, and is kept in a file of `/proc`.
 const SETTINGS: [&str; 2] = ["loginuid", "oom_score_adj"];

@@ -3,12 +3,14 @@
 use std::io::{Read, pipe};
 
 use super::*;
+use crate::harness::faults::RemoteMount;
 
 const USER_PAIRS: usize = 16;
 
 pub fn trials() -> Vec<Trial> {
     trials![with_twins: each_obstacle_is_named,
         a_twin_that_hangs_times_out,
+        a_hung_mount_costs_only_the_twin_that_uses_it,
         a_user_has_a_share_of_the_pairs,
     ]
 }
@@ -45,6 +47,31 @@ fn a_twin_that_hangs_times_out() {
     let spin = |secret: &[u8]| while std::hint::black_box(secret)[0] == b'x' {};
     is_stopped_by("timeout", || reports_after(spin));
     assert_eq!(living_twins(), 0);
+}
+
+fn a_hung_mount_costs_only_the_twin_that_uses_it() {
+    for (number, usage) in ["os.write(out, page)", "os.write(far, key)"].iter().enumerate() {
+        let mount = RemoteMount::new("etc", &format!("far{number}"));
+        let script = format!(
+            "import mmap, os
+out, far = os.open('out', os.O_WRONLY | os.O_CREAT), os.open('far{number}/config', os.O_RDWR)
+page, go = mmap.mmap(far, 0, mmap.MAP_PRIVATE), os.open('go', os.O_RDWR)
+key = open('vault/key', 'rb').read()
+os.read(go, 1)
+{usage}"
+        );
+        must("rm -f go; mkfifo go");
+        fs::write("user.py", script).unwrap();
+        let user = start_as(ROOT, "exec python3 -IS user.py");
+        eventually("it has a twin", || paired() == [user.0.as_raw() as u32]);
+        mount.hang();
+        fs::write("go", ".").unwrap();
+        eventually("it has lost its twin", || paired().is_empty());
+        assert_eq!(reports_after(|_| {}), REPORT);
+        assert!(!sxnd::log().contains("the tracer is stuck"));
+        drop(mount);
+        user.status();
+    }
 }
 
 fn a_user_has_a_share_of_the_pairs() {

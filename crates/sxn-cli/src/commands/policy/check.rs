@@ -47,7 +47,7 @@ fn parse(text: &str) -> Result<Policy, Diagnostic> {
             .help("check it with `sxnctl sandbox explain --policy FILE`"),
         Err(_) if config::parse(text).is_ok() => {
             Diagnostic::new("this is the daemon's configuration, not a policy")
-                .help("check it in its place with `sxnctl policy reload --dry-run`")
+                .help("check it with `sxnctl config check`")
         }
         Err(_) => error,
     })
@@ -95,40 +95,47 @@ pub fn all_valid(files: &[PathBuf], name: Option<String>) -> Result<Vec<PolicyTe
     Ok(checked.into_iter().zip(files).map(signed).collect())
 }
 
-pub fn run(files: &[PathBuf], name: Option<String>, context: &Context) -> Result<Exit> {
-    let is_named = name.is_some();
-    let all = check(files, name)?;
-    for (checked, path) in all.iter().zip(files) {
+impl Checked {
+    /// Prints the verdict, and gives whether it is valid.
+    fn report(&self, more_warnings: Option<String>, context: &Context) -> Result<bool> {
         let found =
-            checked.policy.as_ref().map(|policy| warnings(policy, &ThisMachine, Timestamp::now()));
+            self.policy.as_ref().map(|policy| warnings(policy, &ThisMachine, Timestamp::now()));
         let mut warnings = found.unwrap_or_default();
-        if !is_named
-            && path.is_file()
-            && !path.starts_with("/dev")
-            && source::name_of(path).is_none()
-        {
-            warnings.insert(
-                "in policy.d it would be ignored, since its name does not end in .toml".into(),
-            );
-        }
+        warnings.extend(more_warnings);
+        let file = &self.file;
+        let valid = self.policy.is_ok();
         if context.json {
-            let error = checked.policy.as_ref().err().map(|error| {
-                let (line, column) = error.position(&checked.text).unzip();
-                let help = error.help.as_ref().map(printable);
-                json!({ "message": printable(&error.message), "line": line, "column": column, "help": help })
-            });
-            let (file, name) = (&checked.file, printable(&checked.name));
+            let error =
+                self.policy.as_ref().err().map(|error| files::error_as_json(error, &self.text));
+            let name = printable(&self.name);
             output::json(
-                &json!({ "file": file, "name": name, "valid": error.is_none(), "error": error, "warnings": warnings }),
+                &json!({ "file": file, "name": name, "valid": valid, "error": error, "warnings": warnings }),
             )?;
-        } else if let Some(error) = checked.error() {
+        } else if let Some(error) = self.error() {
             output::complain(BAD, "error", &error);
         } else {
-            warnings
-                .iter()
-                .for_each(|warning| output::warn(&format!("{}: {warning}", checked.file)));
-            say!("{}: {GOOD}valid{GOOD:#}, as policy {}", checked.file, checked.name);
+            warnings.iter().for_each(|warning| output::warn(&format!("{file}: {warning}")));
+            say!("{file}: {GOOD}valid{GOOD:#}, as policy {}", self.name);
         }
+        Ok(valid)
     }
-    Ok(if all.iter().all(|checked| checked.policy.is_ok()) { Exit::Success } else { Exit::Invalid })
+}
+
+fn would_be_ignored(path: &Path) -> bool {
+    path.is_file() && !path.starts_with("/dev") && source::name_of(path).is_none()
+}
+
+pub fn run(files: &[PathBuf], name: Option<String>, context: &Context) -> Result<Exit> {
+    const IGNORED: &str = "in policy.d it would be ignored, since its name does not end in .toml";
+    let is_named = name.is_some();
+    let mut are_valid = true;
+    for (checked, path) in check(files, name)?.iter().zip(files) {
+        if !is_named && path.ends_with(config::FILE) && checked.policy.is_err() {
+            are_valid &= crate::commands::config::check(path, context)?;
+            continue;
+        }
+        let warning = (!is_named && would_be_ignored(path)).then(|| IGNORED.to_owned());
+        are_valid &= checked.report(warning, context)?;
+    }
+    Ok(if are_valid { Exit::Success } else { Exit::Invalid })
 }

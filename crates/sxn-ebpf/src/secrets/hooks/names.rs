@@ -1,13 +1,15 @@
 //! Files' coming and going: opens, links, renames, and their ends.
 
+use sxn_common::limits::PROBES;
 use sxn_common::secrets::{Deed, Mark, Object, Operation, PROBE_FLAGS, PROBED, Probe, Rule, Word};
 
 use super::data;
+use crate::control::INSTANCE;
 use crate::kernel::fs::{
     Attributes, DIRECTORY, Dentry, FIFO, FILE_TYPE, File, Inode, Mount, Path, REGULAR, change, flag,
 };
 use crate::kernel::magic;
-use crate::kernel::maps::Array;
+use crate::kernel::maps::Hash;
 use crate::kernel::program::{ALLOW, PASS, or_else};
 use crate::kernel::task::{Task, ticks};
 use crate::secrets::case::{self, Case};
@@ -17,16 +19,16 @@ use crate::secrets::marks::{
 use crate::secrets::{heirs, intake, naming, steps, views};
 
 map! {
-    static PROBE_V1: Array<Probe, 1>;
+    /// By the thread that asks. One that waits for a filesystem must not hold up the others.
+    static PROBES_V1: Hash<u32, Probe, PROBES>;
 }
 
 global! {
     fn answer_probe(case: &mut Case;) -> u32 {
-        let Some(probe) = PROBE_V1.get(0) else { return 0 };
+        let Some(probe) = PROBES_V1.get(Task::current_untyped().tid()) else { return 0 };
         let inode = Inode::<false>(case.thing.inner);
-        (probe.identity, probe.is_holdable) = (case.thing.identity, is_holdable(inode).into());
-        probe.folder = identity(case.thing.place.dentry.parent().inode());
-        probe.matched = 0;
+        probe.identity = case.thing.identity;
+        probe.is_holdable = is_holdable(inode).into();
         if inode.mode() & FILE_TYPE == REGULAR {
             probe.matched = recognise(case);
             naming::claim(case, probe.add);
@@ -83,7 +85,12 @@ failing! {
         let (file, task) = (File::<true>(arguments.get::<0>()), Task::current());
         let (inode, flags) = (file.inode(), file.flags());
         if flags & PROBE_FLAGS == PROBE_FLAGS && task.own().effective_uid() == 0 {
-            if u64::from(task.pid()) == word(Word::Daemon) {
+            if u64::from(task.pid()) == word(Word::Daemon)
+                && let Some(probe) = PROBES_V1.get(Task::current_untyped().tid())
+            {
+                if probe.instance != INSTANCE.load() {
+                    return PASS;
+                }
                 case::with(|case| {
                     case.take_up_file(file.untyped());
                     answer_probe(case)

@@ -4,10 +4,11 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
+use dns_lookup::{LookupError, LookupErrorKind};
 use rustix::io::Errno;
 use rustix::net::sockopt::socket_cookie;
 
@@ -25,7 +26,15 @@ const PACKET_BYTES: usize = 512;
 const HEADER: usize = 12;
 const A: u16 = 1;
 const AAAA: u16 = 28;
-const NO_SUCH_NAME: u8 = 3;
+
+/// Why a query gets no addresses, as DNS numbers it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Failure {
+    /// SERVFAIL. The asker may try again.
+    Server = 2,
+    /// NXDOMAIN. The asker gives up, and may remember that.
+    NoSuchName = 3,
+}
 
 #[derive(Debug, PartialEq)]
 struct Query<'a> {
@@ -57,11 +66,10 @@ impl<'a> Query<'a> {
         })
     }
 
-    /// `None` says that there is no such name.
-    fn answer(&self, addresses: Option<&[IpAddr]>) -> Vec<u8> {
+    fn answer(&self, addresses: Result<Vec<IpAddr>, Failure>) -> Vec<u8> {
         let mut packet = self.start.to_vec();
         packet[2] |= 0x80;
-        packet[3] = 0x80 | if addresses.is_none() { NO_SUCH_NAME } else { 0 };
+        packet[3] = 0x80 | addresses.as_ref().err().map_or(0, |failure| *failure as u8);
         packet[6..HEADER].fill(0);
         for address in addresses.unwrap_or_default() {
             let data = match (address, self.kind) {
@@ -91,15 +99,23 @@ pub struct Resolver {
     askers: Mutex<VecDeque<(u64, SocketAddr)>>,
 }
 
-fn look_up(brief: &Brief, name: &str) -> Option<Vec<IpAddr>> {
+/// Takes an error of `getaddrinfo`.
+fn failure(error: LookupError) -> Failure {
+    match error.kind() {
+        LookupErrorKind::NoName | LookupErrorKind::NoData => Failure::NoSuchName,
+        _ => Failure::Server,
+    }
+}
+
+fn look_up(brief: &Brief, name: &str) -> Result<Vec<IpAddr>, Failure> {
     let network = &brief.plan.network;
     if !network.may_resolve(name) {
         brief.journal.refused(Need::Resolve(name.into()), "dns", 0);
-        return None;
+        return Err(Failure::NoSuchName);
     }
-    let addresses: Vec<_> = (name, 0).to_socket_addrs().ok()?.map(|address| address.ip()).collect();
+    let addresses: Vec<_> = dns_lookup::lookup_host(name).map_err(failure)?.collect();
     addresses.iter().for_each(|address| network.give(*address, name));
-    Some(addresses)
+    Ok(addresses)
 }
 
 impl Resolver {
@@ -128,9 +144,9 @@ impl Resolver {
                 let addresses = if matches!(query.kind, A | AAAA) {
                     look_up(brief, &query.name)
                 } else {
-                    Some(Vec::new())
+                    Ok(Vec::new())
                 };
-                _ = self.socket.send_to(&query.answer(addresses.as_deref()), from);
+                _ = self.socket.send_to(&query.answer(addresses), from);
             }
         }
     }
@@ -161,6 +177,15 @@ mod tests {
 
     const START: [u8; HEADER] = [7, 7, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
 
+    #[test]
+    fn only_a_missing_name_is_answered_as_one() {
+        use nix::libc::{EAI_AGAIN, EAI_FAIL, EAI_MEMORY, EAI_NONAME};
+        let packet = [&START[..], &[1, b'a', 0, 0, 1, 0, 1]].concat();
+        let query = Query::parse(&packet).unwrap();
+        let code = |error| query.answer(Err(failure(LookupError::new(error))))[3] & 0xf;
+        assert_eq!([EAI_NONAME, EAI_AGAIN, EAI_FAIL, EAI_MEMORY].map(code), [3, 2, 2, 2]);
+    }
+
     proptest! {
         #[test]
         fn a_query_is_read_as_it_was_asked(labels in prop::collection::vec("[a-zA-Z0-9-]{1,40}", 1..5), count in 0..60_usize) {
@@ -168,7 +193,7 @@ mod tests {
             let packet: Vec<_> = START.into_iter().chain(name).chain([0, 0, 1, 0, 1]).collect();
             let query = Query::parse(&packet).unwrap();
             prop_assert_eq!(&query.name, &labels.join(".").to_lowercase());
-            let answer = query.answer(Some(&vec![IpAddr::from([192, 0, 2, 1]); count]));
+            let answer = query.answer(Ok(vec![IpAddr::from([192, 0, 2, 1]); count]));
             prop_assert_eq!(usize::from(answer[7]), count.min((PACKET_BYTES - packet.len()) / 16));
             prop_assert_eq!(Query::parse(&answer), None);
         }

@@ -1,0 +1,205 @@
+//! The kernel's labels and taints. Any of the daemon's threads can use them.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+use aya::maps::{Array, HashMap, MapData, MapError};
+use bytemuck::{Pod, cast};
+use nix::unistd::gettid;
+use sxn_common::NO_USER;
+use sxn_common::secrets::pair::Pair;
+use sxn_common::secrets::{
+    Identity, Label, Object as Kind, Probe, Taint, Usage, Word, sieve_place,
+};
+use sxn_common::tx::keys;
+
+use crate::bpf::mapped::Mapped;
+use crate::bpf::object::Object;
+use crate::bpf::tables::open;
+use crate::stall::{RemoteMounts, lock};
+
+/// The key of an entry that says that the stored labels are in the map. The sieve's first bit says the same.
+const FILLED: u64 = 0;
+
+type Table<K, const BYTES: usize> = Mutex<HashMap<MapData, K, [u8; BYTES]>>;
+
+pub struct Labels {
+    labels: Table<u64, { size_of::<Label>() }>,
+    taints: Table<u32, { size_of::<Taint>() }>,
+    usage: Table<u32, { size_of::<Usage>() }>,
+    probes: Table<u32, { size_of::<Probe>() }>,
+    sieve: Mapped<AtomicU64>,
+    pub pairs: Mapped<Pair<AtomicU64>>,
+    words: Mutex<Array<MapData, u64>>,
+    seed: u64,
+    /// The id of the programs that answer probes.
+    instance: u64,
+}
+
+fn all<K: aya::Pod, V: Pod, const BYTES: usize>(table: &Table<K, BYTES>) -> Vec<(K, V)> {
+    // An entry can go between the listing of its key and its lookup.
+    lock(table).iter().flatten().map(|(key, value)| (key, cast(value))).collect()
+}
+
+/// Gives whether the entry was there.
+fn remove<K: aya::Pod, const BYTES: usize>(table: &Table<K, BYTES>, key: K) -> Result<bool> {
+    match lock(table).remove(&key) {
+        Ok(()) => Ok(true),
+        Err(MapError::SyscallError(error)) if error.io_error.kind() == io::ErrorKind::NotFound => {
+            Ok(false)
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+impl Labels {
+    /// Also tells the programs which process the daemon is.
+    pub fn open(object: &Object, instance: u64) -> Result<Self> {
+        let labels = Self {
+            labels: Mutex::new(open(object.pin("LABELS_V1")?)?),
+            taints: Mutex::new(open(object.pin("TAINTS_V1")?)?),
+            usage: Mutex::new(open(object.pin("USAGE_V1")?)?),
+            probes: Mutex::new(open(object.pin("PROBES_V1")?)?),
+            sieve: Mapped::open(object.pin("LABEL_SIEVE_V1")?)?,
+            pairs: Mapped::open(object.pin("PAIRS_V1")?)?,
+            words: Mutex::new(open(object.pin("SECRET_WORDS_V1")?)?),
+            seed: object.seed,
+            instance,
+        };
+        for (thread, _) in all::<_, Probe, _>(&labels.probes) {
+            remove(&labels.probes, thread)?;
+        }
+        labels.set_word(Word::Daemon, std::process::id().into())?;
+        labels.drop_taint(std::process::id())?;
+        Ok(labels)
+    }
+
+    pub fn word(&self, word: Word) -> Result<u64> {
+        Ok(lock(&self.words).get(&(word as u32), 0)?)
+    }
+
+    pub fn set_word(&self, word: Word, value: u64) -> Result<()> {
+        Ok(lock(&self.words).set(word as u32, value, 0)?)
+    }
+
+    /// After a change of patterns. It is far from what any rename meanwhile can make of the old value.
+    pub fn forget_directories(&self) -> Result<()> {
+        self.set_word(Word::FolderEpoch, self.word(Word::FolderEpoch)? + (1 << 16))
+    }
+
+    pub fn key(&self, identity: &Identity) -> u64 {
+        identity.key(self.seed)
+    }
+
+    pub fn get(&self, identity: &Identity) -> Option<Label> {
+        self.by_key(self.key(identity))
+    }
+
+    pub fn by_key(&self, key: u64) -> Option<Label> {
+        lock(&self.labels).get(&key, 0).ok().map(cast)
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = Label> {
+        let is_file =
+            |(key, label): &(u64, Label)| *key != FILLED && label.object == Kind::File as u32;
+        all(&self.labels).into_iter().filter(is_file).map(|(_, label)| label)
+    }
+
+    fn put_at(&self, key: u64, label: &Label) -> Result<()> {
+        if label.own | label.derived.policies == 0 {
+            remove(&self.labels, key)?;
+            return Ok(());
+        }
+        let (place, bit) = sieve_place(label.identity.inode, label.identity.generation);
+        self.sieve[place as usize].fetch_or(bit, Ordering::SeqCst);
+        let inserted = lock(&self.labels).insert(key, cast::<_, [u8; _]>(*label), 0);
+        inserted.context("the kernel has no room for another label")
+    }
+
+    /// One with no policy is removed. [`Self::recount`] has to follow.
+    pub fn put(&self, label: &Label) -> Result<()> {
+        self.put_at(self.key(&label.identity), label)
+    }
+
+    /// Whatever gets this name in `directory` becomes a secret of `policies`, which may be none.
+    pub fn put_name(&self, directory: &Identity, name: &[u8], policies: u64) -> Result<()> {
+        let label = Label { own: policies, object: Kind::Name as u32, ..Label::default() };
+        self.put_at(keys::name(self.key(directory), name), &label)?;
+        self.set_word(Word::HasNames, 1)
+    }
+
+    /// Gives new maps the `stored` labels. Those that have been in use know better than the store.
+    pub fn fill(&self, stored: &[Label]) -> Result<()> {
+        if self.by_key(FILLED).is_some() && self.sieve[0].load(Ordering::SeqCst) & 1 != 0 {
+            return Ok(());
+        }
+        stored.iter().try_for_each(|label| self.put(label))?;
+        self.recount()?;
+        self.sieve[0].fetch_or(1, Ordering::SeqCst);
+        Ok(lock(&self.labels).insert(FILLED, [0; _], 0)?)
+    }
+
+    pub fn taint(&self, pid: u32) -> Option<Taint> {
+        lock(&self.taints).get(&pid, 0).ok().map(cast)
+    }
+
+    /// Gives whether the process had any.
+    pub fn drop_taint(&self, pid: u32) -> Result<bool> {
+        remove(&self.taints, pid)
+    }
+
+    /// Brings the quotas up to date with what the daemon has changed.
+    pub fn recount(&self) -> Result<()> {
+        let mut counts = BTreeMap::<u32, Usage>::new();
+        for (account, _) in all::<_, Usage, _>(&self.usage) {
+            counts.insert(account, Usage::default());
+        }
+        let mut count = |account: u32, add: fn(&mut Usage)| {
+            add(counts.entry(account).or_default());
+            if account != 0 {
+                add(counts.entry(NO_USER).or_default());
+            }
+        };
+        for (_, Label { account, .. }) in all(&self.labels) {
+            count(account, |usage| usage.labels += 1);
+        }
+        for (_, Taint { account, .. }) in all(&self.taints) {
+            count(account as u32, |usage| usage.taints += 1);
+        }
+        for (account, usage) in counts {
+            lock(&self.usage).insert(account, cast::<_, [u8; _]>(usage), 0)?;
+        }
+        Ok(())
+    }
+
+    fn probe_now(&self, path: &Path, add: u64) -> Result<Probe> {
+        let thread = gettid().as_raw() as u32;
+        let question = Probe { instance: self.instance, add, ..Probe::default() };
+        lock(&self.probes).insert(thread, cast::<_, [u8; _]>(question), 0)?;
+        let opened = sxn_host::secrets::probe(path);
+        let answer = lock(&self.probes).get(&thread, 0);
+        remove(&self.probes, thread)?;
+        opened?;
+        let answer: Probe = cast(answer?);
+        ensure!(answer.identity != Identity::default(), "the kernel has not looked at it");
+        Ok(answer)
+    }
+
+    /// Succeeds if these very programs answer.
+    pub fn prove(&self) -> Result<()> {
+        self.probe_now("/".as_ref(), 0).context("a test open was not refused by them")?;
+        Ok(())
+    }
+
+    /// Has the kernel look at a file or directory. It labels a file as the policies say, and with `add`.
+    /// Not for the main thread.
+    pub fn probe(self: &Arc<Self>, path: &Path, add: u64, mounts: &RemoteMounts) -> Result<Probe> {
+        let labels = self.clone();
+        let owned = path.to_owned();
+        mounts.limit_if_remote(path, move || labels.probe_now(&owned, add))?
+    }
+}
