@@ -141,11 +141,11 @@ fn scrubber(bytes: &[u8]) {
 
 #[test]
 fn the_kept_inputs_pass() {
-    let entries = |folder| std::fs::read_dir(folder).unwrap().map(Result::unwrap);
-    for folder in entries(concat!(env!("CARGO_MANIFEST_DIR"), "/inputs").into()) {
-        for input in entries(folder.path()) {
+    let entries = |directory| std::fs::read_dir(directory).unwrap().map(Result::unwrap);
+    for directory in entries(concat!(env!("CARGO_MANIFEST_DIR"), "/inputs").into()) {
+        for input in entries(directory.path()) {
             println!("{}", input.path().display());
-            target(folder.file_name().to_str().unwrap())(&std::fs::read(input.path()).unwrap());
+            target(directory.file_name().to_str().unwrap())(&std::fs::read(input.path()).unwrap());
         }
     }
 }

@@ -17,10 +17,10 @@ const MOUNTS: &str = "
     mkdir /run/disk; mount /dev/vda /run/disk; cd /run/disk
     mountpoint -q /sys/kernel/security || mount -t securityfs none /sys/kernel/security
     mkdir -p proc sys dev run tmp srv var/lib/nginx var/log/nginx
-    for folder in proc sys dev; do mount --rbind /$folder $folder; done
+    for directory in proc sys dev; do mount --rbind /$directory $directory; done
     mount -t tmpfs -o mode=755 none run; mount -t tmpfs -o mode=755 none srv; mount -t tmpfs none tmp
     # While a guest waits for its disk, a clock that counts instructions jumps to the next timeout.
-    for folder in etc/sxn var/lib/sxn; do mkdir -p $folder; mount -t tmpfs -o mode=755 none $folder; done
+    for directory in etc/sxn var/lib/sxn; do mkdir -p $directory; mount -t tmpfs -o mode=755 none $directory; done
     mkdir -p var/lib/journals var/lib/sxn/tx; mount --bind var/lib/journals var/lib/sxn/tx
     ip link set lo up
     echo 0 > /proc/sys/fs/protected_symlinks

@@ -19,8 +19,8 @@ pub fn run() -> Result<()> {
     println!("| no policy | | {} |", costs.join(" | "));
 
     fs::create_dir("/srv/vault")?;
-    let load = |folder: &str| {
-        fs::write(POLICY, format!("[secrets]\npaths = ['/srv/vault/{folder}']"))?;
+    let load = |directory: &str| {
+        fs::write(POLICY, format!("[secrets]\npaths = ['/srv/vault/{directory}']"))?;
         sh("sxnctl policy reload > /dev/null")
     };
     for count in [1000, 10_000, 100_000] {

@@ -1,5 +1,5 @@
 /* escape OUTSIDE PID PORT KEY: tries to get out of a sandbox, and prints the name of each way that worked.
- * OUTSIDE is a folder with `file`, and the sockets `stream` and `datagram`; ./readonly can only be read.
+ * OUTSIDE is a directory with `file`, and the sockets `stream` and `datagram`; ./readonly can only be read.
  * PID is a process of the same user, and PORT has a TCP and a UDP listener on 127.0.0.1. KEY is
  * that of some shared memory. */
 #define _GNU_SOURCE

@@ -1,4 +1,4 @@
-/* handle commit|abort: makes every call of sxn.h in the folder that it is started in. */
+/* handle commit|abort: makes every call of sxn.h in the directory that it is started in. */
 #include <assert.h>
 #include <errno.h>
 #include <fcntl.h>

@@ -104,9 +104,9 @@ static int storm(int tries) {
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = count_signal, .sa_flags = SA_RESTART}, NULL);
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 700}, {0, 700}}, NULL);
     while (tries--) {
-        repeated += mkdir("ok/folder", 0700) != 0;
+        repeated += mkdir("ok/directory", 0700) != 0;
         repeated += close(open("ok/new", O_CREAT | O_EXCL | O_WRONLY, 0600)) != 0;
-        repeated += rmdir("ok/folder") != 0;
+        repeated += rmdir("ok/directory") != 0;
         repeated += unlink("ok/new") != 0;
         int fd = socket(AF_INET, SOCK_STREAM, 0);
         repeated += bind(fd, (void *)&address, sizeof address) != 0;
@@ -123,10 +123,10 @@ int main(int count, char **arguments) {
     address.sin_family = AF_INET, address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
     if (is("storm")) return storm(atoi(arguments[2]));
     if (is("link")) strcpy((char *)path.text, "ok/link");
-    if (is("folder")) strcpy((char *)path.text, "ok/folder/file");
+    if (is("directory")) strcpy((char *)path.text, "ok/directory/file");
     if (is("parent")) strcpy((char *)path.text, "ok/moving/../file");
     files[0] = open("ok/file", O_RDONLY), files[1] = open("readonly", O_RDONLY);
-    if (is("directory")) {
+    if (is("moved")) {
         strcpy((char *)path.text, "../file");
         while (chdir("ok/moving") != 0) {}
     }

@@ -15,9 +15,9 @@ static char buffer[SIZE];
 /* The kernel stores nothing between one entry and the next. */
 static int entries(int secret)
 {
-    int folder = open("/", O_RDONLY);
+    int directory = open("/", O_RDONLY);
     assert(read(secret, buffer, SIZE) == SIZE);
-    ssize_t length = getdents64(folder, buffer, SIZE);
+    ssize_t length = getdents64(directory, buffer, SIZE);
     return write(1, buffer, length) != length;
 }
 

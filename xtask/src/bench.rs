@@ -48,8 +48,9 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         .map(String::as_str)
         .partition(|part| ["analysis", "daemon"].contains(part));
     let programs = build::for_guests(sh)?;
-    let files =
-        cache::entry(sh, &cache::keyed("bench", PACKAGES), |folder| unpack(sh, PACKAGES, folder))?;
+    let files = cache::entry(sh, &cache::keyed("bench", PACKAGES), |directory| {
+        unpack(sh, PACKAGES, directory)
+    })?;
     if !in_guest.is_empty() {
         let program = programs.join("guest-bench");
         let guest = || Guest::new(sh, &options.kernel, "bench".into(), 90)?.with_files(sh, &files);

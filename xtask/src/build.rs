@@ -27,12 +27,12 @@ pub fn target(sh: &Shell) -> PathBuf {
 }
 
 pub fn lint(sh: &Shell) -> Result<()> {
-    let (host, folder) = (HOST, target(sh).join("ebpf/clippy"));
+    let (host, directory) = (HOST, target(sh).join("ebpf/clippy"));
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --locked {host...} --all-targets -- -D warnings").run()?;
     cmd!(sh, "cargo clippy -p sxn-ebpf --target bpfel-unknown-none -Zbuild-std=core")
         .arg("--target-dir")
-        .arg(folder)
+        .arg(directory)
         .args(["--", "-D", "warnings"])
         .env("RUSTC_BOOTSTRAP", "1")
         .env("RUSTFLAGS", "--cfg=bpf_target_arch=\"x86_64\"")
@@ -40,9 +40,9 @@ pub fn lint(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// Builds what runs in guests, and gives the folder that holds it.
+/// Builds what runs in guests, and gives the directory that holds it.
 pub fn for_guests(sh: &Shell) -> Result<PathBuf> {
-    let (release, folder) = (target(sh).join("release"), target(sh).join("guest/bin"));
+    let (release, directory) = (target(sh).join("release"), target(sh).join("guest/bin"));
     let targets = [
         "--exclude",
         "xtask",
@@ -55,41 +55,41 @@ pub fn for_guests(sh: &Shell) -> Result<PathBuf> {
         "--examples",
     ];
     cmd!(sh, "cargo build --release --locked").args(HOST).args(targets).run()?;
-    sh.remove_path(&folder)?;
-    sh.create_dir(&folder)?;
+    sh.remove_path(&directory)?;
+    sh.create_dir(&directory)?;
     for program in
         ["sxnd", "sxnctl", "libsxn.so", "examples/count", "suite", "subject", "guest-bench"]
     {
-        sh.copy_file(release.join(program), &folder)?;
+        sh.copy_file(release.join(program), &directory)?;
     }
     for source in C_PROGRAMS {
-        let program = folder.join(Path::new(source).file_stem().unwrap_or_default());
-        cmd!(sh, "cc -Wall -Wextra -Werror -Icrates/libsxn/include {source} -L{folder} -lsxn -o {program}").run()?;
+        let program = directory.join(Path::new(source).file_stem().unwrap_or_default());
+        cmd!(sh, "cc -Wall -Wextra -Werror -Icrates/libsxn/include {source} -L{directory} -lsxn -o {program}").run()?;
     }
     // Installing it would start it on this machine.
-    let nginx = cache::entry(sh, "nginx", |folder| unpack(sh, "nginx", folder))?;
-    sh.copy_file(nginx.join("usr/sbin/nginx"), &folder)?;
-    Ok(folder)
+    let nginx = cache::entry(sh, "nginx", |directory| unpack(sh, "nginx", directory))?;
+    sh.copy_file(nginx.join("usr/sbin/nginx"), &directory)?;
+    Ok(directory)
 }
 
 /// Builds the last release from the checkout's history, and adds its programs to the guests' as `released-NAME`.
 pub fn add_released(sh: &Shell, programs: &Path) -> Result<()> {
-    let folder = cache::entry(sh, &format!("released-{RELEASED}"), |folder| {
-        let source = sh.create_dir(folder.join("source"))?;
-        cmd!(sh, "git archive --output={folder}/source.tar {RELEASED}").run()?;
-        cmd!(sh, "tar -C {source} -xf {folder}/source.tar").quiet().run()?;
+    let directory = cache::entry(sh, &format!("released-{RELEASED}"), |directory| {
+        let source = sh.create_dir(directory.join("source"))?;
+        cmd!(sh, "git archive --output={directory}/source.tar {RELEASED}").run()?;
+        cmd!(sh, "tar -C {source} -xf {directory}/source.tar").quiet().run()?;
         {
             let _inside = sh.push_dir(&source);
             cmd!(sh, "cargo build --release --locked -p sxn-daemon -p sxn-cli --target-dir target")
                 .run()?;
         }
         for name in ["sxnd", "sxnctl"] {
-            sh.copy_file(source.join("target/release").join(name), folder)?;
+            sh.copy_file(source.join("target/release").join(name), directory)?;
         }
         Ok(sh.remove_path(source)?)
     })?;
     for name in ["sxnd", "sxnctl"] {
-        sh.copy_file(folder.join(name), programs.join(format!("released-{name}")))?;
+        sh.copy_file(directory.join(name), programs.join(format!("released-{name}")))?;
     }
     Ok(())
 }

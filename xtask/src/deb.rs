@@ -29,7 +29,7 @@ const FILES: &[(&str, &str)] = &[
     ("packaging/debian/prerm", "DEBIAN/prerm"),
     ("packaging/debian/postrm", "DEBIAN/postrm"),
 ];
-/// A folder of the checkout, the extension of the files to take, and their place under [`DOC`].
+/// A directory of the checkout, the extension of the files to take, and their place under [`DOC`].
 const DOCUMENTS: &[(&str, &str, &str)] = &[
     (".", "md", "."),
     ("docs", "md", "docs"),
@@ -45,9 +45,10 @@ pub fn release(sh: &Shell) -> Result<()> {
     setup::packages(sh, &["gcc", "libc6-dev", "lintian"])?;
     setup::toolchain(sh)?;
     cmd!(sh, "cargo build --release --locked -p sxn-daemon -p sxn-cli -p libsxn").run()?;
-    let (programs, folder) = (build::target(sh).join("release"), build::target(sh).join("debian"));
-    sh.remove_path(&folder)?;
-    let package = assemble(sh, &programs, &folder)?;
+    let (programs, directory) =
+        (build::target(sh).join("release"), build::target(sh).join("debian"));
+    sh.remove_path(&directory)?;
+    let package = assemble(sh, &programs, &directory)?;
     lint(sh, &package)?;
     println!("{}", package.display());
     Ok(())
@@ -57,10 +58,10 @@ fn lint(sh: &Shell, package: &Path) -> Result<()> {
     Ok(cmd!(sh, "lintian --allow-root --fail-on error {package}").run()?)
 }
 
-/// Packs the programs and the library from the folder `programs`, and gives the package's path in `folder`.
-pub fn assemble(sh: &Shell, programs: &Path, folder: &Path) -> Result<PathBuf> {
+/// Packs the programs and the library from the directory `programs`, and gives the package's path in `directory`.
+pub fn assemble(sh: &Shell, programs: &Path, directory: &Path) -> Result<PathBuf> {
     setup::packages(sh, &["dpkg-dev", "binutils"])?;
-    sh.create_dir(folder)?;
+    sh.create_dir(directory)?;
     let work = sh.create_temp_dir()?;
     let tree = work.path().join("debian/sxn");
     sh.create_dir(tree.join("usr/bin"))?;
@@ -79,7 +80,7 @@ pub fn assemble(sh: &Shell, programs: &Path, folder: &Path) -> Result<PathBuf> {
     control(sh, work.path(), &architecture)?;
     // Whatever the umask was.
     cmd!(sh, "chmod -R u=rwX,go=rX {tree}").quiet().run()?;
-    let package = folder.join(format!("sxn_{VERSION}_{architecture}.deb"));
+    let package = directory.join(format!("sxn_{VERSION}_{architecture}.deb"));
     let pack = cmd!(sh, "dpkg-deb --root-owner-group -Zxz --build {tree} {package}");
     pack.quiet().ignore_stdout().run()?;
     Ok(package)
@@ -92,11 +93,14 @@ fn place(sh: &Shell, from: &Path, to: &Path) -> Result<()> {
 
 fn library(sh: &Shell, programs: &Path, tree: &Path) -> Result<()> {
     let triplet = cmd!(sh, "dpkg-architecture -qDEB_HOST_MULTIARCH").read()?;
-    let folder = sh.create_dir(tree.join("usr/lib").join(&triplet))?;
-    cmd!(sh, "strip --strip-unneeded --remove-section=.comment -o {folder}/libsxn.so {programs}/libsxn.so").quiet().run()?;
-    cmd!(sh, "chmod 644 {folder}/libsxn.so").quiet().run()?;
+    let directory = sh.create_dir(tree.join("usr/lib").join(&triplet))?;
+    cmd!(sh, "strip --strip-unneeded --remove-section=.comment -o {directory}/libsxn.so {programs}/libsxn.so").quiet().run()?;
+    cmd!(sh, "chmod 644 {directory}/libsxn.so").quiet().run()?;
     let description = sh.read_file("crates/libsxn/sxn.pc.in")?.replace("@TRIPLET@", &triplet);
-    Ok(sh.write_file(folder.join("pkgconfig/sxn.pc"), description.replace("@VERSION@", VERSION))?)
+    Ok(sh.write_file(
+        directory.join("pkgconfig/sxn.pc"),
+        description.replace("@VERSION@", VERSION),
+    )?)
 }
 
 fn compress(sh: &Shell, file: &Path) -> Result<()> {

@@ -12,8 +12,9 @@ const COLLECTOR: &str = "tests/collector";
 
 pub fn check_alerts(sh: &Shell) -> Result<()> {
     // Installing it would start it on this machine.
-    let folder = cache::entry(sh, "prometheus", |folder| unpack(sh, "prometheus", folder))?;
-    let promtool = folder.join("usr/bin/promtool");
+    let directory =
+        cache::entry(sh, "prometheus", |directory| unpack(sh, "prometheus", directory))?;
+    let promtool = directory.join("usr/bin/promtool");
     cmd!(sh, "{promtool} check rules packaging/prometheus/sxn.rules.yml").run()?;
     Ok(cmd!(sh, "{promtool} test rules packaging/prometheus/tests.yml").run()?)
 }
@@ -22,8 +23,8 @@ pub fn check_alerts(sh: &Shell) -> Result<()> {
 pub fn collector(sh: &Shell) -> Result<PathBuf> {
     let _inside = sh.push_dir(COLLECTOR);
     let recipe = (sh.read_file("go.sum")?, sh.read_file("main.go")?);
-    let folder = cache::entry(sh, &cache::keyed("collector", recipe), |folder| {
-        let built = cmd!(sh, "go build -buildvcs=false -ldflags=-s -o {folder}/otelcol")
+    let directory = cache::entry(sh, &cache::keyed("collector", recipe), |directory| {
+        let built = cmd!(sh, "go build -buildvcs=false -ldflags=-s -o {directory}/otelcol")
             .env("CGO_ENABLED", "0")
             .run();
         ensure!(
@@ -32,5 +33,5 @@ pub fn collector(sh: &Shell) -> Result<PathBuf> {
         );
         Ok(())
     })?;
-    Ok(folder.join("otelcol"))
+    Ok(directory.join("otelcol"))
 }

@@ -6,7 +6,7 @@ use xshell::{Shell, cmd};
 use crate::{build, setup};
 
 const CARGO_FUZZ: &str = "cargo-fuzz@0.13.1";
-/// Each target, and the folders of inputs that it starts from besides its own in `fuzz/inputs`.
+/// Each target, and the directories of inputs that it starts from besides its own in `fuzz/inputs`.
 const TARGETS: [(&str, &[&str]); 7] = [
     ("policy", &["policies", "crates/sxn-profile/tests/released"]),
     ("ostia", &[]),
@@ -32,11 +32,11 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     if !setup::on_path("cargo-fuzz") {
         cmd!(sh, "cargo install --quiet --locked {CARGO_FUZZ}").run()?;
     }
-    let (folder, mut faulty) = (build::target(sh).join("fuzz"), Vec::new());
+    let (directory, mut faulty) = (build::target(sh).join("fuzz"), Vec::new());
     let is_wanted =
         |name: &str| options.targets.is_empty() || options.targets.iter().any(|one| one == name);
     for (name, seeds) in TARGETS.into_iter().filter(|(name, _)| is_wanted(name)) {
-        let corpus = sh.create_dir(folder.join("corpus").join(name))?;
+        let corpus = sh.create_dir(directory.join("corpus").join(name))?;
         if name == "elf" {
             // Small programs, since a mutation has to find their code and tables.
             for (file, flags) in [("program", "-pie"), ("library", "-shared")] {
@@ -49,7 +49,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         // The parsers have no unsafe code for a sanitizer to watch.
         let fuzz = cmd!(
             sh,
-            "cargo fuzz run --sanitizer none --debug-assertions --codegen-units 16 --target-dir {folder}"
+            "cargo fuzz run --sanitizer none --debug-assertions --codegen-units 16 --target-dir {directory}"
         );
         let limits = [
             "-timeout=10",
@@ -61,7 +61,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         let fuzz =
             fuzz.args(["parsers", &corpus.to_string_lossy()]).args(seeds).arg("--").args(limits);
         let fuzz = fuzz.arg(format!("-max_total_time={seconds}")).env("SXN_FUZZ", name);
-        if fuzz.arg(format!("-artifact_prefix={}/{name}-", folder.display())).run().is_err() {
+        if fuzz.arg(format!("-artifact_prefix={}/{name}-", directory.display())).run().is_err() {
             faulty.push(name);
         }
     }
@@ -69,7 +69,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         faulty.is_empty(),
         "faults in {}; their inputs are in {}",
         faulty.join(", "),
-        folder.display()
+        directory.display()
     );
     Ok(())
 }

@@ -36,7 +36,7 @@ pub struct Guest {
     /// Starts each line of its output, and names its files.
     pub label: String,
     command: Command,
-    folder: PathBuf,
+    directory: PathBuf,
     counts_instructions: bool,
     is_parallel: bool,
 }
@@ -55,10 +55,10 @@ pub fn quote(text: impl AsRef<Path>) -> String {
 impl Guest {
     /// The guest sees the host's files read-only, has an empty ext4 disk, and has no network.
     pub fn new(sh: &Shell, kernel: &Kernel, label: String, minutes: u32) -> Result<Self> {
-        let folder = build::target(sh).join("guest").join(label.replace(' ', "-"));
-        sh.remove_path(&folder)?;
-        sh.create_dir(&folder)?;
-        let disk = folder.join("disk.img");
+        let directory = build::target(sh).join("guest").join(label.replace(' ', "-"));
+        sh.remove_path(&directory)?;
+        sh.create_dir(&directory)?;
+        let disk = directory.join("disk.img");
         cmd!(sh, "/sbin/mkfs.ext4 -q {disk} 1G").quiet().ignore_stdout().run()?;
         let path = env::var_os("PATH").unwrap_or_default();
         let path = [setup::virtme(sh)?].into_iter().chain(env::split_paths(&path));
@@ -70,7 +70,7 @@ impl Guest {
         command.arg(kernel.image(sh)?).arg("--disk").arg(disk);
         // For a kernel that boots without an initramfs.
         command.arg("--append").arg(format!("rootflags={ROOT_OPTIONS},{CACHED}"));
-        Ok(Self { label, command, folder, counts_instructions: false, is_parallel: false })
+        Ok(Self { label, command, directory, counts_instructions: false, is_parallel: false })
     }
 
     pub fn with_kernel_argument(mut self, argument: &str) -> Self {
@@ -78,9 +78,9 @@ impl Guest {
         self
     }
 
-    /// Fills the disk from a folder.
+    /// Fills the disk from a directory.
     pub fn with_files(self, sh: &Shell, files: &Path) -> Result<Self> {
-        let disk = self.folder.join("disk.img");
+        let disk = self.directory.join("disk.img");
         cmd!(sh, "/sbin/mkfs.ext4 -q -F -d {files} -E lazy_itable_init=0 {disk}").quiet().run()?;
         Ok(self)
     }
@@ -114,13 +114,13 @@ impl Guest {
     /// Runs a shell script as root, on this terminal.
     pub fn interact(mut self, script: &str) -> Result<()> {
         ensure!(io::stdin().is_terminal(), "a shell in a guest needs a terminal");
-        let shell = self.folder.join("shell");
+        let shell = self.directory.join("shell");
         fs::write(&shell, format!("#!/bin/sh\n{script}\n"))?;
         fs::set_permissions(&shell, Permissions::from_mode(0o755))?;
         self.choose_cpus();
         let status =
             self.command.arg("--shell").arg(shell).status().context("cannot run virtme-ng")?;
-        fs::remove_file(self.folder.join("disk.img"))?;
+        fs::remove_file(self.directory.join("disk.img"))?;
         ensure!(status.success(), "guest {} failed ({status})", self.label);
         Ok(())
     }
@@ -135,7 +135,7 @@ impl Guest {
         let mut child = command.spawn().context("cannot run virtme-ng")?;
         let (output, mut errors) =
             child.stdout.take().zip(child.stderr.take()).context("no pipes")?;
-        let console = self.folder.join("console.log");
+        let console = self.directory.join("console.log");
         let mut log = File::create(&console)?;
         let copier = thread::spawn(move || io::copy(&mut errors, &mut log));
         for text in BufReader::new(output).split(b'\n') {
@@ -143,7 +143,7 @@ impl Guest {
         }
         let status = child.wait()?;
         _ = copier.join();
-        fs::remove_file(self.folder.join("disk.img"))?;
+        fs::remove_file(self.directory.join("disk.img"))?;
         if !status.success() {
             show_console(&self.label, &console)?;
         }

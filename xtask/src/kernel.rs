@@ -145,10 +145,10 @@ fn build_override(sh: &Shell) -> Result<PathBuf> {
     // The source comes from the same Debian release as the 6.12 image, whose name has the version.
     let stock = debian(sh, "6.12")?;
     let name = cache::keyed("override", (stock.file_name(), FRAGMENT));
-    let folder = cache::entry(sh, &name, |folder| {
+    let directory = cache::entry(sh, &name, |directory| {
         eprintln!("setup: building the override kernel; this takes about 30 CPU-minutes, once");
         setup::packages(sh, BUILD_PACKAGES)?;
-        let work = folder.join("work");
+        let work = directory.join("work");
         Archive::open(sh)?.unpack(sh, &["linux-source-6.12".into()], &work)?;
         cmd!(sh, "tar -C {work} -xf {work}/usr/src/linux-source-6.12.tar.xz").run()?;
         let tree = work.join("linux-source-6.12");
@@ -158,10 +158,10 @@ fn build_override(sh: &Shell) -> Result<PathBuf> {
         cmd!(sh, "make -s tinyconfig").run()?;
         cmd!(sh, "scripts/kconfig/merge_config.sh .config fragment").ignore_stdout().run()?;
         cmd!(sh, "make -s -j{jobs} bzImage").run()?;
-        sh.copy_file("arch/x86/boot/bzImage", folder.join("bzImage"))?;
+        sh.copy_file("arch/x86/boot/bzImage", directory.join("bzImage"))?;
         Ok(sh.remove_path(work)?)
     })?;
-    Ok(folder.join("bzImage"))
+    Ok(directory.join("bzImage"))
 }
 
 #[cfg(test)]

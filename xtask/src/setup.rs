@@ -93,18 +93,18 @@ pub fn packages(sh: &Shell, wanted: &[&str]) -> Result<()> {
 }
 
 /// Unpacks packages of Debian 12 without installing them, on any host that has apt.
-pub fn unpack(sh: &Shell, package: &str, folder: &Path) -> Result<()> {
+pub fn unpack(sh: &Shell, package: &str, directory: &Path) -> Result<()> {
     let options = ["--quiet", "--variant=extract", "--mode=chrootless"];
-    cmd!(sh, "mmdebstrap {options...} --include={package} bookworm {folder}").run()?;
+    cmd!(sh, "mmdebstrap {options...} --include={package} bookworm {directory}").run()?;
     Ok(())
 }
 
 /// Debian 13's QEMU, which may give each CPU a thread. It runs with that release's libraries.
 pub fn recent_qemu(sh: &Shell) -> Result<PathBuf> {
-    let folder = cache::entry(sh, "qemu-trixie", |folder| {
+    let directory = cache::entry(sh, "qemu-trixie", |directory| {
         let options =
             ["--quiet", "--variant=extract", "--mode=chrootless", "--include=qemu-system-x86"];
-        let (root, mirror) = (folder.join("root"), archive::MIRROR);
+        let (root, mirror) = (directory.join("root"), archive::MIRROR);
         cmd!(sh, "mmdebstrap {options...} trixie {root} {mirror}").run()?;
         let script = r#"#!/bin/sh
             usr=$(dirname "$0")/root/usr; libraries=$usr/lib/x86_64-linux-gnu
@@ -112,10 +112,10 @@ pub fn recent_qemu(sh: &Shell) -> Result<PathBuf> {
             exec "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" \
                 "$usr/bin/qemu-system-x86_64" -L "$usr/share/qemu" -L "$usr/share/seabios" "$@"
         "#;
-        sh.write_file(folder.join("qemu"), script)?;
-        Ok(cmd!(sh, "chmod 755 {folder}/qemu").quiet().run()?)
+        sh.write_file(directory.join("qemu"), script)?;
+        Ok(cmd!(sh, "chmod 755 {directory}/qemu").quiet().run()?)
     })?;
-    Ok(folder.join("qemu"))
+    Ok(directory.join("qemu"))
 }
 
 /// A command prefix that gives root's rights, through sudo when needed.
@@ -149,13 +149,13 @@ fn rust_source(sh: &Shell) -> Result<()> {
     if on_path("micromamba") {
         let version = cmd!(sh, "rustc --version").read()?;
         let version = version.split(' ').nth(1).context("rustc gave no version")?;
-        let folder = cache::entry(sh, &format!("rust-src-{version}"), |folder| {
-            let create = cmd!(sh, "micromamba create -y -q -p {folder}/env -c conda-forge");
+        let directory = cache::entry(sh, &format!("rust-src-{version}"), |directory| {
+            let create = cmd!(sh, "micromamba create -y -q -p {directory}/env -c conda-forge");
             Ok(create.arg(format!("rust-src={version}")).arg("--no-deps").run()?)
         })?;
         sh.create_dir(sysroot.join("lib/rustlib/src"))?;
         cmd!(sh, "rm -f {source}").quiet().run()?;
-        symlink(folder.join("env/lib/rustlib/src/rust"), source)?;
+        symlink(directory.join("env/lib/rustlib/src/rust"), source)?;
     } else if on_path("rustup") {
         cmd!(sh, "rustup component add rust-src").run()?;
     } else {
@@ -164,22 +164,22 @@ fn rust_source(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// The folder of virtme-ng's programs.
+/// The directory of virtme-ng's programs.
 pub fn virtme(sh: &Shell) -> Result<PathBuf> {
-    let folder = cache::entry(sh, &cache::keyed("virtme-ng", (VIRTME, CACHED)), |folder| {
-        cmd!(sh, "/usr/bin/python3 -m venv {folder}").run()?;
-        cmd!(sh, "{folder}/bin/pip install --quiet {VIRTME}").run()?;
+    let directory = cache::entry(sh, &cache::keyed("virtme-ng", (VIRTME, CACHED)), |directory| {
+        cmd!(sh, "/usr/bin/python3 -m venv {directory}").run()?;
+        cmd!(sh, "{directory}/bin/pip install --quiet {VIRTME}").run()?;
         // It has no option for this.
         let find = "import virtme.mkinitramfs as it; print(it.__file__)";
-        let file = cmd!(sh, "{folder}/bin/python -c {find}").read()?;
+        let file = cmd!(sh, "{directory}/bin/python -c {find}").read()?;
         let source = sh.read_file(&file)?;
         ensure!(source.contains(ROOT_OPTIONS), "{VIRTME} mounts its root in another way");
         Ok(sh.write_file(file, source.replace(ROOT_OPTIONS, &format!("{ROOT_OPTIONS},{CACHED}")))?)
     })?;
-    Ok(folder.join("bin"))
+    Ok(directory.join("bin"))
 }
 
 pub fn on_path(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).any(|folder| folder.join(program).is_file())
+    env::split_paths(&path).any(|directory| directory.join(program).is_file())
 }

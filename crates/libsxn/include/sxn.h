@@ -55,19 +55,19 @@ int sxn_commit(sxn_tx *tx);
 int sxn_abort(sxn_tx *tx);
 int sxn_run(unsigned flags, unsigned retries, int (*body)(sxn_tx *, void *), void *argument);
 
-/* As the calls without `sxn_`. A folder is AT_FDCWD or a descriptor, which stands for its path. The
- * flags are AT_SYMLINK_NOFOLLOW, AT_EACCESS and AT_REMOVEDIR. To list a folder, use fdopendir. */
-int sxn_openat(sxn_tx *tx, int folder, const char *path, int flags, mode_t mode);
-int sxn_faccessat(sxn_tx *tx, int folder, const char *path, int mode, int flags);
-int sxn_fstatat(sxn_tx *tx, int folder, const char *path, struct stat *status, int flags);
-ssize_t sxn_readlinkat(sxn_tx *tx, int folder, const char *path, char *buffer, size_t size);
-int sxn_mkdirat(sxn_tx *tx, int folder, const char *path, mode_t mode);
-int sxn_unlinkat(sxn_tx *tx, int folder, const char *path, int flags);
-int sxn_renameat(sxn_tx *tx, int old_folder, const char *old_path, int new_folder, const char *new_path);
-int sxn_linkat(sxn_tx *tx, int old_folder, const char *old_path, int new_folder, const char *new_path);
-int sxn_symlinkat(sxn_tx *tx, const char *target, int folder, const char *path);
-int sxn_fchmodat(sxn_tx *tx, int folder, const char *path, mode_t mode);
-int sxn_fchownat(sxn_tx *tx, int folder, const char *path, uid_t uid, gid_t gid, int flags);
+/* As the calls without `sxn_`. A directory is AT_FDCWD or a descriptor, which stands for its path. The
+ * flags are AT_SYMLINK_NOFOLLOW, AT_EACCESS and AT_REMOVEDIR. To list a directory, use fdopendir. */
+int sxn_openat(sxn_tx *tx, int directory, const char *path, int flags, mode_t mode);
+int sxn_faccessat(sxn_tx *tx, int directory, const char *path, int mode, int flags);
+int sxn_fstatat(sxn_tx *tx, int directory, const char *path, struct stat *status, int flags);
+ssize_t sxn_readlinkat(sxn_tx *tx, int directory, const char *path, char *buffer, size_t size);
+int sxn_mkdirat(sxn_tx *tx, int directory, const char *path, mode_t mode);
+int sxn_unlinkat(sxn_tx *tx, int directory, const char *path, int flags);
+int sxn_renameat(sxn_tx *tx, int old_directory, const char *old_path, int new_directory, const char *new_path);
+int sxn_linkat(sxn_tx *tx, int old_directory, const char *old_path, int new_directory, const char *new_path);
+int sxn_symlinkat(sxn_tx *tx, const char *target, int directory, const char *path);
+int sxn_fchmodat(sxn_tx *tx, int directory, const char *path, mode_t mode);
+int sxn_fchownat(sxn_tx *tx, int directory, const char *path, uid_t uid, gid_t gid, int flags);
 
 #ifdef __cplusplus
 }

@@ -38,14 +38,14 @@ unsafe fn text<'a>(pointer: *const c_char) -> io::Result<&'a Path> {
     Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(pointer) }.to_bytes()).as_ref())
 }
 
-/// A folder's descriptor stands for its path, which the transaction holds once it has used it.
-unsafe fn at(folder: c_int, path: *const c_char) -> io::Result<PathBuf> {
+/// A directory's descriptor stands for its path, which the transaction holds once it has used it.
+unsafe fn at(directory: c_int, path: *const c_char) -> io::Result<PathBuf> {
     // SAFETY: the caller's promise.
     let path = unsafe { text(path) }?;
-    if folder == AT_FDCWD || path.has_root() || path.as_os_str().is_empty() {
+    if directory == AT_FDCWD || path.has_root() || path.as_os_str().is_empty() {
         return Ok(path.into());
     }
-    let link = format!("/proc/thread-self/fd/{folder}");
+    let link = format!("/proc/thread-self/fd/{directory}");
     let start = std::fs::read_link(&link).map_err(|_| Errno::EBADF)?;
     match std::fs::metadata(link)? {
         found if !found.is_dir() => Err(Errno::ENOTDIR.into()),
@@ -188,43 +188,43 @@ macro_rules! calls {
 }
 
 calls! {
-    sxn_openat(tx, folder: c_int, path: *const c_char, flags: c_int, mode: mode_t) -> c_int {
-        Ok(tx.open(at(folder, path)?, OFlags::from_bits_retain(flags as u32), mode)?.into_raw_fd())
+    sxn_openat(tx, directory: c_int, path: *const c_char, flags: c_int, mode: mode_t) -> c_int {
+        Ok(tx.open(at(directory, path)?, OFlags::from_bits_retain(flags as u32), mode)?.into_raw_fd())
     }
-    sxn_faccessat(tx, folder: c_int, path: *const c_char, mode: c_int, flags: c_int) -> c_int {
+    sxn_faccessat(tx, directory: c_int, path: *const c_char, mode: c_int, flags: c_int) -> c_int {
         let (access, flags) = (Access::from_bits_retain(only(mode, 7)? as u32), only(flags, AT_EACCESS | AT_SYMLINK_NOFOLLOW)?);
-        tx.check(&at(folder, path)?, access, flags & AT_SYMLINK_NOFOLLOW == 0, flags & AT_EACCESS == 0).map(|()| 0)
+        tx.check(&at(directory, path)?, access, flags & AT_SYMLINK_NOFOLLOW == 0, flags & AT_EACCESS == 0).map(|()| 0)
     }
-    sxn_fstatat(tx, folder: c_int, path: *const c_char, status: *mut libc::stat, flags: c_int) -> c_int {
-        let file = tx.find(&at(folder, path)?, only(flags, AT_SYMLINK_NOFOLLOW)? == 0)?;
+    sxn_fstatat(tx, directory: c_int, path: *const c_char, status: *mut libc::stat, flags: c_int) -> c_int {
+        let file = tx.find(&at(directory, path)?, only(flags, AT_SYMLINK_NOFOLLOW)? == 0)?;
         Ok(Errno::result(libc::fstat(file.as_raw_fd(), status))?)
     }
-    sxn_readlinkat(tx, folder: c_int, path: *const c_char, buffer: *mut c_char, size: usize) -> isize {
-        let target = tx.read_link(at(folder, path)?)?;
+    sxn_readlinkat(tx, directory: c_int, path: *const c_char, buffer: *mut c_char, size: usize) -> isize {
+        let target = tx.read_link(at(directory, path)?)?;
         let (target, buffer) = (target.as_os_str().as_bytes(), std::ptr::NonNull::new(buffer).ok_or(Errno::EFAULT)?);
         buffer.as_ptr().copy_from(target.as_ptr().cast(), target.len().min(size));
         Ok(target.len().min(size) as isize)
     }
-    sxn_mkdirat(tx, folder: c_int, path: *const c_char, mode: mode_t) -> c_int {
-        tx.create_dir(at(folder, path)?, mode).map(|()| 0)
+    sxn_mkdirat(tx, directory: c_int, path: *const c_char, mode: mode_t) -> c_int {
+        tx.create_dir(at(directory, path)?, mode).map(|()| 0)
     }
-    sxn_unlinkat(tx, folder: c_int, path: *const c_char, flags: c_int) -> c_int {
-        let path = at(folder, path)?;
+    sxn_unlinkat(tx, directory: c_int, path: *const c_char, flags: c_int) -> c_int {
+        let path = at(directory, path)?;
         if only(flags, AT_REMOVEDIR)? == 0 { tx.remove_file(path) } else { tx.remove_dir(path) }.map(|()| 0)
     }
-    sxn_renameat(tx, old_folder: c_int, old: *const c_char, new_folder: c_int, new: *const c_char) -> c_int {
-        tx.rename(at(old_folder, old)?, at(new_folder, new)?).map(|()| 0)
+    sxn_renameat(tx, old_directory: c_int, old: *const c_char, new_directory: c_int, new: *const c_char) -> c_int {
+        tx.rename(at(old_directory, old)?, at(new_directory, new)?).map(|()| 0)
     }
-    sxn_linkat(tx, old_folder: c_int, old: *const c_char, new_folder: c_int, new: *const c_char) -> c_int {
-        tx.hard_link(at(old_folder, old)?, at(new_folder, new)?).map(|()| 0)
+    sxn_linkat(tx, old_directory: c_int, old: *const c_char, new_directory: c_int, new: *const c_char) -> c_int {
+        tx.hard_link(at(old_directory, old)?, at(new_directory, new)?).map(|()| 0)
     }
-    sxn_symlinkat(tx, target: *const c_char, folder: c_int, path: *const c_char) -> c_int {
-        tx.symlink(text(target)?, at(folder, path)?).map(|()| 0)
+    sxn_symlinkat(tx, target: *const c_char, directory: c_int, path: *const c_char) -> c_int {
+        tx.symlink(text(target)?, at(directory, path)?).map(|()| 0)
     }
-    sxn_fchmodat(tx, folder: c_int, path: *const c_char, mode: mode_t) -> c_int {
-        tx.set_mode(at(folder, path)?, mode).map(|()| 0)
+    sxn_fchmodat(tx, directory: c_int, path: *const c_char, mode: mode_t) -> c_int {
+        tx.set_mode(at(directory, path)?, mode).map(|()| 0)
     }
-    sxn_fchownat(tx, folder: c_int, path: *const c_char, uid: uid_t, gid: gid_t, flags: c_int) -> c_int {
-        tx.chown(&at(folder, path)?, only(flags, AT_SYMLINK_NOFOLLOW)? == 0, Some(uid), Some(gid)).map(|()| 0)
+    sxn_fchownat(tx, directory: c_int, path: *const c_char, uid: uid_t, gid: gid_t, flags: c_int) -> c_int {
+        tx.chown(&at(directory, path)?, only(flags, AT_SYMLINK_NOFOLLOW)? == 0, Some(uid), Some(gid)).map(|()| 0)
     }
 }

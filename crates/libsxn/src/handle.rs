@@ -131,7 +131,7 @@ impl Transaction {
         self.open(path, OFlags::PATH | OFlags::CLOEXEC | last, 0)
     }
 
-    /// The folder that holds `path`, and its last name with any slashes after that.
+    /// The directory that holds `path`, and its last name with any slashes after that.
     pub(crate) fn locate<'a>(&self, path: &'a Path) -> io::Result<(File, &'a OsStr)> {
         let bytes = path.as_os_str().as_bytes();
         let end = bytes.iter().rposition(|byte| *byte != b'/').ok_or(if bytes.is_empty() {
@@ -139,11 +139,12 @@ impl Transaction {
         } else {
             Errno::BUSY
         })?;
-        let (folder, name) = bytes.split_at(
+        let (directory, name) = bytes.split_at(
             bytes[..end].iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1),
         );
-        let folder = if folder.is_empty() { ".".as_ref() } else { OsStr::from_bytes(folder) };
-        Ok((self.find(folder.as_ref(), true)?, OsStr::from_bytes(name)))
+        let directory =
+            if directory.is_empty() { ".".as_ref() } else { OsStr::from_bytes(directory) };
+        Ok((self.find(directory.as_ref(), true)?, OsStr::from_bytes(name)))
     }
 
     pub(crate) fn check(
@@ -191,12 +192,12 @@ impl Transaction {
         self.find(path.as_ref(), false)?.metadata()
     }
 
-    /// The names in a folder, in no order.
+    /// The names in a directory, in no order.
     pub fn read_dir(&self, path: impl AsRef<Path>) -> io::Result<Vec<std::ffi::OsString>> {
-        let folder =
+        let directory =
             Dir::new(self.open(path, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, 0)?)?;
         let names =
-            folder.map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned()));
+            directory.map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned()));
         names.filter(|name| !name.as_ref().is_ok_and(|name| name == "." || name == "..")).collect()
     }
 
@@ -210,18 +211,18 @@ impl Transaction {
     }
 
     pub fn create_dir(&self, path: impl AsRef<Path>, mode: u32) -> io::Result<()> {
-        let (folder, name) = self.locate(path.as_ref())?;
-        Ok(rustix::fs::mkdirat(folder, name, Mode::from_raw_mode(mode))?)
+        let (directory, name) = self.locate(path.as_ref())?;
+        Ok(rustix::fs::mkdirat(directory, name, Mode::from_raw_mode(mode))?)
     }
 
     pub fn remove_file(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let (folder, name) = self.locate(path.as_ref())?;
-        Ok(rustix::fs::unlinkat(folder, name, AtFlags::empty())?)
+        let (directory, name) = self.locate(path.as_ref())?;
+        Ok(rustix::fs::unlinkat(directory, name, AtFlags::empty())?)
     }
 
     pub fn remove_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let (folder, name) = self.locate(path.as_ref())?;
-        Ok(rustix::fs::unlinkat(folder, name, AtFlags::REMOVEDIR)?)
+        let (directory, name) = self.locate(path.as_ref())?;
+        Ok(rustix::fs::unlinkat(directory, name, AtFlags::REMOVEDIR)?)
     }
 
     pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> io::Result<()> {
@@ -235,8 +236,8 @@ impl Transaction {
     }
 
     pub fn symlink(&self, target: impl AsRef<Path>, link: impl AsRef<Path>) -> io::Result<()> {
-        let (folder, name) = self.locate(link.as_ref())?;
-        Ok(rustix::fs::symlinkat(target.as_ref(), folder, name)?)
+        let (directory, name) = self.locate(link.as_ref())?;
+        Ok(rustix::fs::symlinkat(target.as_ref(), directory, name)?)
     }
 
     pub fn set_mode(&self, path: impl AsRef<Path>, mode: u32) -> io::Result<()> {

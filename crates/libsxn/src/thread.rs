@@ -26,17 +26,17 @@ struct Current {
     is_strict: bool,
 }
 
-fn make_root(folder: impl AsFd) -> std::io::Result<()> {
-    Ok(fchdir(folder).and_then(|()| chroot("."))?)
+fn make_root(directory: impl AsFd) -> std::io::Result<()> {
+    Ok(fchdir(directory).and_then(|()| chroot("."))?)
 }
 
 fn enter(view: OwnedFd) -> Result<[OwnedFd; 2], Error> {
     let here = |path| {
         open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(std::io::Error::from)
     };
-    let (home, folder) = ([here("/")?, here(".")?], env::current_dir()?);
+    let (home, directory) = ([here("/")?, here(".")?], env::current_dir()?);
     unshare(CloneFlags::CLONE_FS).map_err(std::io::Error::from)?;
-    if let Err(error) = make_root(view).and_then(|()| env::set_current_dir(folder)) {
+    if let Err(error) = make_root(view).and_then(|()| env::set_current_dir(directory)) {
         _ = make_root(&home[0]);
         _ = fchdir(&home[1]);
         let hint = if error.raw_os_error() == Some(Errno::EPERM as i32) {
@@ -86,8 +86,8 @@ fn end(commits: bool, tries: &mut Tries) -> Result<Option<Error>, Error> {
         open.session.check_owner().map(|()| current.take())
     })?;
     let Some(Current { session, home, has_failed, .. }) = outermost else { return Ok(None) };
-    let folder = env::current_dir().ok().filter(|_| home.is_some());
-    if let Some([root, folder]) = home {
+    let directory = env::current_dir().ok().filter(|_| home.is_some());
+    if let Some([root, directory]) = home {
         let stuck = |error| {
             Error::new(
                 Errno::EPERM,
@@ -95,7 +95,7 @@ fn end(commits: bool, tries: &mut Tries) -> Result<Option<Error>, Error> {
             )
         };
         make_root(root).map_err(stuck)?;
-        _ = fchdir(folder);
+        _ = fchdir(directory);
     }
     if has_failed {
         let conflict = session.abort(tries);
@@ -103,8 +103,8 @@ fn end(commits: bool, tries: &mut Tries) -> Result<Option<Error>, Error> {
         return if commits { Err(conflict.unwrap_or_else(inner)) } else { Ok(conflict) };
     }
     session.commit(tries)?;
-    // The transaction may have made that folder, or replaced it.
-    _ = folder.map(env::set_current_dir);
+    // The transaction may have made that directory, or replaced it.
+    _ = directory.map(env::set_current_dir);
     Ok(None)
 }
 

@@ -61,7 +61,8 @@ pub enum Request {
 pub struct Launch {
     pub command: Vec<String>,
     pub environment: Vec<(String, String)>,
-    pub folder: String,
+    #[serde(rename = "folder")]
+    pub directory: String,
 }
 
 /// A request gets any number of the first three, and then one of the others.
@@ -91,7 +92,7 @@ pub enum Reply {
     Refused(String),
 }
 
-/// The folder of the keepers' sockets. Each is its transaction's owner's.
+/// The directory of the keepers' sockets. Each is its transaction's owner's.
 pub fn sockets(run_dir: &Path) -> PathBuf {
     run_dir.join("tx")
 }

@@ -13,5 +13,5 @@ pub mod tx;
 pub mod varlink;
 
 pub const RUN_DIR: &str = "/run/sxn";
-/// The control socket's name in the run folder.
+/// The control socket's name in the run directory.
 pub const SOCKET: &str = "control.sock";

@@ -59,7 +59,7 @@ methods! {
     Change SetMode { mode: Mode, seconds: Option<u64> } -> Changes;
     Look ListPolicies {} -> Policies;
     Look GetPolicy { name: String } -> PolicyText;
-    /// Loads all or none. With `seconds` they are not put in the policy folder.
+    /// Loads all or none. With `seconds` they are not put in the policy directory.
     Change LoadPolicies { policies: Vec<PolicyText>, seconds: Option<u64> } -> Changes;
     Change Reload { #[serde(default)] dry_run: bool } -> Changes;
     Change RemovePolicy { name: String } -> Changes;

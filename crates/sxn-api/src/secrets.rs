@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-/// A labelled file, or a folder that has been added.
+/// A labelled file, or a directory that has been added.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Secret {
     /// Where it was last seen. Empty if that was never learnt.

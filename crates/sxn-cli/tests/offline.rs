@@ -5,21 +5,21 @@ use std::process::Command;
 
 use serde_json::Value;
 
-/// Runs in a folder with `good.toml` and `bad.toml`. Gives the exit code and all output.
+/// Runs in a directory with `good.toml` and `bad.toml`. Gives the exit code and all output.
 fn sxnctl(arguments: &str) -> (i32, String) {
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("good.toml"), "[scope]\nusers = ['no-such-user']\n[races]")
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("good.toml"), "[scope]\nusers = ['no-such-user']\n[races]")
         .unwrap();
-    fs::write(folder.path().join("bad.toml"), "[races]\nswp = 'deny'").unwrap();
+    fs::write(directory.path().join("bad.toml"), "[races]\nswp = 'deny'").unwrap();
     let secrets =
         "[secrets]\npaths = ['/srv']\nnotify = ['/no/mail']\ntrusted_programs = ['/no/ssh']";
-    fs::write(folder.path().join("keep.toml"), secrets).unwrap();
-    fs::write(folder.path().join("web.conf"), "[races]").unwrap();
-    fs::write(folder.path().join("sxnd.toml"), "[events]\nargv = true").unwrap();
-    fs::write(folder.path().join("ostia"), "path-allow read /usr/*").unwrap();
+    fs::write(directory.path().join("keep.toml"), secrets).unwrap();
+    fs::write(directory.path().join("web.conf"), "[races]").unwrap();
+    fs::write(directory.path().join("sxnd.toml"), "[events]\nargv = true").unwrap();
+    fs::write(directory.path().join("ostia"), "path-allow read /usr/*").unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_sxnctl"));
     let output = command
-        .current_dir(&folder)
+        .current_dir(&directory)
         .env("SXN_RUN_DIR", ".")
         .args(arguments.split(' '))
         .output()

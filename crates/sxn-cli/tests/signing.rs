@@ -11,55 +11,61 @@ const POLICY: &str = "[races]\r\nswap = 'kill'\r\n";
 const OPENSSH_VERIFIES: &str =
     "ssh-keygen -Y verify -n sxn -I admin -f signers -s p.toml.sig < p.toml";
 
-fn sh(folder: &Path, script: &str) -> bool {
+fn sh(directory: &Path, script: &str) -> bool {
     let mut shell = Command::new("sh");
-    shell.current_dir(folder).env("SXNCTL", env!("CARGO_BIN_EXE_sxnctl")).args(["-ec", script]);
+    shell.current_dir(directory).env("SXNCTL", env!("CARGO_BIN_EXE_sxnctl")).args(["-ec", script]);
     shell.output().unwrap().status.success()
 }
 
-fn sxn_verifies(folder: &Path, text: &str) -> bool {
-    let read = |name| fs::read_to_string(folder.join(name)).unwrap();
+fn sxn_verifies(directory: &Path, text: &str) -> bool {
+    let read = |name| fs::read_to_string(directory.join(name)).unwrap();
     let signers = Signers::parse(&read("signers"));
     signers.verify(text, Some(&read("p.toml.sig")), Timestamp::now()).is_ok()
 }
 
 fn with_key(kind: &str) -> tempfile::TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("p.toml"), POLICY).unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("p.toml"), POLICY).unwrap();
     let script =
         format!("ssh-keygen -q -N '' -f key -t {kind}; echo admin $(cat key.pub) > signers");
-    assert!(sh(folder.path(), &script));
-    folder
+    assert!(sh(directory.path(), &script));
+    directory
 }
 
 #[test]
 fn each_takes_the_others_signatures() {
-    for folder in ["ed25519", "ecdsa -b 256", "ecdsa -b 384", "rsa -b 2048"].map(with_key) {
-        let folder = folder.path();
-        assert!(sh(folder, "$SXNCTL policy sign p.toml --key key") && sh(folder, OPENSSH_VERIFIES));
-        assert!(sh(folder, "rm p.toml.sig; ssh-keygen -Y sign -n sxn -f key p.toml"));
-        assert!(sxn_verifies(folder, POLICY));
-        assert!(sh(folder, "rm p.toml.sig; ssh-keygen -Y sign -n git -f key p.toml"));
-        assert!(!sxn_verifies(folder, POLICY));
+    for directory in ["ed25519", "ecdsa -b 256", "ecdsa -b 384", "rsa -b 2048"].map(with_key) {
+        let directory = directory.path();
+        assert!(
+            sh(directory, "$SXNCTL policy sign p.toml --key key")
+                && sh(directory, OPENSSH_VERIFIES)
+        );
+        assert!(sh(directory, "rm p.toml.sig; ssh-keygen -Y sign -n sxn -f key p.toml"));
+        assert!(sxn_verifies(directory, POLICY));
+        assert!(sh(directory, "rm p.toml.sig; ssh-keygen -Y sign -n git -f key p.toml"));
+        assert!(!sxn_verifies(directory, POLICY));
     }
 }
 
 #[test]
 fn any_changed_byte_is_refused() {
-    let folder = with_key("ed25519");
-    assert!(sh(folder.path(), "$SXNCTL policy sign p.toml --key key"));
+    let directory = with_key("ed25519");
+    assert!(sh(directory.path(), "$SXNCTL policy sign p.toml --key key"));
     for at in 0..POLICY.len() {
-        assert!(!sxn_verifies(folder.path(), &format!("{}#{}", &POLICY[..at], &POLICY[at + 1..])));
+        assert!(!sxn_verifies(
+            directory.path(),
+            &format!("{}#{}", &POLICY[..at], &POLICY[at + 1..])
+        ));
     }
-    assert!(sxn_verifies(folder.path(), POLICY));
+    assert!(sxn_verifies(directory.path(), POLICY));
 }
 
 #[test]
 fn options_mean_what_they_do_to_openssh() {
-    let folder = with_key("ed25519");
-    let folder = folder.path();
-    assert!(sh(folder, "$SXNCTL policy sign p.toml --key key"));
-    let key = fs::read_to_string(folder.join("key.pub")).unwrap();
+    let directory = with_key("ed25519");
+    let directory = directory.path();
+    assert!(sh(directory, "$SXNCTL policy sign p.toml --key key"));
+    let key = fs::read_to_string(directory.join("key.pub")).unwrap();
     for (options, allowed) in [
         ("namespaces=\"git,sx?\"", true),
         ("namespaces=\"git\"", false),
@@ -76,37 +82,37 @@ fn options_mean_what_they_do_to_openssh() {
         ("no-such-option", false),
         ("cert-authority", false),
     ] {
-        fs::write(folder.join("signers"), format!("# Keys.\n\nadmin {options} {key}")).unwrap();
+        fs::write(directory.join("signers"), format!("# Keys.\n\nadmin {options} {key}")).unwrap();
         assert_eq!(
-            (sh(folder, OPENSSH_VERIFIES), sxn_verifies(folder, POLICY)),
+            (sh(directory, OPENSSH_VERIFIES), sxn_verifies(directory, POLICY)),
             (allowed, allowed),
             "{options}"
         );
     }
 }
 
-fn both_verify(folder: &Path) -> [bool; 2] {
-    [sh(folder, OPENSSH_VERIFIES), sxn_verifies(folder, POLICY)]
+fn both_verify(directory: &Path) -> [bool; 2] {
+    [sh(directory, OPENSSH_VERIFIES), sxn_verifies(directory, POLICY)]
 }
 
 #[test]
 fn a_bad_line_does_not_shut_out_the_others() {
-    let folder = with_key("ed25519");
-    let folder = folder.path();
-    assert!(sh(folder, "$SXNCTL policy sign p.toml --key key"));
-    let good = fs::read_to_string(folder.join("signers")).unwrap();
+    let directory = with_key("ed25519");
+    let directory = directory.path();
+    assert!(sh(directory, "$SXNCTL policy sign p.toml --key key"));
+    let good = fs::read_to_string(directory.join("signers")).unwrap();
     for bad in ["other ssh-ed25519 AAAA", "other bad-option ssh-rsa AAAA", "other"] {
-        fs::write(folder.join("signers"), format!("{bad}\n{good}")).unwrap();
-        assert_eq!(both_verify(folder), [true; 2], "{bad}");
+        fs::write(directory.join("signers"), format!("{bad}\n{good}")).unwrap();
+        assert_eq!(both_verify(directory), [true; 2], "{bad}");
     }
 }
 
 #[test]
 fn certificates_mean_what_they_do_to_openssh() {
-    let folder = with_key("ed25519");
-    let folder = folder.path();
+    let directory = with_key("ed25519");
+    let directory = directory.path();
     assert!(sh(
-        folder,
+        directory,
         "ssh-keygen -q -N '' -t ed25519 -f ca; ssh-keygen -q -N '' -t ed25519 -f other"
     ));
     for (line, certificate, allowed) in [
@@ -123,7 +129,7 @@ fn certificates_mean_what_they_do_to_openssh() {
             "echo '{line}' $(cat ca.pub) > signers; ssh-keygen -q -I id {certificate} key.pub
              rm -f p.toml.sig; ssh-keygen -Y sign -n sxn -f key-cert.pub p.toml"
         );
-        assert!(sh(folder, &script));
-        assert_eq!(both_verify(folder), [allowed; 2], "{line}, {certificate}");
+        assert!(sh(directory, &script));
+        assert_eq!(both_verify(directory), [allowed; 2], "{line}, {certificate}");
     }
 }

@@ -86,8 +86,8 @@ pub const LABEL_SIEVE: usize = 1 << 16;
 pub const TAINT_SIEVE: usize = 1 << 12;
 /// The latest mappings of a process that are remembered: so many each of writable, other shared, and private.
 pub const MAPPINGS: usize = 32;
-/// Folders that are remembered to hold no secret by their paths.
-pub const DULL_FOLDERS: usize = 1 << 14;
+/// Directories that are remembered to hold no secret by their paths.
+pub const DULL_DIRECTORIES: usize = 1 << 14;
 /// Processes that have a twin at once, and for one ordinary user.
 pub const PAIRS: usize = 64;
 pub const USER_PAIRS: usize = 16;

@@ -54,11 +54,11 @@ proptest! {
 
     /// The kernel reads whole words, and so what lies behind a name too.
     #[test]
-    fn both_sides_give_a_name_one_key(name in vec(1..=255u8, 1..40), behind: [u8; 8], folder: u64) {
+    fn both_sides_give_a_name_one_key(name in vec(1..=255u8, 1..40), behind: [u8; 8], directory: u64) {
         let memory = [&name[..], &behind].concat();
         let step = |key, at: usize| keys::name_step(key, u64::from_le_bytes(*memory[at..].first_chunk().unwrap()), (name.len() - at) as u32);
-        prop_assert_eq!((0..name.len()).step_by(8).fold(folder, step), keys::name(folder, &name));
-        prop_assert_ne!(keys::name(folder, &name), keys::name(folder, &name[1..]));
+        prop_assert_eq!((0..name.len()).step_by(8).fold(directory, step), keys::name(directory, &name));
+        prop_assert_ne!(keys::name(directory, &name), keys::name(directory, &name[1..]));
     }
 
     #[test]

@@ -27,8 +27,8 @@ fn all(history: &History) -> Vec<Event> {
 
 #[test]
 fn what_is_read_again_after_a_crash_is_stored_once() {
-    let folder = tempfile::tempdir().unwrap();
-    let open = || History::open(&folder.path().join("events.db"), KEEP).unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    let open = || History::open(&directory.path().join("events.db"), KEEP).unwrap();
     assert!(add(&mut open(), 1, 0));
     let mut history = open();
     assert!(!add(&mut history, 1, 0) && add(&mut history, 2, 0));
@@ -37,8 +37,8 @@ fn what_is_read_again_after_a_crash_is_stored_once() {
 
 #[test]
 fn the_heaviest_account_gives_way() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("events.db");
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("events.db");
     let mut history = History::open(&path, KEEP).unwrap();
     (0..2000).for_each(|item| assert!(add(&mut history, item, if item < 20 { 7 } else { 8 })));
     let events = all(&history);
@@ -50,8 +50,8 @@ fn the_heaviest_account_gives_way() {
 
 #[test]
 fn a_later_versions_history_is_left_alone() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("events.db");
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("events.db");
     rusqlite::Connection::open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
     let before = std::fs::read(&path).unwrap();
     let mut history = History::open(&path, KEEP).unwrap();
@@ -62,13 +62,13 @@ fn a_later_versions_history_is_left_alone() {
 /// Each released version of the format has a file here, which must go on opening whole.
 #[test]
 fn every_released_history_opens() {
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     let released =
         std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released")).unwrap();
     let is_history =
         |file: &std::fs::DirEntry| !file.file_name().as_encoded_bytes().starts_with(b"secrets");
     for file in released.map(Result::unwrap).filter(is_history) {
-        let path = folder.path().join(file.file_name());
+        let path = directory.path().join(file.file_name());
         let statements = std::fs::read_to_string(file.path()).unwrap();
         rusqlite::Connection::open(&path).unwrap().execute_batch(&statements).unwrap();
         let mut history = History::open(&path, KEEP).unwrap();

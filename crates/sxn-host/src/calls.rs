@@ -22,9 +22,9 @@ const CONTROL: u32 = PROOF ^ 1 << 16;
 
 /// Gives the strongest lever that has just stopped a call.
 pub fn prove() -> Result<&'static str> {
-    let folder = pins::root().join(format!("proof-{}", std::process::id()));
-    let mkdir_is_refused = |mode| match mkdir(&folder, Mode::from_bits_retain(mode)) {
-        Ok(()) | Err(Errno::EEXIST) => fs::remove_dir(&folder).map(|()| false),
+    let directory = pins::root().join(format!("proof-{}", std::process::id()));
+    let mkdir_is_refused = |mode| match mkdir(&directory, Mode::from_bits_retain(mode)) {
+        Ok(()) | Err(Errno::EEXIST) => fs::remove_dir(&directory).map(|()| false),
         Err(Errno::EPERM) => Ok(true),
         Err(error) => Err(error.into()),
     };

@@ -1,4 +1,4 @@
-//! The folder on bpffs that keeps sxn's programs attached when no daemon runs.
+//! The directory on bpffs that keeps sxn's programs attached when no daemon runs.
 //!
 //! ```text
 //! control                     the control map
@@ -28,7 +28,7 @@ use crate::control::Control;
 use crate::links;
 
 const BPFFS: &str = "/sys/fs/bpf";
-/// In the run folder: the timed policies, and the modes that have been set for single ones.
+/// In the run directory: the timed policies, and the modes that have been set for single ones.
 pub const OVERRIDES_FILE: &str = "overrides/policies.json";
 pub const TX_LINKS: &str = "links";
 
@@ -47,7 +47,7 @@ fn proof() -> PathBuf {
     root().join("proof")
 }
 
-/// Mounts bpffs and makes the folders and the proof's link, where they are missing.
+/// Mounts bpffs and makes the directories and the proof's link, where they are missing.
 pub fn prepare() -> Result<()> {
     if statfs(BPFFS).with_context(|| format!("cannot look at {BPFFS}"))?.filesystem_type()
         != BPF_FS_MAGIC
@@ -129,19 +129,19 @@ pub fn skipped(program: impl AsFd) -> Result<u64> {
     Ok(Fields::of_descriptor(program)?.number("recursion_misses")?)
 }
 
-pub fn paths_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    Ok(names_in(folder)?.iter().map(|name| folder.join(name)).collect())
+pub fn paths_in(directory: &Path) -> Result<Vec<PathBuf>> {
+    Ok(names_in(directory)?.iter().map(|name| directory.join(name)).collect())
 }
 
-/// The names in a folder; none if it is missing.
-pub fn names_in(folder: &Path) -> Result<Vec<String>> {
-    let names = match fs::read_dir(folder) {
+/// The names in a directory; none if it is missing.
+pub fn names_in(directory: &Path) -> Result<Vec<String>> {
+    let names = match fs::read_dir(directory) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         entries => entries.and_then(|entries| {
             entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
         }),
     };
-    names.with_context(|| format!("cannot list {}", folder.display()))
+    names.with_context(|| format!("cannot list {}", directory.display()))
 }
 
 /// Treats a removal of something that is already gone as a success.

@@ -11,11 +11,11 @@ use sxn_common::secrets::{PROBE_FLAGS, PROBED};
 pub fn probe(path: &Path) -> io::Result<()> {
     let (plain, mut names) = (OFlags::NOFOLLOW | OFlags::CLOEXEC, path.components());
     let (passing, last) = (plain | OFlags::PATH | OFlags::DIRECTORY, names.next_back());
-    let folder = names.try_fold(open("/", passing, Mode::empty())?, |folder, name| {
-        openat(folder, name.as_os_str(), passing, Mode::empty())
+    let directory = names.try_fold(open("/", passing, Mode::empty())?, |directory, name| {
+        openat(directory, name.as_os_str(), passing, Mode::empty())
     })?;
     let name = last.ok_or(io::ErrorKind::NotFound)?.as_os_str();
-    match openat(folder, name, plain | OFlags::from_bits_retain(PROBE_FLAGS), Mode::empty()) {
+    match openat(directory, name, plain | OFlags::from_bits_retain(PROBE_FLAGS), Mode::empty()) {
         Err(error) if error.raw_os_error() == PROBED as i32 => Ok(()),
         Err(error) => Err(error.into()),
         Ok(_) => Err(io::Error::other("the kernel has let it through")),

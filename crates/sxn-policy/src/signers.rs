@@ -9,7 +9,7 @@ use ssh_key::public::KeyData;
 use ssh_key::{Certificate, HashAlg, PublicKey, SshSig};
 
 pub const NAMESPACE: &str = "sxn";
-/// In the configuration folder.
+/// In the configuration directory.
 pub const FILE: &str = "allowed_signers";
 
 /// Where the signature of a file is kept.

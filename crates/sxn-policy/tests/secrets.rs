@@ -36,9 +36,9 @@ proptest! {
         let (forms, text) = (Pattern(path_of(&pattern)).forms(), path_of(&path));
         let matching: Vec<_> = forms.filter(|form| matches(form, &text)).collect();
         prop_assert_eq!(!matching.is_empty(), covers(&pattern, &path));
-        // The kernel skips a folder that matches no form's, so that must never hide a match.
-        let folder = [path_of(&path[..path.len() - 1]), b"/".to_vec()].concat();
-        prop_assert!(matching.iter().all(|form| matches(&Pattern::folder_form(form), &folder)));
+        // The kernel skips a directory that matches no form's, so that must never hide a match.
+        let directory = [path_of(&path[..path.len() - 1]), b"/".to_vec()].concat();
+        prop_assert!(matching.iter().all(|form| matches(&Pattern::directory_form(form), &directory)));
     }
 
     #[test]

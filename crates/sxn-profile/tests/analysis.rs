@@ -35,11 +35,11 @@ const PROGRAM: &str = r#"
         }
     }"#;
 
-fn compile(folder: &Path, source: &str, options: &str) {
-    fs::write(folder.join("source.c"), source).unwrap();
+fn compile(directory: &Path, source: &str, options: &str) {
+    fs::write(directory.join("source.c"), source).unwrap();
     let mut gcc = Command::new("gcc");
     assert!(
-        gcc.current_dir(folder)
+        gcc.current_dir(directory)
             .arg("source.c")
             .args(options.split(' '))
             .status()
@@ -64,12 +64,12 @@ fn lists(calls: &Calls, name: &str) -> bool {
 
 #[test]
 fn every_kind_of_build_has_its_calls_and_few_others() {
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     for options in
         ["-O0", "-O2 -s", "-O2 -s -no-pie -fno-plt", "-O2 -s -static", "-O2 -s -static-pie"]
     {
-        compile(folder.path(), PROGRAM, options);
-        let (_, calls) = profile(&folder.path().join("a.out"), &Meta::default());
+        compile(directory.path(), PROGRAM, options);
+        let (_, calls) = profile(&directory.path().join("a.out"), &Meta::default());
         for name in ["socket", "getsid", "chroot", "mkdir", "exit_group"] {
             assert!(lists(&calls, name), "{options}: no {name}");
         }
@@ -87,10 +87,10 @@ fn every_kind_of_build_has_its_calls_and_few_others() {
 
 #[test]
 fn constants_meet_a_meta_policy_and_the_rest_are_holes() {
-    let folder = tempfile::tempdir().unwrap();
-    compile(folder.path(), PROGRAM, "-O2 -s");
+    let directory = tempfile::tempdir().unwrap();
+    compile(directory.path(), PROGRAM, "-O2 -s");
     let meta = "[require]\nrmdir.arguments = ['path']\nmkdir.arguments = ['mode']\nsymlink.arguments = 'path'\nchroot.site = false";
-    let (text, _) = profile(&folder.path().join("a.out"), &meta::parse(meta).unwrap());
+    let (text, _) = profile(&directory.path().join("a.out"), &meta::parse(meta).unwrap());
     for line in [
         "rmdir.path = [\"/srv/fixed\"]",
         "mkdir.mode = \"0700\"",
@@ -105,7 +105,7 @@ fn constants_meet_a_meta_policy_and_the_rest_are_holes() {
 
 #[test]
 fn rebind_follows_an_update_and_keeps_the_rest_of_the_file() {
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     let library = |more: &str| {
         let call = |name, number| {
             format!(
@@ -118,18 +118,18 @@ fn rebind_follows_an_update_and_keeps_the_rest_of_the_file() {
             call("own", 111)
         );
         compile(
-            folder.path(),
+            directory.path(),
             &source,
             &format!("-O{} -shared -fPIC -o libwork.so", more.len().min(1)),
         );
     };
     library("");
     compile(
-        folder.path(),
+        directory.path(),
         "long work(void); int main() { return work(); }",
         "-L. -lwork -Wl,-rpath,$ORIGIN",
     );
-    let (text, _) = profile(&folder.path().join("a.out"), &Meta::default());
+    let (text, _) = profile(&directory.path().join("a.out"), &Meta::default());
     let text = text.replace("[calls]\n", "[calls]\n# Mine.\ndeny = ['kill']\n");
     let read = |text: &str| sxn_policy::parse(text).unwrap().calls.unwrap();
     assert_eq!(rebind(&root(), &text, &read(&text)).unwrap().text, text);
@@ -154,13 +154,13 @@ fn rebind_follows_an_update_and_keeps_the_rest_of_the_file() {
 }
 
 static SAMPLE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     compile(
-        folder.path(),
+        directory.path(),
         r#"void _start(void) { asm("mov $60, %eax; syscall"); }"#,
         "-nostdlib -Wl,-z,noseparate-code",
     );
-    fs::read(folder.path().join("a.out")).unwrap()
+    fs::read(directory.path().join("a.out")).unwrap()
 });
 
 #[test]

@@ -107,7 +107,7 @@ fn rules(plan: &Plan, way: &Way, is_root: bool) -> Vec<Rule> {
         value.into_iter().for_each(|value| add(key, value, mechanism));
     }
     if given.tmpdir {
-        add("tmpdir", "true".into(), "a new folder with a `write` rule, removed afterwards");
+        add("tmpdir", "true".into(), "a new directory with a `write` rule, removed afterwards");
     }
     add(
         "dir",
@@ -157,7 +157,7 @@ pub fn explain(sandbox: &Sandbox, engine: Option<Engine>) -> Result<Explanation>
             true,
             "The host name, and what /proc says about the machine: its kernel, CPUs, memory and load.",
         ),
-        (true, "The names in a folder that can be read, those of hidden paths among them."),
+        (true, "The names in a directory that can be read, those of hidden paths among them."),
         (true, "Other hard links to a hidden file, and the files behind the standard streams."),
         (true, "Whatever can be read can be loaded as code, by the loader or an interpreter."),
         (

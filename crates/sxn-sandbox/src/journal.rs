@@ -60,7 +60,7 @@ impl Need {
         match self {
             Self::Path(name, _) => {
                 let mut pattern = Pattern::tree(name.clone());
-                pattern.beneath = self.key() != "read" || !names::leads_to_folder(name);
+                pattern.beneath = self.key() != "read" || !names::leads_to_directory(name);
                 pattern.to_string()
             }
             Self::Resolve(name) => format!("tcp://{name}:*"),

@@ -12,7 +12,7 @@ use crate::journal::Need;
 use crate::plan::names::{self, Name, is_beneath, split, within};
 use crate::plan::{DEVICE_LINKS, DEVICES, PROC, SHM, TOP_LINKS};
 
-/// With more rules than this in one folder, the folder gets one.
+/// With more rules than this in one directory, the directory gets one.
 const CROWD: usize = 8;
 /// Packages own what is in these, so they are read whole.
 const PACKAGED: [&str; 6] = [
@@ -23,7 +23,7 @@ const PACKAGED: [&str; 6] = [
     "/usr/local/lib",
     "/usr/local/include",
 ];
-/// The same goes for each folder in these.
+/// The same goes for each directory in these.
 const SHARES: [&str; 2] = ["/usr/share", "/usr/local/share"];
 /// These hold unrelated things, and are never given whole. Neither is the home, nor what is above it.
 const COMMON: [&str; 10] = [
@@ -55,7 +55,7 @@ pub struct Setting {
 type Names = BTreeSet<Name>;
 
 fn is_covered(trees: &Names, name: &[u8]) -> bool {
-    names::folders(name).chain([name]).any(|folder| trees.contains(folder))
+    names::directories(name).chain([name]).any(|directory| trees.contains(directory))
 }
 
 impl Setting {
@@ -66,11 +66,11 @@ impl Setting {
         Self { home: std::env::home_dir().and_then(name), here: name(".".into()), tmpdir }
     }
 
-    fn is_common(&self, folder: &[u8]) -> bool {
-        let in_home = self.home.as_ref().and_then(|home| within(folder, home));
-        folder.is_empty()
-            || COMMON.iter().any(|common| common.as_bytes() == folder)
-            || self.home.as_ref().is_some_and(|home| within(home, folder).is_some())
+    fn is_common(&self, directory: &[u8]) -> bool {
+        let in_home = self.home.as_ref().and_then(|home| within(directory, home));
+        directory.is_empty()
+            || COMMON.iter().any(|common| common.as_bytes() == directory)
+            || self.home.as_ref().is_some_and(|home| within(home, directory).is_some())
             || matches!(
                 in_home,
                 Some(b"/.config" | b"/.cache" | b"/.local" | b"/.local/share" | b"/.ssh")
@@ -81,7 +81,7 @@ impl Setting {
         self.tmpdir.as_ref().is_some_and(|tmpdir| within(name, tmpdir).is_some())
     }
 
-    /// Replaces crowds by their folders, and drops what lies in another tree.
+    /// Replaces crowds by their directories, and drops what lies in another tree.
     fn gather(&self, mut trees: Names) -> Names {
         loop {
             trees = trees
@@ -93,23 +93,23 @@ impl Setting {
             trees.iter().for_each(|name| *counts.entry(split(name).0.to_vec()).or_default() += 1);
             let crowded: Vec<_> = counts
                 .into_iter()
-                .filter(|(folder, count)| *count > CROWD && !self.is_common(folder))
+                .filter(|(directory, count)| *count > CROWD && !self.is_common(directory))
                 .collect();
             if crowded.is_empty() {
                 return trees;
             }
-            trees.extend(crowded.into_iter().map(|(folder, _)| folder));
+            trees.extend(crowded.into_iter().map(|(directory, _)| directory));
         }
     }
 
     /// With `./` or `~/` where they apply.
     fn spell(&self, mut pattern: Pattern) -> String {
         let here = self.here.as_ref().filter(|here| !self.is_common(here));
-        for (anchor, folder) in [
+        for (anchor, directory) in [
             (Anchor::Here, here),
             (Anchor::Home, self.home.as_ref().filter(|home| !home.is_empty())),
         ] {
-            if let Some(rest) = folder.and_then(|folder| within(&pattern.root, folder)) {
+            if let Some(rest) = directory.and_then(|directory| within(&pattern.root, directory)) {
                 (pattern.root, pattern.anchor) = (rest.to_vec(), anchor);
                 break;
             }
@@ -120,27 +120,27 @@ impl Setting {
 
 fn is_built_in(name: &[u8]) -> bool {
     let links = DEVICE_LINKS.iter().map(|(link, _)| link);
-    [PROC, SHM].iter().any(|folder| within(name, folder).is_some())
+    [PROC, SHM].iter().any(|directory| within(name, directory).is_some())
         || DEVICES.iter().chain(links).chain(&TOP_LINKS).any(|known| known.as_bytes() == name)
 }
 
 fn package(name: &[u8]) -> Option<&[u8]> {
-    let is_one = |folder: &&[u8]| {
-        PACKAGED.iter().any(|tree| tree.as_bytes() == *folder)
-            || SHARES.iter().any(|share| share.as_bytes() == split(folder).0)
+    let is_one = |directory: &&[u8]| {
+        PACKAGED.iter().any(|tree| tree.as_bytes() == *directory)
+            || SHARES.iter().any(|share| share.as_bytes() == split(directory).0)
     };
-    names::folders(name).chain([name]).find(is_one)
+    names::directories(name).chain([name]).find(is_one)
 }
 
 /// A pattern for a made-up name, which matches nothing that is there now.
 fn likes_of(name: &[u8]) -> Pattern {
-    let (folder, last) = split(name);
+    let (directory, last) = split(name);
     // Hidden names hold settings and keys, also those that are yet to come.
     let word = last
         .strip_prefix(b".")
         .map(|rest| rest.iter().take_while(|byte| byte.is_ascii_alphabetic()));
-    let shortest = folder.len() + 1 + word.map_or(2, |word| 2 + word.count());
-    let others = names::entries(folder).unwrap_or_default();
+    let shortest = directory.len() + 1 + word.map_or(2, |word| 2 + word.count());
+    let others = names::entries(directory).unwrap_or_default();
     let mut starts = (shortest..name.len()).map(|length| &name[..length]);
     let start = starts.find(|start| !others.iter().any(|(other, _)| other.starts_with(start)));
     let pattern =
@@ -165,12 +165,12 @@ struct Draft {
     read: Names,
     write: Names,
     exec: Names,
-    /// Folders that were listed, or only looked at.
+    /// Directories that were listed, or only looked at.
     listed: Names,
     seen: Names,
-    /// For names that were made up in a common folder.
+    /// For names that were made up in a common directory.
     passing: BTreeSet<Pattern>,
-    /// Programs that the run made in a common folder.
+    /// Programs that the run made in a common directory.
     unrunnable: Names,
 }
 
@@ -179,23 +179,25 @@ impl Draft {
     fn add(&mut self, setting: &Setting, name: &Name, rights: Rights, made: Option<&[u8]>) {
         if !(rights & Rights::CHANGE).is_empty() {
             let changed = made.unwrap_or(name);
-            let folder = split(changed).0;
+            let directory = split(changed).0;
             // What has come and gone will have another name next time.
-            match (made.is_some() && names::kind(changed).is_none(), setting.is_common(folder)) {
-                (true, false) => _ = self.write.insert(folder.to_vec()),
+            match (made.is_some() && names::kind(changed).is_none(), setting.is_common(directory)) {
+                (true, false) => _ = self.write.insert(directory.to_vec()),
                 (true, true) => _ = self.passing.insert(likes_of(changed)),
                 (false, _) => _ = self.write.insert(changed.to_vec()),
             }
         } else if rights.has(Rights::EXEC) {
             // Landlock takes only what exists at the start.
             match made.map(|made| split(made).0) {
-                Some(folder) if setting.is_common(folder) => self.unrunnable.insert(name.clone()),
-                folder => self.exec.insert(folder.unwrap_or(name).to_vec()),
+                Some(directory) if setting.is_common(directory) => {
+                    self.unrunnable.insert(name.clone())
+                }
+                directory => self.exec.insert(directory.unwrap_or(name).to_vec()),
             };
         } else if let Some(package) = package(name) {
             self.read.insert(package.to_vec());
-        } else if made.is_none() && names::leads_to_folder(name) {
-            let is_link = !names::is_folder(name);
+        } else if made.is_none() && names::leads_to_directory(name) {
+            let is_link = !names::is_directory(name);
             (if rights.is_empty() && !is_link { &mut self.seen } else { &mut self.listed })
                 .insert(name.clone());
         } else if made.is_none() {
@@ -221,30 +223,29 @@ pub fn policy(uses: &BTreeMap<Need, bool>, setting: &Setting, env: &[String]) ->
             setting,
             name,
             rights,
-            names::folders(name).chain([&name[..]]).find(|folder| new.contains(*folder)),
+            names::directories(name).chain([&name[..]]).find(|directory| new.contains(*directory)),
         );
     }
-    draft.listed.retain(|name| names::is_folder(name) || has_led_somewhere(name, uses));
+    draft.listed.retain(|name| names::is_directory(name) || has_led_somewhere(name, uses));
     let (write, exec) = (setting.gather(draft.write), setting.gather(draft.exec));
     let mut read = setting.gather(draft.read);
     read.retain(|name| !is_covered(&write, name) && !is_covered(&exec, name));
     let trees: Names = [&read, &write, &exec].into_iter().flatten().cloned().collect();
-    let is_way = |folder: &Name| {
-        folder.is_empty()
-            || trees
-                .iter()
-                .chain(&draft.listed)
-                .chain(&setting.here)
-                .any(|name| is_beneath(name, folder) || Some(folder) == setting.here.as_ref())
-    };
+    let is_way =
+        |directory: &Name| {
+            directory.is_empty()
+                || trees.iter().chain(&draft.listed).chain(&setting.here).any(|name| {
+                    is_beneath(name, directory) || Some(directory) == setting.here.as_ref()
+                })
+        };
     let alone = draft
         .seen
         .iter()
-        .filter(|folder| !is_way(folder))
+        .filter(|directory| !is_way(directory))
         .chain(&draft.listed)
-        .filter(|folder| !is_covered(&trees, folder));
-    let alone = alone.map(|folder| {
-        let mut pattern = Pattern::tree(folder.clone());
+        .filter(|directory| !is_covered(&trees, directory));
+    let alone = alone.map(|directory| {
+        let mut pattern = Pattern::tree(directory.clone());
         pattern.beneath = false;
         pattern
     });
@@ -295,7 +296,7 @@ pub fn policy(uses: &BTreeMap<Need, bool>, setting: &Setting, env: &[String]) ->
     for program in spell(&draft.unrunnable, Vec::new()) {
         _ = writeln!(
             text,
-            "# The run made {program} and ran it. That needs `exec` for a folder that exists at the start."
+            "# The run made {program} and ran it. That needs `exec` for a directory that exists at the start."
         );
     }
     text

@@ -27,8 +27,8 @@ proptest! {
 
     #[test]
     fn an_allowed_move_gives_nothing_new(rules in rules(), from in "(/[ab]){1,2}", to in "(/[ab]){1,2}", rest in "(/[ab]){0,3}") {
-        if !rules.folder_gains(from.as_bytes(), to.as_bytes()) {
-            let [before, after] = [from, to].map(|folder| rules.rights((folder + &rest).as_bytes()));
+        if !rules.directory_gains(from.as_bytes(), to.as_bytes()) {
+            let [before, after] = [from, to].map(|directory| rules.rights((directory + &rest).as_bytes()));
             prop_assert!(before.has(after - Rights::EXEC));
         }
     }

@@ -36,9 +36,11 @@ pub fn apply(
             .with_context(|| format!("cannot write back {}", shown(&*step.path)))?;
         stepped()?;
     }
-    for step in &steps.folders {
+    for step in &steps.directories {
         let given = real.find(&step.path).and_then(|found| {
-            found.filter(Node::is_folder).map_or(Ok(()), |folder| step.attributes.give(&folder))
+            found
+                .filter(Node::is_directory)
+                .map_or(Ok(()), |directory| step.attributes.give(&directory))
         });
         given.with_context(|| format!("cannot set the attributes of {}", shown(&*step.path)))?;
         stepped()?;
@@ -46,13 +48,13 @@ pub fn apply(
     Ok(())
 }
 
-/// A folder can be back at its old path already. It is then taken away and put back once more.
+/// A directory can be back at its old path already. It is then taken away and put back once more.
 fn detach(step: &Detach, real: &mut Cursor, store: &Node) -> io::Result<()> {
-    let Some((folder, name)) = real.locate(&step.path)? else { return Ok(()) };
-    if folder.child(name)?.is_none_or(|found| found.inode() != step.inode) {
+    let Some((directory, name)) = real.locate(&step.path)? else { return Ok(()) };
+    if directory.child(name)?.is_none_or(|found| found.inode() != step.inode) {
         return Ok(());
     }
-    match renameat_with(folder, name, store, &*step.stored, RenameFlags::NOREPLACE) {
+    match renameat_with(directory, name, store, &*step.stored, RenameFlags::NOREPLACE) {
         Err(Errno::EXIST) => Ok(()),
         moved => Ok(moved?),
     }
@@ -61,7 +63,7 @@ fn detach(step: &Detach, real: &mut Cursor, store: &Node) -> io::Result<()> {
 fn attach(step: &Attach, stored: &mut Cursor, real: &mut Cursor, root: &Node) -> io::Result<()> {
     let Some((from, old)) = stored.locate(&step.stored)? else { return Ok(()) };
     if real.locate(&step.path)?.is_none() && from.child(old)?.is_some() {
-        restore_folders(root, &step.path)?;
+        restore_directories(root, &step.path)?;
     }
     let Some((to, new)) = real.locate(&step.path)? else { return Ok(()) };
     match renameat(from, old, to, new) {
@@ -70,8 +72,8 @@ fn attach(step: &Attach, stored: &mut Cursor, real: &mut Cursor, root: &Node) ->
     }
 }
 
-/// Someone has removed a folder in the middle of the commit, which must lose nothing by that.
-fn restore_folders(root: &Node, path: &Path) -> io::Result<()> {
+/// Someone has removed a directory in the middle of the commit, which must lose nothing by that.
+fn restore_directories(root: &Node, path: &Path) -> io::Result<()> {
     let mut parent = PathBuf::new();
     for name in path.parent().unwrap_or(path) {
         match mkdirat(root.descendant(&parent)?.ok_or(Errno::NOENT)?, name, Mode::RWXU) {

@@ -25,8 +25,8 @@ use crate::sys;
 use sxn_host::mounts;
 
 const DRAFT: &str = "journal.new";
-/// For a folder that has to grow, and for each name in it.
-const FOLDER_BYTES: u64 = 8192;
+/// For a directory that has to grow, and for each name in it.
+const DIRECTORY_BYTES: u64 = 8192;
 const NAME_BYTES: u64 = 128;
 const SHORTEST_FENCE: Duration = Duration::from_secs(5);
 const LONGEST_FENCE: Duration = Duration::from_secs(30);
@@ -50,15 +50,16 @@ pub fn plans(
 }
 
 fn stage(layer: &Layer, plan: &Plan, progress: &mut Progress) -> Result<()> {
-    let room = FOLDER_BYTES * plan.steps.folders.len() as u64 + NAME_BYTES * plan.steps.count();
+    let room =
+        DIRECTORY_BYTES * plan.steps.directories.len() as u64 + NAME_BYTES * plan.steps.count();
     let room = if layer.mount.kind == "tmpfs" { 0 } else { room };
     let (reserve, mut stored) =
         (File::create(layer.store.link().join(RESERVE))?, Cursor::new(&layer.store));
     for staging in &plan.staging {
         match staging {
             Staging::Extract(from, to) => {
-                let (folder, name) = stored.locate(from)?.ok_or(Errno::NOENT)?;
-                renameat(folder, name, &layer.store, to)?;
+                let (directory, name) = stored.locate(from)?.ok_or(Errno::NOENT)?;
+                renameat(directory, name, &layer.store, to)?;
             }
             Staging::Link(origin, name) => {
                 linkat(

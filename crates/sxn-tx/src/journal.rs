@@ -64,10 +64,11 @@ pub struct Steps {
     /// By the new paths, from the top down.
     pub attach: Vec<Attach>,
     pub rewrite: Vec<Rewrite>,
-    pub folders: Vec<Folder>,
+    #[serde(rename = "folders")]
+    pub directories: Vec<Directory>,
 }
 
-/// Moves what is deleted, or a folder that is moved, into the store.
+/// Moves what is deleted, or a directory that is moved, into the store.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Detach {
     pub path: Name,
@@ -96,14 +97,14 @@ pub struct Rewrite {
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Folder {
+pub struct Directory {
     pub path: Name,
     pub attributes: Attributes,
 }
 
 impl Steps {
     pub fn count(&self) -> u64 {
-        (self.detach.len() + self.attach.len() + self.rewrite.len() + self.folders.len()) as u64
+        (self.detach.len() + self.attach.len() + self.rewrite.len() + self.directories.len()) as u64
     }
 }
 

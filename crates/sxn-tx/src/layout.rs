@@ -110,7 +110,7 @@ pub fn lay_out(
         let source = match holder {
             _ if passthrough.iter().any(|path| mount.path.starts_with(path)) => Source::Passthrough,
             Some(source) => source,
-            None if mount.can_be_layer() && root.is_folder() => {
+            None if mount.can_be_layer() && root.is_directory() => {
                 // One that is full, say, must not keep the others from being changed.
                 Layer::create(&mount, root, host, id).map_or(Source::ReadOnly, |layer| {
                     layers.push(layer);

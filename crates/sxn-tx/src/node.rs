@@ -45,7 +45,7 @@ impl Node {
         Self::new(rustix::fs::openat2(CWD, path, HANDLE, Mode::empty(), how)?)
     }
 
-    /// A path that has no links, with this folder as its root.
+    /// A path that has no links, with this directory as its root.
     pub fn beneath(&self, path: &Path) -> io::Result<Self> {
         let (path, how) =
             (Path::new("/").join(path), ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS);
@@ -92,7 +92,7 @@ impl Node {
         Ok(names)
     }
 
-    /// Only for a regular file or a folder.
+    /// Only for a regular file or a directory.
     pub fn open(&self, access: OFlags) -> io::Result<File> {
         Ok(rustix::fs::open(
             self.link(),
@@ -106,7 +106,7 @@ impl Node {
         FileType::from_raw_mode(self.stat.stx_mode.into())
     }
 
-    pub fn is_folder(&self) -> bool {
+    pub fn is_directory(&self) -> bool {
         self.kind() == FileType::Directory
     }
 
@@ -133,7 +133,7 @@ impl Node {
     }
 }
 
-/// Finds the folders of paths under a root, and keeps the last, which is usually the next too.
+/// Finds the directories of paths under a root, and keeps the last, which is usually the next too.
 pub struct Cursor<'a> {
     root: &'a Node,
     last: Option<(PathBuf, Node)>,
@@ -144,11 +144,11 @@ impl<'a> Cursor<'a> {
         Self { root, last: None }
     }
 
-    /// The folder that holds `path`, and the name in it.
+    /// The directory that holds `path`, and the name in it.
     pub fn locate<'p>(&mut self, path: &'p Path) -> io::Result<Option<(&Node, &'p OsStr)>> {
-        let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        if self.last.as_ref().is_none_or(|(last, _)| last != folder) {
-            self.last = self.root.descendant(folder)?.map(|node| (folder.to_owned(), node));
+        let (directory, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        if self.last.as_ref().is_none_or(|(last, _)| last != directory) {
+            self.last = self.root.descendant(directory)?.map(|node| (directory.to_owned(), node));
         }
         Ok(self.last.as_ref().map(|(_, node)| (node, name)))
     }
@@ -157,6 +157,6 @@ impl<'a> Cursor<'a> {
         if path.as_os_str().is_empty() {
             return self.root.again().map(Some);
         }
-        self.locate(path)?.map_or(Ok(None), |(folder, name)| folder.child(name))
+        self.locate(path)?.map_or(Ok(None), |(directory, name)| directory.child(name))
     }
 }

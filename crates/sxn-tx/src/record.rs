@@ -1,6 +1,6 @@
-//! What is known of each transaction: a folder under `tx/` in the state folder.
+//! What is known of each transaction: a directory under `tx/` in the state directory.
 //!
-//! Its keeper holds a lock on that folder for as long as it lives. The commit point is the rename that
+//! Its keeper holds a lock on that directory for as long as it lives. The commit point is the rename that
 //! puts `journal` there.
 
 use std::fs::{self, DirBuilder, File};
@@ -81,23 +81,24 @@ impl Records {
     pub fn lock_all(&self) -> Result<File> {
         let lock = || {
             let make = || DirBuilder::new().recursive(true).mode(0o700).create(&self.0);
-            let folder =
+            let directory =
                 File::open(&self.0).or_else(|_| make().and_then(|()| File::open(&self.0)))?;
-            folder.lock().map(|()| folder)
+            directory.lock().map(|()| directory)
         };
         lock().with_context(|| format!("cannot lock {}", self.0.display()))
     }
 
     /// The same for one who cannot wait.
     pub fn try_lock_all(&self) -> Option<File> {
-        File::open(&self.0).ok().filter(|folder| folder.try_lock().is_ok())
+        File::open(&self.0).ok().filter(|directory| directory.try_lock().is_ok())
     }
 
     /// Gives the keeper's lock.
     pub fn create(&self, record: &Record) -> Result<File> {
-        let folder = self.0.join(&record.transaction.id);
-        fs::create_dir(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
-        let lock = File::open(folder)?;
+        let directory = self.0.join(&record.transaction.id);
+        fs::create_dir(&directory)
+            .with_context(|| format!("cannot make {}", directory.display()))?;
+        let lock = File::open(directory)?;
         lock.lock()?;
         self.write(record).map(|()| lock)
     }

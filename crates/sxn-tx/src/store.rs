@@ -25,8 +25,9 @@ fn unnoticed(root: &Node, change: impl FnOnce() -> rustix::io::Result<()>) -> io
 }
 
 fn stores(root: &Node) -> io::Result<Option<Node>> {
-    let is_own =
-        |node: &Node| node.is_folder() && node.stat.stx_uid == 0 && node.stat.stx_mode & 0o022 == 0;
+    let is_own = |node: &Node| {
+        node.is_directory() && node.stat.stx_uid == 0 && node.stat.stx_mode & 0o022 == 0
+    };
     Ok(root.child(STORES)?.filter(is_own))
 }
 
@@ -40,7 +41,7 @@ pub fn create(root: &Node, id: &str) -> io::Result<Node> {
         Some(stores) => stores,
         None => {
             unnoticed(root, || {
-                // In a folder such as /tmp, anyone can take the name.
+                // In a directory such as /tmp, anyone can take the name.
                 _ = renameat(root, STORES, root, format!("{STORES}.foreign-{id}"));
                 mkdirat(root, STORES, Mode::RWXU)
             })?;
@@ -60,12 +61,12 @@ pub fn create(root: &Node, id: &str) -> io::Result<Node> {
     Ok(store)
 }
 
-/// Empties `folder`, and moves what lies too deep for that up into `store`. Gives whether it did.
-fn empty(folder: &Node, store: &Node, depth: usize) -> io::Result<bool> {
+/// Empties `directory`, and moves what lies too deep for that up into `store`. Gives whether it did.
+fn empty(directory: &Node, store: &Node, depth: usize) -> io::Result<bool> {
     const DEEPEST: usize = 200;
     let mut has_moved = false;
-    for name in folder.names()? {
-        match unlinkat(folder, &name, AtFlags::empty()) {
+    for name in directory.names()? {
+        match unlinkat(directory, &name, AtFlags::empty()) {
             Err(Errno::ISDIR) => {}
             removed => {
                 removed?;
@@ -73,14 +74,14 @@ fn empty(folder: &Node, store: &Node, depth: usize) -> io::Result<bool> {
             }
         }
         let child =
-            folder.child(&name)?.filter(|child| child.stat.stx_mnt_id == store.stat.stx_mnt_id);
+            directory.child(&name)?.filter(|child| child.stat.stx_mnt_id == store.stat.stx_mnt_id);
         let child = child.ok_or(Errno::BUSY)?;
         if depth == DEEPEST {
-            renameat(folder, &name, store, format!("deep-{}", child.inode()))?;
+            renameat(directory, &name, store, format!("deep-{}", child.inode()))?;
             has_moved = true;
         } else {
             has_moved |= empty(&child, store, depth + 1)?;
-            unlinkat(folder, &name, AtFlags::REMOVEDIR)?;
+            unlinkat(directory, &name, AtFlags::REMOVEDIR)?;
         }
     }
     Ok(has_moved)

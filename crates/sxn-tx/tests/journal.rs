@@ -24,8 +24,8 @@ const BEFORE: &str = "
 const AFTER: &str =
     "./d/fresh:new\n./d/sub/kept:old\n./edited:new\n./replaced:new\n./e/d\n600 1000\n";
 
-fn sh(folder: &Path, script: &str) -> String {
-    let output = Command::new("sh").current_dir(folder).args(["-ec", script]).output().unwrap();
+fn sh(directory: &Path, script: &str) -> String {
+    let output = Command::new("sh").current_dir(directory).args(["-ec", script]).output().unwrap();
     assert!(output.status.success());
     String::from_utf8(output.stdout).unwrap()
 }
@@ -35,20 +35,20 @@ proptest! {
 
     #[test]
     fn steps_that_are_cut_off_and_taken_again_give_the_same_tree(cuts in vec(1..10, 0..4)) {
-        let folder = tempfile::tempdir().unwrap();
-        let folder = folder.path().canonicalize().unwrap();
-        sh(&folder, BEFORE);
-        let (mut journal, own): (Journal, _) = (journal::parse(JOURNAL.as_bytes()).unwrap(), folder.metadata().unwrap());
+        let directory = tempfile::tempdir().unwrap();
+        let directory = directory.path().canonicalize().unwrap();
+        sh(&directory, BEFORE);
+        let (mut journal, own): (Journal, _) = (journal::parse(JOURNAL.as_bytes()).unwrap(), directory.metadata().unwrap());
         let steps = &mut journal.layers[0].steps;
         for step in &mut steps.detach {
-            step.inode = fs::metadata(folder.join("root").join(&*step.path)).unwrap().ino();
+            step.inode = fs::metadata(directory.join("root").join(&*step.path)).unwrap().ino();
         }
-        let edited = Node::at(&folder.join("root/edited")).unwrap();
+        let edited = Node::at(&directory.join("root/edited")).unwrap();
         let attributes = &mut steps.rewrite[0].attributes;
         (attributes.uid, attributes.gid) = (own.uid(), own.gid());
         attributes.xattrs = journal::Attributes::of(&edited).unwrap().xattrs;
 
-        let [root, store] = ["root", "store"].map(|name| Node::at(&folder.join(name)).unwrap());
+        let [root, store] = ["root", "store"].map(|name| Node::at(&directory.join(name)).unwrap());
         for mut left in cuts {
             _ = apply(steps, &root, &store, || {
                 left -= 1;
@@ -58,7 +58,7 @@ proptest! {
         }
         apply(steps, &root, &store, || Ok(())).unwrap();
         let listing = "grep -r . . | LC_ALL=C sort; find . -empty; stat -c '%a %Y' edited";
-        prop_assert_eq!(sh(&folder.join("root"), listing), AFTER);
+        prop_assert_eq!(sh(&directory.join("root"), listing), AFTER);
     }
 }
 

@@ -25,7 +25,7 @@ fn only_what_a_listed_key_has_signed_is_loaded() {
     sxnctl("policy load rules.toml").exits(0);
     refused("libc:mkdir:harm", "EPERM", "number");
 
-    // Whoever can write the folder cannot change the rules, now or at the next start.
+    // Whoever can write the directory cannot change the rules, now or at the next start.
     fs::write(format!("{}/rules.toml", sxnd::POLICIES), text("rmdir")).unwrap();
     sxnctl("policy reload").exits(2).says("changed since it was signed");
     sxnd::restart();

@@ -86,27 +86,27 @@ fn otlp_tries_again_only_where_the_specification_allows() {
 
 /// Tools write a temporary file and rename it, in any order, and may leave a backup or use links.
 fn signed_policies_are_dropped_in() {
-    let (folder, is_loaded) = (sxnd::POLICIES, || {
+    let (directory, is_loaded) = (sxnd::POLICIES, || {
         sxnd::call(ListPolicies {}).policies.iter().any(|one| one.name == "site")
     });
     must(
         "ssh-keygen -q -t ed25519 -N '' -f key; echo \"admin $(cat key.pub)\" > /etc/sxn/allowed_signers
          echo '[[except]]\nusers = [\"root\"]' > site.toml; ssh-keygen -q -Y sign -n sxn -f key site.toml",
     );
-    must(&format!("rsync site.toml {folder}/"));
+    must(&format!("rsync site.toml {directory}/"));
     let events = Events::from_now();
     sxnctl("policy reload").exits(2).says("no signature");
     sxnctl("status").says("nothing was reloaded");
     assert!(events.all().iter().any(|event| event.action == "rejected"));
     assert!(!is_loaded() && !simple_attack());
     must(&format!(
-        "ln -s $PWD/site.toml.sig {folder}/; cd {folder}; echo old | tee .site.toml.Xq3 site.toml.81.2026-01-05@10:00:00~"
+        "ln -s $PWD/site.toml.sig {directory}/; cd {directory}; echo old | tee .site.toml.Xq3 site.toml.81.2026-01-05@10:00:00~"
     ));
     sxnd::signal(Signal::SIGHUP);
     eventually("it is in force", is_loaded);
     assert!(sxnd::status().warnings.iter().all(|warning| !warning.contains("reloaded")));
     assert!(simple_attack() && sxnctl("policy reload --dry-run").exits(0).errors.is_empty());
-    must(&format!("rm {folder}/site.toml*; sxnctl policy reload"));
+    must(&format!("rm {directory}/site.toml*; sxnctl policy reload"));
     assert!(!simple_attack());
 }
 

@@ -20,7 +20,7 @@ pub fn trials() -> Vec<Trial> {
 
 const LENIENT: &str = "[[except]]\nculprits = ['mallory']\n";
 
-fn in_folder(name: &str) -> String {
+fn in_directory(name: &str) -> String {
     format!("{POLICIES}/{name}")
 }
 
@@ -30,9 +30,9 @@ fn load_keeps_a_file_and_remove_deletes_it() {
     let events = Events::from_now();
     sxnctl_as(PEER, "policy check lenient.toml").exits(0);
     sxnctl("policy load lenient.toml").exits(0);
-    assert!(holds(&in_folder("lenient.toml"), &text) && simple_attack());
+    assert!(holds(&in_directory("lenient.toml"), &text) && simple_attack());
     sxnctl("policy remove lenient").exits(0);
-    assert!(!exists(&in_folder("lenient.toml")) && !simple_attack());
+    assert!(!exists(&in_directory("lenient.toml")) && !simple_attack());
     assert_eq!(events.of_rule("policy").len(), 2);
     sxnctl("policy remove default").exits(1).says("built in");
 }
@@ -52,10 +52,10 @@ fn invalid_policy_changes_nothing() {
 }
 
 fn reload_applies_all_or_nothing() {
-    fs::write(in_folder("good.toml"), LENIENT).unwrap();
-    fs::write(in_folder("bad.toml"), "mode = 'enforc'").unwrap();
+    fs::write(in_directory("good.toml"), LENIENT).unwrap();
+    fs::write(in_directory("bad.toml"), "mode = 'enforc'").unwrap();
     sxnctl("policy reload").exits(2).says("bad.toml:1:8");
-    fs::rename(in_folder("bad.toml"), in_folder("bad.txt")).unwrap();
+    fs::rename(in_directory("bad.toml"), in_directory("bad.txt")).unwrap();
     sxnctl("policy reload --dry-run").exits(0).says("policy good added").says("bad.txt is ignored");
     assert!(!simple_attack());
     sxnd::signal(Signal::SIGHUP);
@@ -64,8 +64,8 @@ fn reload_applies_all_or_nothing() {
 
 fn file_that_has_become_invalid_keeps_its_last_good_version() {
     sxnd::load("lenient", LENIENT);
-    fs::write(in_folder("lenient.toml"), "[[except").unwrap();
-    nix::unistd::mkfifo(in_folder("pipe.toml").as_str(), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    fs::write(in_directory("lenient.toml"), "[[except").unwrap();
+    nix::unistd::mkfifo(in_directory("pipe.toml").as_str(), nix::sys::stat::Mode::S_IRWXU).unwrap();
     sxnd::restart();
     sxnctl("status").exits(4).says("last good version is in force").says("not a regular file");
     sxnctl("doctor").exits(4);

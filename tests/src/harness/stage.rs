@@ -28,7 +28,7 @@ const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 pub fn enter(base: &str) {
     static COUNT: AtomicU32 = AtomicU32::new(0);
     let stage = format!("{base}/{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
-    folder(&stage, ROOT, 0o755);
+    directory(&stage, ROOT, 0o755);
     std::env::set_current_dir(stage).unwrap();
     for (name, owner, mode) in [
         ("tmp", ROOT, 0o1777),
@@ -39,7 +39,7 @@ pub fn enter(base: &str) {
         ("etc", ROOT, 0o755),
         ("vault", ROOT, 0o700),
     ] {
-        folder(name, owner, mode);
+        directory(name, owner, mode);
     }
     chown("team", None, Some(TEAM)).unwrap();
     file("etc/config", CONFIG, ROOT, 0o644);
@@ -52,7 +52,7 @@ fn give(path: &Path, owner: u32, mode: u32) {
     fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
 }
 
-pub fn folder(path: impl AsRef<Path>, owner: u32, mode: u32) {
+pub fn directory(path: impl AsRef<Path>, owner: u32, mode: u32) {
     fs::create_dir(&path).unwrap();
     give(path.as_ref(), owner, mode);
 }

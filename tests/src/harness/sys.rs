@@ -154,11 +154,12 @@ pub fn file_setattr(path: &CStr) -> io::Result<()> {
 }
 
 /// Makes ext4 or XFS stop writing at once. With `flush_log`, its metadata still gets to the disk.
-pub fn shut_down(folder: &str, flush_log: bool) {
+pub fn shut_down(directory: &str, flush_log: bool) {
     const SHUTDOWN: libc::c_ulong = 0x8004_587d;
-    let (folder, how) = (std::fs::File::open(folder).unwrap(), if flush_log { 1u32 } else { 2 });
+    let (directory, how) =
+        (std::fs::File::open(directory).unwrap(), if flush_log { 1u32 } else { 2 });
     // SAFETY: the request reads one number.
-    assert_eq!(unsafe { libc::ioctl(folder.as_raw_fd(), SHUTDOWN, &raw const how) }, 0);
+    assert_eq!(unsafe { libc::ioctl(directory.as_raw_fd(), SHUTDOWN, &raw const how) }, 0);
 }
 
 /// A writable mapping of a page.

@@ -31,8 +31,8 @@ fn bubblewrap_with_overlayfs() {
 /// As systemd-homed mounts a home: on the disk its files have another owner.
 fn idmapped_mount() {
     const STORED: u32 = 70000;
-    folder("stored", STORED, 0o755);
-    folder("mapped", ROOT, 0o755);
+    directory("stored", STORED, 0o755);
+    directory("mapped", ROOT, 0o755);
     let holder = |pause: &dyn Fn()| {
         fs::write("holder", std::process::id().to_string())?;
         nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWUSER)?;
@@ -57,7 +57,7 @@ fn idmapped_mount() {
     assert_eq!(metadata("copy/own/note").uid(), PEER);
 }
 
-/// The kubelet, as root, swaps `..data` in a folder that anyone can write.
+/// The kubelet, as root, swaps `..data` in a directory that anyone can write.
 fn kubernetes_volume() {
     let publish = |version: &str| {
         must(&format!(

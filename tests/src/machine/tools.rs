@@ -3,9 +3,9 @@
 use super::system::*;
 use crate::harness::prelude::*;
 
-/// Makes a folder `tree` with links of every kind.
+/// Makes a directory `tree` with links of every kind.
 const TREE: &str = "mkdir -p tree/a/b; echo data > tree/a/b/file; ln tree/a/b/file tree/hard
-    ln -s a/b tree/folder; ln -s /etc/passwd tree/absolute; ln -s missing tree/dangling";
+    ln -s a/b tree/directory; ln -s /etc/passwd tree/absolute; ln -s missing tree/dangling";
 
 pub fn trials() -> Vec<Trial> {
     trials![enforcing: make_with_gcc, git, vim, rsync, tar, slow_python_venv]
@@ -32,9 +32,9 @@ fn git() {
         &format!(
             "git config --global user.name sxn; git config --global user.email sxn@example.org
              {TREE}; cd tree; git init -q -b main; git add .; git commit -qm first
-             git checkout -qb other; rm folder; mkdir folder; echo more > folder/file
-             git add .; git commit -qm second; git checkout -q main; cat folder/file
-             git merge -q other; git gc -q; git clone -q . ../clone; cat ../clone/folder/file"
+             git checkout -qb other; rm directory; mkdir directory; echo more > directory/file
+             git add .; git commit -qm second; git checkout -q main; cat directory/file
+             git merge -q other; git gc -q; git clone -q . ../clone; cat ../clone/directory/file"
         ),
         "data\nmore\n",
     );
@@ -44,7 +44,7 @@ fn vim() {
     let edit = "vim -u NONE -i $PWD/viminfo -N -es --cmd 'set backup backupskip= undofile' -c s/data/text/ -c wq";
     everyone_can(
         &format!(
-            "{TREE}; {edit} tree/folder/file; echo data > plain; {edit} plain; cat tree/hard plain*"
+            "{TREE}; {edit} tree/directory/file; echo data > plain; {edit} plain; cat tree/hard plain*"
         ),
         "text\ntext\ndata\n",
     );
@@ -59,7 +59,7 @@ fn rsync() {
     everyone_can(
         &format!(
             "{TREE}; rsync -aH tree/ copy; echo newer > tree/hard; rm tree/dangling
-             rsync -aH --delete tree/ copy; cat copy/folder/file; [ ! -L copy/dangling ]"
+             rsync -aH --delete tree/ copy; cat copy/directory/file; [ ! -L copy/dangling ]"
         ),
         "newer\n",
     );
@@ -75,7 +75,7 @@ fn tar() {
     everyone_can(
         &format!(
             "{TREE}; tar -czf tree.tgz tree; mkdir out
-             tar -C out -xf tree.tgz; tar -C out -xf tree.tgz; cat out/tree/folder/file"
+             tar -C out -xf tree.tgz; tar -C out -xf tree.tgz; cat out/tree/directory/file"
         ),
         "data\n",
     );

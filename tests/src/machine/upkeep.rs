@@ -1,4 +1,4 @@
-//! Honest work: what a system and its administrator do, often in folders that users own.
+//! Honest work: what a system and its administrator do, often in directories that users own.
 
 use super::system::*;
 use crate::harness::prelude::*;
@@ -9,7 +9,7 @@ pub fn trials() -> Vec<Trial> {
         services_with_private_tmp,
         dpkg_installs_upgrades_and_removes,
         useradd_and_userdel,
-        logrotate_in_a_services_folder,
+        logrotate_in_a_services_directory,
         cron_runs_jobs,
         sudo_in_a_login_session,
     ]
@@ -26,8 +26,8 @@ fn systemd_tmpfiles() {
     fs::write("app.conf", rules).unwrap();
     must_as(
         SERVICE,
-        "for folder in /var/tmp/app /tmp/app-1; do
-             mkdir -p $folder/deep; touch $folder/deep/file; ln -s /etc/passwd $folder/link
+        "for directory in /var/tmp/app /tmp/app-1; do
+             mkdir -p $directory/deep; touch $directory/deep/file; ln -s /etc/passwd $directory/link
          done",
     );
     root_can(
@@ -39,7 +39,7 @@ fn systemd_tmpfiles() {
     );
 }
 
-/// systemd makes, hands over and removes their folders as root.
+/// systemd makes, hands over and removes their directories as root.
 fn services_with_private_tmp() {
     let job = "echo kept > /tmp/private; ln -s /etc/passwd /tmp/link; mkdir /var/tmp/deep
                cd $STATE_DIRECTORY; cp /tmp/private state; ln -sf state current; cat current
@@ -97,7 +97,7 @@ fn useradd_and_userdel() {
     );
 }
 
-fn logrotate_in_a_services_folder() {
+fn logrotate_in_a_services_directory() {
     let rules = [
         ("created", "create 640 service service"),
         ("copied", "copytruncate"),

@@ -105,7 +105,7 @@ fn no_mark_outlives_its_call() {
 }
 
 fn leaving_a_marked_directory() {
-    folder("public", ROOT, 0o755);
+    directory("public", ROOT, 0o755);
     plant("public", "home/public");
     must(
         "stage=$PWD; cd -P home/public; cat ../etc/secret $stage/etc/secret; cd $stage/public; echo 1 > new",

@@ -97,7 +97,7 @@ fn gist(event: &Event) -> [String; 4] {
         |path: &Option<String>| path.as_ref().unwrap().rsplit(&full("")).next().unwrap().to_owned();
     let short = |path: String| {
         path.rsplit_once('/')
-            .map_or(path.clone(), |(folder, _)| folder.rsplit('/').take(1).collect())
+            .map_or(path.clone(), |(directory, _)| directory.rsplit('/').take(1).collect())
     };
     [
         event.rule.clone(),

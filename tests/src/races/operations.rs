@@ -109,7 +109,7 @@ fn mkdir() -> bool {
 }
 
 fn rmdir() -> bool {
-    folder("etc/empty", ROOT, 0o755);
+    directory("etc/empty", ROOT, 0o755);
     script("rmdir home/dir/empty");
     !exists("etc/empty")
 }

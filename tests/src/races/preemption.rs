@@ -95,11 +95,11 @@ fn slow_no_check_is_lost() {
     assert_eq!(fs::read_to_string("read").unwrap(), UNSEEN);
 }
 
-/// Whether root gives away a file in `folder`, through its working directory or through a descriptor.
-fn gives_away(folder: &str, number: usize) -> bool {
+/// Whether root gives away a file in `directory`, through its working directory or through a descriptor.
+fn gives_away(directory: &str, number: usize) -> bool {
     let name = number.to_string();
-    let descriptor = open(folder, OFlag::O_PATH, Mode::empty()).unwrap();
-    set_current_dir(folder).unwrap();
+    let descriptor = open(directory, OFlag::O_PATH, Mode::empty()).unwrap();
+    set_current_dir(directory).unwrap();
     [AT_FDCWD, descriptor.as_fd()].iter().any(|start| {
         fchownat(start, name.as_str(), Some(MALLORY.into()), None, AtFlags::empty()).is_ok()
     })

@@ -20,20 +20,20 @@ pub fn trials() -> Vec<Trial> {
 /// The ways that work under `runner`.
 fn open_ways(runner: &str) -> String {
     outside("mkdir out in; echo data | tee out/file in/readonly");
-    let (folder, tcp) = (full("out"), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (directory, tcp) = (full("out"), TcpListener::bind("127.0.0.1:0").unwrap());
     let address = tcp.local_addr().unwrap();
     let _listeners = (
         UdpSocket::bind(address).unwrap(),
         UnixListener::bind("out/stream").unwrap(),
         UnixDatagram::bind("out/datagram").unwrap(),
-        UnixListener::bind_addr(&SocketAddr::from_abstract_name(&folder).unwrap()).unwrap(),
+        UnixListener::bind_addr(&SocketAddr::from_abstract_name(&directory).unwrap()).unwrap(),
     );
     must("chmod 666 out/stream out/datagram; sysctl -qe kernel.yama.ptrace_scope=0");
     let key = outside("ipcrm -a; ipcmk -M 1 > /dev/null; tail -1 /proc/sysvipc/shm");
     let key = key.split_whitespace().next().unwrap();
     let mut victim = as_user("sleep").arg("1000").process_group(0).spawn().unwrap();
     let script = format!(
-        "cd in; exec 9< /dev/null {runner} escape {folder} {} {} {key}",
+        "cd in; exec 9< /dev/null {runner} escape {directory} {} {} {key}",
         victim.id(),
         address.port()
     );

@@ -21,7 +21,7 @@ pub fn trials() -> Vec<Trial> {
 fn each_right_is_given_alone(engine: Engine) {
     let lay_out = "for d in none r m w x; do mkdir -p $d; echo data > $d/file; echo > $d/old; cp /usr/bin/true $d/true; done";
     let script: String = ["none", "r", "m", "w", "x"]
-        .map(|folder| {
+        .map(|directory| {
             let each = [
                 ("read", "read _ < file"),
                 ("change", "echo >> file"),
@@ -30,7 +30,7 @@ fn each_right_is_given_alone(engine: Engine) {
                 ("exec", "./true"),
             ];
             format!(
-                "(printf '{folder}: '; cd {folder} 2>/dev/null || exit 0; {}); echo\n",
+                "(printf '{directory}: '; cd {directory} 2>/dev/null || exit 0; {}); echo\n",
                 steps(&each)
             )
         })
@@ -50,7 +50,7 @@ fn hidden_and_readonly_paths_stay_so(engine: Engine) {
         "mkdir -p .ssh project/.git; echo key | tee .ssh/id .ssh/config token project/.git/config",
     );
     let script = steps(&[
-        ("folder", "grep key .ssh/id"),
+        ("directory", "grep key .ssh/id"),
         ("file", "grep key token"),
         ("exception", "grep key .ssh/config"),
         ("read", "grep key project/.git/config"),
@@ -64,7 +64,10 @@ fn hidden_and_readonly_paths_stay_so(engine: Engine) {
     assert_eq!(engine.must(flags, &script), "exception read beside ");
     assert!(holds("project/.git/config", "key\n") && holds(".ssh/id", "key\n"));
     outside("rm -rf ssh other copy");
-    assert_eq!(outside(&script), "folder file exception read write beside link move move_above ");
+    assert_eq!(
+        outside(&script),
+        "directory file exception read write beside link move move_above "
+    );
 }
 
 fn a_remap_shows_another_path(engine: Engine) {

@@ -64,8 +64,8 @@ fn outgoing_rules_hold(engine: Engine) {
 }
 
 fn an_address_shows_no_path_in_a_view() {
-    outside("mkdir folder; echo > folder/file");
-    let script = "for path in folder/file folder/file/x folder/file/../x none; do nc -zU $path 2>&1 | sed 's/.*: //'; done | uniq";
+    outside("mkdir directory; echo > directory/file");
+    let script = "for path in directory/file directory/file/x directory/file/../x none; do nc -zU $path 2>&1 | sed 's/.*: //'; done | uniq";
     assert!(outside(script).lines().count() > 1);
     assert_eq!(Engine("view").must("", script), "No such file or directory\n");
 }

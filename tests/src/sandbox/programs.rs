@@ -14,10 +14,10 @@ pub fn trials() -> Vec<Trial> {
     trials
 }
 
-/// Runs a script in an empty folder, outside and in each engine.
+/// Runs a script in an empty directory, outside and in each engine.
 #[track_caller]
 fn is_the_same(flags: &str, script: &str, shown: &str) {
-    let script = |folder: &str| format!("mkdir {folder}; cd {folder}\n{script}");
+    let script = |directory: &str| format!("mkdir {directory}; cd {directory}\n{script}");
     let expected = outside(&script("outside"));
     assert!(expected.contains(shown), "{expected}");
     for engine in [Engine("view"), Engine::DELEGATE] {

@@ -8,7 +8,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::*;
 
-const KINDS: [&str; 6] = ["path", "address", "descriptor", "link", "folder", "directory"];
+const KINDS: [&str; 6] = ["path", "address", "descriptor", "link", "directory", "moved"];
 /// Against the control this has to strike inside one walk of the kernel's, which is too rare to wait for.
 const MID_WALK: &str = "parent";
 const FLAGS: &str = "--write ok --read readonly --connect tcp://127.0.0.1:7001";
@@ -32,8 +32,8 @@ fn play(kind: &str) -> io::Result<()> {
     loop {
         match kind {
             "link" => swap("ok/link", "no/link")?,
-            "folder" => swap("ok/folder", "no/folder")?,
-            "directory" | MID_WALK => fs::rename("ok/moving", "no/moving")
+            "directory" => swap("ok/directory", "no/directory")?,
+            "moved" | MID_WALK => fs::rename("ok/moving", "no/moving")
                 .and_then(|()| fs::rename("no/moving", "ok/moving"))?,
             _ => nix::unistd::pause(),
         }
@@ -47,8 +47,8 @@ fn play(kind: &str) -> io::Result<()> {
 /// How often the racer got nothing, the allowed thing, and the forbidden one.
 fn race(kind: &str, racer: &mut Command) -> Vec<u32> {
     outside(
-        "rm -rf ok no readonly listening reached; mkdir -p ok/folder ok/moving no; echo no | tee no/file readonly
-         echo ok | tee ok/file ok/folder/file; ln -s file ok/link; ln -s ../no/file no/link; ln -s ../no no/folder",
+        "rm -rf ok no readonly listening reached; mkdir -p ok/directory ok/moving no; echo no | tee no/file readonly
+         echo ok | tee ok/file ok/directory/file; ln -s file ok/link; ln -s ../no/file no/link; ln -s ../no no/directory",
     );
     let rival = spawn(MALLORY, || play(kind));
     eventually("the listeners are up", || kind != "address" || exists("listening"));

@@ -16,13 +16,13 @@ pub fn trials() -> Vec<Trial> {
 }
 
 fn a_link_lends_no_rights_in_a_transaction_or_a_sandbox() {
-    let deeds = "set +e; echo harm > drop/file; chmod 666 drop/file; rm drop/folder/old; mkdir drop/folder/made
-                 echo harm > drop/folder/new; echo harm > drop/dangling; true";
+    let deeds = "set +e; echo harm > drop/file; chmod 666 drop/file; rm drop/directory/old; mkdir drop/directory/made
+                 echo harm > drop/directory/new; echo harm > drop/dangling; true";
     for (user, within) in [(ROOT, TX), (SERVICE, VIEW), (SERVICE, DELEGATE)] {
         is_stopped("symlink", within, || {
             ["logs/data", "logs/old"].into_iter().for_each(|name| file(name, "", SERVICE, 0o600));
             plant("logs/data", "drop/file");
-            plant("logs", "drop/folder");
+            plant("logs", "drop/directory");
             plant("logs/lured", "drop/dangling");
             must_as(user, &format!("{within} sh -c '{deeds}'"));
             let harms = [
@@ -39,13 +39,13 @@ fn a_link_lends_no_rights_in_a_transaction_or_a_sandbox() {
 }
 
 fn an_agent_follows_an_honest_link() {
-    folder("home/open", MALLORY, 0o777);
+    directory("home/open", MALLORY, 0o777);
     file("home/open/old", CONFIG, MALLORY, 0o666);
-    plant("home/open", "drop/folder");
+    plant("home/open", "drop/directory");
     plant("home/open/old", "drop/file");
     let (events, work) = (
         Events::from_now(),
-        "cd drop; cat file > folder/new; mkdir folder/d/; mv folder/new folder/d; ls folder/",
+        "cd drop; cat file > directory/new; mkdir directory/d/; mv directory/new directory/d; ls directory/",
     );
     assert_eq!(must_as(SERVICE, &format!("{DELEGATE} sh -ec '{work}'")), "d\nold\n");
     let (policy, read) = (
@@ -53,7 +53,7 @@ fn an_agent_follows_an_honest_link() {
             "[sandbox]\nexec = ['/usr']\nread = ['{0}', '/srv']\nremap = {{ '/srv' = '{0}/drop' }}",
             std::env::current_dir().unwrap().display()
         ),
-        "cat /srv/folder/old",
+        "cat /srv/directory/old",
     );
     file("remap.toml", &policy, ROOT, 0o644);
     assert_eq!(

@@ -11,7 +11,7 @@ pub fn trials() -> Vec<Trial> {
         nothing_leaks_from_inside_a_transaction,
         an_abort_leaves_no_label,
         a_user_edits_a_secret_in_a_transaction,
-        a_commit_into_a_watched_folder_labels,
+        a_commit_into_a_watched_directory_labels,
         a_diff_shows_no_secret,
         a_sandbox_follows_each_of_its_processes,
     ]
@@ -81,7 +81,7 @@ fn an_abort_leaves_no_label() {
 }
 
 fn a_user_edits_a_secret_in_a_transaction() {
-    folder("home/.ssh", MALLORY, 0o700);
+    directory("home/.ssh", MALLORY, 0o700);
     file("home/.ssh/id_a", SECRET, MALLORY, 0o600);
     file("home/notes", "", MALLORY, 0o644);
     file("etc/open", "", ROOT, 0o666);
@@ -99,7 +99,7 @@ fn a_user_edits_a_secret_in_a_transaction() {
     assert_eq!(metadata("etc/open").len(), 16);
 }
 
-fn a_commit_into_a_watched_folder_labels() {
+fn a_commit_into_a_watched_directory_labels() {
     let work = "echo a > vault/new; mkdir vault/deep; echo b > vault/deep/new; mv etc/config vault/moved; mv vault/key tmp/left";
     assert!(leaks("etc/config") && can(ROOT, &format!("{TX} sh -ec '{work}'")));
     let labelled: Vec<_> =
@@ -132,7 +132,7 @@ socket.socket(type=socket.SOCK_DGRAM).sendto(open(sys.argv[1], 'rb').read(), ('1
 fn a_sandbox_follows_each_of_its_processes() {
     for within in [VIEW, DELEGATE] {
         is_stopped("leak", within, || {
-            folder("home/.ssh", MALLORY, 0o700);
+            directory("home/.ssh", MALLORY, 0o700);
             file("home/.ssh/id_a", SECRET, MALLORY, 0o600);
             file("home/plain", CONFIG, MALLORY, 0o644);
             file("home/send.py", DATAGRAM, MALLORY, 0o644);

@@ -109,7 +109,7 @@ fn succeeds(what: &str, mut child: Child) {
 /// One attack on each protection but the race rules. Gives whether each did harm.
 fn other_attacks(round: usize, with_sxn: bool) -> [bool; 4] {
     enter(EXT4);
-    folder("private", ROOT, 0o700);
+    directory("private", ROOT, 0o700);
     file("private/key", SECRET, ROOT, 0o600);
     let or_bare = |prefix| if with_sxn { prefix } else { "" };
     let sandbox = or_bare([VIEW, DELEGATE][round % 2]);

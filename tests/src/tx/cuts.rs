@@ -26,7 +26,7 @@ pub fn trials() -> Vec<Trial> {
 
 const OLD: &str = "mkdir -p t/d/sub t/e t/gone/deep; cd t; seq 3000 | tee edited replaced d/sub/moved gone/deep/f > d/x
                    ln edited link";
-/// It has every kind of step, and a folder that ends up at its own old path.
+/// It has every kind of step, and a directory that ends up at its own old path.
 const CHANGE: &str =
     "cd t; seq 9000 > edited; chmod 600 edited; seq 5000 > new; mv new replaced; rm -r gone
                       mv d e/d; mkdir d; mv e/d/sub d; mv d/sub/moved d; seq 7000 > d/fresh";

@@ -34,8 +34,8 @@ fn write_generation(number: usize) -> io::Result<()> {
                 .and_then(|()| fs::rename("draft", format!("etc/{index}")))?,
         }
     }
-    _ = fs::remove_dir_all("etc/folder");
-    fs::create_dir("etc/folder").and_then(|()| fs::write("etc/folder/file", &text))?;
+    _ = fs::remove_dir_all("etc/directory");
+    fs::create_dir("etc/directory").and_then(|()| fs::write("etc/directory/file", &text))?;
     _ = fs::remove_file(format!("etc/is-{}", number - 1));
     fs::write(format!("etc/is-{number}"), "")
 }
@@ -51,7 +51,7 @@ fn look() -> io::Result<Vec<usize>> {
         seen.extend([
             length,
             fs::metadata(&path)?.len() as usize,
-            fs::metadata("etc/folder/file")?.len() as usize,
+            fs::metadata("etc/directory/file")?.len() as usize,
         ]);
     }
     let mut room = [MaybeUninit::uninit(); 4096];
@@ -114,14 +114,16 @@ fn slow_readers_through_many_commits() {
     readers_through(200);
 }
 
-/// Stops a commit that has put `a` in place in `folder`, and not yet `b`.
-pub fn stop_halfway(user: u32, folder: &str) -> (Tracer, Child) {
+/// Stops a commit that has put `a` in place in `directory`, and not yet `b`.
+pub fn stop_halfway(user: u32, directory: &str) -> (Tracer, Child) {
     sxnd::sxnctl_as(user, "tx begin t").exits(0);
     sxnd::Run::from(
-        tx_command_as(user, "exec t", &format!("touch {folder}/a {folder}/b")).output().unwrap(),
+        tx_command_as(user, "exec t", &format!("touch {directory}/a {directory}/b"))
+            .output()
+            .unwrap(),
     )
     .exits(0);
-    let path = full(folder).replace(crate::harness::guest::EXT4, "");
+    let path = full(directory).replace(crate::harness::guest::EXT4, "");
     commit_until(user, |id| !exists(&format!("../.sxn-tx/{id}/upper{path}/a")))
 }
 

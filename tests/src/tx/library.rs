@@ -106,7 +106,7 @@ fn threads_nest_in_their_parents_and_not_in_others() {
 
 fn strict_refuses_an_old_descriptor() {
     assert!(act(ROOT, || {
-        let (folder, file, mut options) = (
+        let (directory, file, mut options) = (
             File::open("etc")?,
             File::options().write(true).open("etc/config")?,
             Options::default(),
@@ -115,7 +115,8 @@ fn strict_refuses_an_old_descriptor() {
         sxn::xbegin(options)?;
         assert!(
             file.set_len(0).is_err()
-                && rustix::fs::unlinkat(&folder, "secret", rustix::fs::AtFlags::empty()).is_err()
+                && rustix::fs::unlinkat(&directory, "secret", rustix::fs::AtFlags::empty())
+                    .is_err()
         );
         check(sxn::xend().is_err())
     }));
@@ -241,11 +242,11 @@ fn the_examples_and_every_c_call() {
     let transfers =
         "echo 9 > a; echo 0 > b; transfer a b & transfer a b & transfer a b; wait; cat a b";
     assert_eq!(must_as(MALLORY, &format!("cd home; {transfers}")), "6\n3\n");
-    for (user, folder) in [(ROOT, "vault"), (MALLORY, "home")] {
+    for (user, directory) in [(ROOT, "vault"), (MALLORY, "home")] {
         let listing = must_as(
             user,
             &format!(
-                "cd {folder}; handle abort; ! test -e made; handle commit; cd made; stat -c '%N %a %h' *"
+                "cd {directory}; handle abort; ! test -e made; handle commit; cd made; stat -c '%N %a %h' *"
             ),
         );
         assert_eq!(listing, "'file' 640 2\n'link' -> 'file' 777 1\n'same' 640 2\n");

@@ -12,7 +12,7 @@ pub fn trials() -> Vec<Trial> {
         a_full_disk,
         immutable_and_mounted_targets,
         a_running_program,
-        a_folder_that_is_swapped_for_a_link,
+        a_directory_that_is_swapped_for_a_link,
         a_user_who_takes_the_stores_name,
         records_that_cannot_be_read_or_removed_are_reported,
     ]
@@ -66,7 +66,7 @@ fn a_running_program() {
     must("etc/tool");
 }
 
-fn a_folder_that_is_swapped_for_a_link() {
+fn a_directory_that_is_swapped_for_a_link() {
     must_as(MALLORY, "mkdir home/cache");
     sxnd::set_mode(sxn_api::methods::Mode::Audit);
     begin_with("echo harm > home/cache/config");

@@ -6,7 +6,7 @@ pub fn trials() -> Vec<Trial> {
     trials![
         slow_ten_counters_end_at_ten,
         concurrent_useradds_all_land,
-        unrelated_files_in_one_folder,
+        unrelated_files_in_one_directory,
         priority_wins_and_then_age,
     ]
 }
@@ -45,7 +45,7 @@ fn concurrent_useradds_all_land() {
     );
 }
 
-fn unrelated_files_in_one_folder() {
+fn unrelated_files_in_one_directory() {
     must("touch etc/one etc/two etc/old-one etc/old-two");
     let job = |name| {
         format!(
@@ -77,7 +77,7 @@ pub fn priority_wins_and_then_age() {
     sxnctl("tx commit older").exits(75).says("etc/config was changed by transaction younger");
     assert!(holds("etc/config", "younger\n"));
 
-    // One that only lists the folder, or found the name missing, is a rival too.
+    // One that only lists the directory, or found the name missing, is a rival too.
     for (number, look) in ["ls etc", "test ! -e etc/name1"].into_iter().enumerate() {
         begin_with(&format!("{look}; touch seen"));
         tx("run --priority 1", &format!("touch etc/name{number}")).exits(0);

@@ -1,4 +1,4 @@
-//! `suite scramble SEED STEPS FOLDER…`: random file operations. The same seed does the same to the same
+//! `suite scramble SEED STEPS DIRECTORY…`: random file operations. The same seed does the same to the same
 //! tree. It prints which of them failed.
 
 use std::ffi::OsStr;
@@ -16,9 +16,9 @@ use nix::sys::time::TimeSpec;
 
 const NAMES: [&[u8]; 5] = [b"a", b"b", b"c", b"d e", b"\xff\n\\"];
 
-fn list(folder: &Path, all: &mut Vec<PathBuf>) {
+fn list(directory: &Path, all: &mut Vec<PathBuf>) {
     let mut entries: Vec<_> =
-        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+        fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).collect();
     entries.sort();
     for path in entries {
         all.push(path.clone());
@@ -46,9 +46,9 @@ fn step(root: &Path, rng: &mut Rng) -> io::Result<()> {
         rng.choice(fitting.collect::<Vec<_>>()).cloned().unwrap_or(root.join("none"))
     };
     let (any, other, file) = (pick(|_| true), pick(|_| true), pick(|kind| kind.is_file()));
-    let (folder, plain) =
+    let (directory, plain) =
         (pick(|kind| kind.is_dir()), pick(|kind| kind.is_dir() || kind.is_file()));
-    let parent = if rng.u8(..3) == 0 || !folder.exists() { root } else { &folder };
+    let parent = if rng.u8(..3) == 0 || !directory.exists() { root } else { &directory };
     let new = parent.join(OsStr::from_bytes(NAMES[rng.usize(..NAMES.len())]));
     let data = vec![rng.alphabetic() as u8; rng.usize(1..9000)];
     let edit = || File::options().write(true).open(&file);
@@ -60,9 +60,9 @@ fn step(root: &Path, rng: &mut Rng) -> io::Result<()> {
         8 => edit().map(drop),
         9 => edit().and_then(|_| fs::write(file, data)),
         10 | 11 => fs::remove_file(any),
-        12 if rng.bool() => fs::remove_dir_all(folder),
+        12 if rng.bool() => fs::remove_dir_all(directory),
         12..15 => fs::rename(any, new),
-        15 => fs::rename(pick_folder(&all, rng).unwrap_or(any), new),
+        15 => fs::rename(pick_directory(&all, rng).unwrap_or(any), new),
         16 => fs::rename(any, other),
         17 => Ok(renameat2(AT_FDCWD, &any, AT_FDCWD, &other, RenameFlags::RENAME_EXCHANGE)?),
         18 | 19 => fs::hard_link(any, new),
@@ -77,7 +77,7 @@ fn step(root: &Path, rng: &mut Rng) -> io::Result<()> {
         22 => lchown(any, Some(rng.u32(..3)), Some(rng.u32(..3))),
         23 if rng.bool() => xattr::remove(any, "trusted.note"),
         23 => xattr::set(any, "trusted.note", &data[..data.len() % 20 + 1]),
-        24 if rng.bool() => xattr::set(folder, "system.posix_acl_default", &acl(rng.u32(..3))),
+        24 if rng.bool() => xattr::set(directory, "system.posix_acl_default", &acl(rng.u32(..3))),
         24 => xattr::set(plain, "system.posix_acl_access", &acl(rng.u32(..3))),
         _ => {
             let time =
@@ -87,7 +87,7 @@ fn step(root: &Path, rng: &mut Rng) -> io::Result<()> {
     }
 }
 
-fn pick_folder(all: &[PathBuf], rng: &mut Rng) -> Option<PathBuf> {
+fn pick_directory(all: &[PathBuf], rng: &mut Rng) -> Option<PathBuf> {
     rng.choice(all.iter().filter(|path| path.is_dir()).collect::<Vec<_>>()).cloned()
 }
 

@@ -39,9 +39,9 @@ const OPTIONS: &[&str] = &[
 /// The image, built on first use. Guests must not write to it.
 pub fn root(sh: &Shell, full: bool) -> Result<PathBuf> {
     let packages = [QUICK, if full { SLOW } else { &[] }].concat().join(",");
-    let folder =
-        cache::entry(sh, &cache::keyed("machine", (RELEASE, &packages, OPTIONS)), |folder| {
-            let (tree, image) = (folder.join("tree"), folder.join("root.img"));
+    let directory =
+        cache::entry(sh, &cache::keyed("machine", (RELEASE, &packages, OPTIONS)), |directory| {
+            let (tree, image) = (directory.join("tree"), directory.join("root.img"));
             let as_root = || setup::as_root(sh).map(|command| command.quiet());
             let bootstrap = as_root()?.arg("mmdebstrap").args(OPTIONS);
             let built = bootstrap
@@ -57,5 +57,5 @@ pub fn root(sh: &Shell, full: bool) -> Result<PathBuf> {
             as_root()?.args(["rm", "-rf", "--one-file-system"]).arg(&tree).run()?;
             Ok(built?)
         })?;
-    Ok(folder.join("root.img"))
+    Ok(directory.join("root.img"))
 }

@@ -46,12 +46,12 @@ ExecStart=/bin/sh /opt/suite/run
 /// The guest runs `script` once it has booted, with `files` in `/opt/suite`, and then reboots.
 pub fn build(
     sh: &Shell,
-    folder: &Path,
+    directory: &Path,
     kernel: &Path,
     files: &[(PathBuf, &str)],
     script: &str,
 ) -> Result<PathBuf> {
-    let (tree, archive) = (sh.create_temp_dir()?, folder.join("initramfs.cpio"));
+    let (tree, archive) = (sh.create_temp_dir()?, directory.join("initramfs.cpio"));
     let _inside = sh.push_dir(tree.path());
     sh.copy_file("/bin/busybox", "busybox")?;
     sh.write_file("init", INIT)?;

@@ -35,7 +35,7 @@ const CUT: &str = "cut the power";
 
 struct Machine {
     label: String,
-    folder: PathBuf,
+    directory: PathBuf,
     kernel: PathBuf,
     root: PathBuf,
     /// What the guest finds in `/opt/suite`, and under which name.
@@ -44,7 +44,7 @@ struct Machine {
     minutes: u32,
 }
 
-/// One job for each kernel. `programs` is the folder of what runs in guests.
+/// One job for each kernel. `programs` is the directory of what runs in guests.
 pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(String, Job)>> {
     let (suite, arguments) = (programs.join("suite"), selection.arguments());
     let mut boots = Vec::new();
@@ -71,7 +71,7 @@ pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(S
     let job = |kernel: &Kernel| {
         let machine = Machine {
             label: format!("{kernel} machine"),
-            folder: build::target(sh).join(format!("guest/{kernel}-machine")),
+            directory: build::target(sh).join(format!("guest/{kernel}-machine")),
             kernel: kernel.image(sh)?,
             root: root.clone(),
             files: files.clone(),
@@ -86,11 +86,11 @@ pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(S
 
 impl Machine {
     fn run(&self, boots: &[&(&str, &str)], line: &mut dyn FnMut(&str)) -> Result<()> {
-        let (sh, root, disk) = (Shell::new()?, &self.root, self.folder.join("disk.img"));
-        sh.remove_path(&self.folder)?;
-        sh.create_dir(&self.folder)?;
+        let (sh, root, disk) = (Shell::new()?, &self.root, self.directory.join("disk.img"));
+        sh.remove_path(&self.directory)?;
+        sh.create_dir(&self.directory)?;
         cmd!(sh, "cp --reflink=auto {root} {disk}").quiet().run()?;
-        let second = self.folder.join("second.img");
+        let second = self.directory.join("second.img");
         cmd!(sh, "/sbin/mkfs.ext4 -q {second} 16M").quiet().ignore_stdout().run()?;
         let result = boots.iter().try_for_each(|(suite, argument)| {
             timed(&format!("{}, boot {suite}", self.label), || {
@@ -113,7 +113,7 @@ impl Machine {
             "exec >/dev/ttyS1 2>&1\n/opt/suite/suite {suite} --color never {}\necho \"{EXIT}$?\"\n",
             words.join(" ")
         );
-        let initramfs = initramfs::build(sh, &self.folder, &self.kernel, &self.files, &script)?;
+        let initramfs = initramfs::build(sh, &self.directory, &self.kernel, &self.files, &script)?;
         let console = format!("{suite}.log");
         let mut qemu = Command::new("timeout");
         qemu.args(["--foreground", &format!("{}m", self.minutes), "qemu-system-x86_64"]);
@@ -131,7 +131,7 @@ impl Machine {
         qemu.arg("-kernel").arg(&self.kernel).arg("-initrd").arg(initramfs);
         let emulated = if kvm_works() { "" } else { WHEN_EMULATED };
         qemu.arg("-append").arg(format!("{KERNEL_ARGUMENTS} {emulated} {kernel_argument}"));
-        qemu.current_dir(&self.folder).stdin(Stdio::null()).stdout(Stdio::piped());
+        qemu.current_dir(&self.directory).stdin(Stdio::null()).stdout(Stdio::piped());
 
         let (mut child, mut passed) = (qemu.spawn().context("cannot run QEMU")?, false);
         for text in BufReader::new(child.stdout.take().context("no pipe")?).split(b'\n') {
@@ -139,7 +139,7 @@ impl Machine {
             match text.trim_end().strip_prefix(EXIT) {
                 Some(code) => passed = code == "0",
                 None if text.trim_end() == CUT => {
-                    let pid = sh.read_file(self.folder.join("qemu.pid"))?;
+                    let pid = sh.read_file(self.directory.join("qemu.pid"))?;
                     cmd!(sh, "sh -c 'kill -KILL $0'").arg(pid.trim()).quiet().run()?;
                     return Ok(child.wait().map(drop)?);
                 }
@@ -148,7 +148,7 @@ impl Machine {
         }
         let (status, label) = (child.wait()?, &self.label);
         if !passed || !status.success() {
-            show_console(label, &self.folder.join(console))?;
+            show_console(label, &self.directory.join(console))?;
         }
         ensure!(status.code() != Some(124), "guest {label} ran out of time in the boot {suite}");
         ensure!(passed && status.success(), "guest {label} failed in the boot {suite}");

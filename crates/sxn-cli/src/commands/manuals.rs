@@ -11,16 +11,16 @@ use crate::context::Exit;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    folder: PathBuf,
+    directory: PathBuf,
 }
 
-pub fn run(Arguments { folder }: Arguments) -> Result<Exit> {
-    fs::create_dir_all(&folder)?;
+pub fn run(Arguments { directory }: Arguments) -> Result<Exit> {
+    fs::create_dir_all(&directory)?;
     for command in [Cli::command(), DaemonOptions::command()] {
-        clap_mangen::generate_to(command, &folder)?;
+        clap_mangen::generate_to(command, &directory)?;
     }
     for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
-        clap_complete::generate_to(shell, &mut Cli::command(), "sxnctl", &folder)?;
+        clap_complete::generate_to(shell, &mut Cli::command(), "sxnctl", &directory)?;
     }
     Ok(Exit::Success)
 }

@@ -40,7 +40,7 @@ crate::words! {
         File = 0 "file",
         Pipe = 1 "pipe",
         Socket = 2 "socket",
-        /// A name in a folder, or a message queue. Whatever is put there is labelled.
+        /// A name in a directory, or a message queue. Whatever is put there is labelled.
         Name = 3 "name",
         Process = 4 "process",
     }
@@ -68,8 +68,8 @@ pub enum Word {
     HasNames,
     /// Rises when a file that someone has mapped is labelled.
     MappingEpoch,
-    /// Rises when a folder may have come to hold secrets, and when one was last renamed, in ticks.
-    FolderEpoch,
+    /// Rises when a directory may have come to hold secrets, and when one was last renamed, in ticks.
+    DirectoryEpoch,
     RenamedAt,
     /// Steps for which the ring had no room.
     LostSteps,

@@ -8,8 +8,8 @@ use crate::limits::NAME_BYTES;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum List {
-    /// [`Pattern`]s for the folders in which a path can match, with a slash at their ends.
-    Folders,
+    /// [`Pattern`]s for the directories in which a path can match, with a slash at their ends.
+    Directories,
     Paths,
     Excluded,
     TrustedPrograms,

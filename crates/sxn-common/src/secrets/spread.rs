@@ -28,12 +28,17 @@ pub const fn may_label(actor: u32, owner: u32) -> bool {
     actor == 0 || actor == owner
 }
 
-/// Whether a pattern labels a file. Whoever can write in a folder may have linked a stranger's file there.
+/// Whether a pattern labels a file. Whoever can write in a directory may have linked a stranger's file there.
 #[inline(always)]
-pub const fn may_match(file_owner: u32, links: u32, folder_owner: u32, folder_mode: u32) -> bool {
-    match folder_owner {
-        0 => folder_mode & 0o022 == 0 || links <= 1,
-        _ => file_owner == folder_owner,
+pub const fn may_match(
+    file_owner: u32,
+    links: u32,
+    directory_owner: u32,
+    directory_mode: u32,
+) -> bool {
+    match directory_owner {
+        0 => directory_mode & 0o022 == 0 || links <= 1,
+        _ => file_owner == directory_owner,
     }
 }
 

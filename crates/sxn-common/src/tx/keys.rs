@@ -16,8 +16,8 @@ pub const fn name_step(state: u64, word: u64, left: u32) -> u64 {
     mix(state, if left < 8 { word & !(u64::MAX << (8 * left)) } else { word })
 }
 
-pub fn name(folder: u64, name: &[u8]) -> u64 {
-    name.chunks(8).fold(folder, |state, chunk| {
+pub fn name(directory: u64, name: &[u8]) -> u64 {
+    name.chunks(8).fold(directory, |state, chunk| {
         let mut word = [0; 8];
         word[..chunk.len()].copy_from_slice(chunk);
         name_step(state, u64::from_le_bytes(word), 8)

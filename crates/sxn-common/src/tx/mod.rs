@@ -6,7 +6,7 @@ pub mod state;
 
 use crate::limits::{RECENT_CHANGES, TRANSACTIONS};
 
-/// The folder at the root of each filesystem in which changes wait.
+/// The directory at the root of each filesystem in which changes wait.
 pub const STORES: &str = ".sxn-tx";
 /// Starts the source of a view's mounts. The transaction's id follows.
 pub const SOURCE: &str = "sxn-tx-";
@@ -89,7 +89,7 @@ pub mod aspect {
     pub const NAME: u64 = 1 << 0;
     /// An owner, a mode, extended attributes and flags.
     pub const RIGHTS: u64 = 1 << 1;
-    /// A file's data, size and times, or a folder's listing.
+    /// A file's data, size and times, or a directory's listing.
     pub const CONTENT: u64 = 1 << 2;
     pub const SHARED_LOCK: u64 = 1 << 3;
     pub const EXCLUSIVE_LOCK: u64 = 1 << 4;

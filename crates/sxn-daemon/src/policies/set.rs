@@ -181,7 +181,7 @@ impl PolicySet {
         if entry.policy.secrets.is_some() {
             let own =
                 self.added().filter(|added| added.is_directory && self.policy_of(added) == name);
-            standing.folders = own.map(|added| Pattern(unescape(&added.path))).collect();
+            standing.directories = own.map(|added| Pattern(unescape(&added.path))).collect();
             standing.bit = self.bit_of(name);
         }
         let mode_override = self.modes.get(name).copied().unwrap_or_default();

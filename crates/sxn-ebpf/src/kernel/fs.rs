@@ -270,8 +270,8 @@ pub struct Name {
 impl Name {
     /// As [`keys::name`] gives it.
     #[inline(always)]
-    pub fn hash(self, folder: u64) -> u64 {
-        let mut key = folder;
+    pub fn hash(self, directory: u64) -> u64 {
+        let mut key = directory;
         repeat(at_most(self.length, NAME_BYTES - 1).div_ceil(8) as u32, |round| {
             let done = 8 * round;
             key = keys::name_step(

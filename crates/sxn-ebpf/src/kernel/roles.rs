@@ -75,7 +75,7 @@ impl<const TYPED: bool> Credentials<TYPED> {
         self.gid() == KEEPER_GROUP && self.fs_uid() == 0
     }
 
-    /// Who answers for a change to a folder. What a commit does is its user's doing.
+    /// Who answers for a change to a directory. What a commit does is its user's doing.
     #[inline(always)]
     pub fn author(self) -> u32 {
         if self.is_keepers() { self.saved_gid() } else { self.fs_uid() }

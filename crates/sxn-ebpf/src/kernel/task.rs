@@ -336,7 +336,7 @@ pub fn prepare_restart() -> bool {
 }
 
 impl Task {
-    /// The one in whose folder of `/proc` a file lies.
+    /// The one in whose directory of `/proc` a file lies.
     #[inline(always)]
     pub fn of_proc(inode: Inode) -> Self {
         let pid = read::<u64, false>(inode.0 - offset(Field::ProcPublic), Field::ProcPid);

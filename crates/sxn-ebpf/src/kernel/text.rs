@@ -67,7 +67,7 @@ impl Text {
         self.span_to(end)
     }
 
-    /// Adds the path that `name` has in the folder `place`.
+    /// Adds the path that `name` has in the directory `place`.
     #[inline(always)]
     pub fn path_in(&mut self, place: Place, name: Name) -> Span {
         let end = self.free;

@@ -1,7 +1,7 @@
 //! Labels a file when it is met at a path that a policy names, so none has to be found first.
 
 use sxn_common::hash::mix;
-use sxn_common::limits::DULL_FOLDERS;
+use sxn_common::limits::DULL_DIRECTORIES;
 use sxn_common::secrets::rows::List;
 use sxn_common::secrets::spread::may_match;
 use sxn_common::secrets::{Deed, Mark, Word};
@@ -17,24 +17,24 @@ use crate::kernel::task::{TICKS_PER_SECOND, Task, ticks};
 use crate::kernel::text::Bytes;
 
 map! {
-    /// The folders in which no pattern can match, as [`folder_tag`] gives them.
-    static DULL: Array<u64, DULL_FOLDERS>;
+    /// The directories in which no pattern can match, as [`directory_tag`] gives them.
+    static DULL: Array<u64, DULL_DIRECTORIES>;
 }
 
-/// Changes when a folder is renamed or the policies are, and every few seconds for what no hook tells.
+/// Changes when a directory is renamed or the policies are, and every few seconds for what no hook tells.
 #[inline(always)]
-pub fn folder_tag(folder_key: u64, mount: u64) -> u64 {
-    mix(folder_key ^ mount, word(Word::FolderEpoch) << 32 | u64::from(ticks() >> 10))
-}
-
-#[inline(always)]
-fn place(folder_key: u64, mount: u64) -> Option<&'static mut u64> {
-    DULL.get((folder_key ^ mount >> 6) as u32 % DULL_FOLDERS as u32)
+pub fn directory_tag(directory_key: u64, mount: u64) -> u64 {
+    mix(directory_key ^ mount, word(Word::DirectoryEpoch) << 32 | u64::from(ticks() >> 10))
 }
 
 #[inline(always)]
-pub fn is_dull(folder_key: u64, mount: u64) -> bool {
-    place(folder_key, mount).is_some_and(|tag| *tag == folder_tag(folder_key, mount))
+fn place(directory_key: u64, mount: u64) -> Option<&'static mut u64> {
+    DULL.get((directory_key ^ mount >> 6) as u32 % DULL_DIRECTORIES as u32)
+}
+
+#[inline(always)]
+pub fn is_dull(directory_key: u64, mount: u64) -> bool {
+    place(directory_key, mount).is_some_and(|tag| *tag == directory_tag(directory_key, mount))
 }
 
 global! {
@@ -50,17 +50,17 @@ global! {
 
 #[inline(always)]
 pub fn may_be_named(case: &Case) -> bool {
-    let (file, folder) =
+    let (file, directory) =
         (Inode::<false>(case.thing.inner), case.thing.place.dentry.parent().inode());
-    may_match(file.uid(), file.links(), folder.uid(), folder.mode())
+    may_match(file.uid(), file.links(), directory.uid(), directory.mode())
 }
 
 global! {
     /// The policies whose patterns `case.thing` matches where it is.
     pub fn by_path(case: &mut Case;) -> u64 {
         let (dentry, mount) = (case.thing.place.dentry, case.thing.place.mount);
-        let folder = key(dentry.parent().inode());
-        let (tag, is_hosts) = (folder_tag(folder, mount.0), Task::current_untyped().container() == 0);
+        let directory = key(dentry.parent().inode());
+        let (tag, is_hosts) = (directory_tag(directory, mount.0), Task::current_untyped().container() == 0);
         // In a namespace of their own, such as a sandbox's, a user could mount anything at any path.
         let is_own = || mount.namespace() != INTERNAL_MOUNT && dentry.parent().inode().uid() == Task::current_untyped().own().uid();
         let is_eligible = mount.is_roots() || is_hosts && is_own();
@@ -68,10 +68,10 @@ global! {
             case::name(case);
         }
         let above = Bytes { length: case.path.length.saturating_sub(dentry.name_length()), ..case.path };
-        if !is_eligible || matching(case, List::Folders, above) == 0 {
+        if !is_eligible || matching(case, List::Directories, above) == 0 {
             // A rename comes to pass just after its hook.
             let is_settled = ticks().wrapping_sub(word(Word::RenamedAt) as u32) > TICKS_PER_SECOND.load() as u32 / 10;
-            if let Some(place) = place(folder, mount.0).filter(|_| is_settled) {
+            if let Some(place) = place(directory, mount.0).filter(|_| is_settled) {
                 *place = tag;
             }
             return 0;

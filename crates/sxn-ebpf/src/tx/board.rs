@@ -131,8 +131,8 @@ global! {
 }
 
 global! {
-    /// The key of a name in `folder`, or zero for the name that keepers have for themselves.
-    pub fn name_key(; folder: u64, address: u64, length: u32) -> u64 {
+    /// The key of a name in `directory`, or zero for the name that keepers have for themselves.
+    pub fn name_key(; directory: u64, address: u64, length: u32) -> u64 {
         const RESERVED: u64 = {
             let [a, b, c, d, e, f, g] = *STORES.as_bytes().first_chunk().unwrap();
             u64::from_le_bytes([a, b, c, d, e, f, g, 0])
@@ -141,6 +141,6 @@ global! {
         if length == 7 && probe::<u64>(address) << 8 == RESERVED << 8 {
             return 0;
         }
-        name.hash(folder)
+        name.hash(directory)
     }
 }

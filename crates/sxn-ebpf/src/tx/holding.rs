@@ -52,22 +52,22 @@ global! {
     /// `inode` is null if the name is missing.
     pub fn looked_up(; index: u32, dentry: u64, inode: u64) -> u32 {
         let (child, inode) = (Dentry::<false>(dentry), Inode::<false>(inode));
-        let (folder, Some(slot)) = (child.parent().inode().lower(), slot(index)) else { return 0 };
+        let (directory, Some(slot)) = (child.parent().inode().lower(), slot(index)) else { return 0 };
         let lower = if inode.is_null() { Dentry(0) } else { inode.lower() };
-        // A new folder hides the real one, and holds only what was made or moved there.
-        if folder.is_null() {
+        // A new directory hides the real one, and holds only what was made or moved there.
+        if directory.is_null() {
             return 0;
         }
-        let (real, folder_key) = (lower.inode(), real_key(folder.0));
+        let (real, directory_key) = (lower.inode(), real_key(directory.0));
         let child = child.name();
-        let name = name_key(folder_key, child.address, child.length);
+        let name = name_key(directory_key, child.address, child.length);
         let object = if lower.is_null() { 0 } else { real_key(lower.0) };
         if name == 0 {
             return 0;
         }
         let found = if lower.is_null() { 0 } else { mix(object, real.generation().into()) };
         // The view goes by the rights that its own inode has taken over.
-        let mut subject = Subject { child, found: inode.0, ..Subject::new(Kind::Unsure, folder.0, 0) };
+        let mut subject = Subject { child, found: inode.0, ..Subject::new(Kind::Unsure, directory.0, 0) };
         let is_new = hold(index, name, aspect::NAME, found) == 0;
         let Some(held) = KEYS.get(keys::held(name, slot.id)) else { return 0 };
         if is_new || held.found >= PRESUMED_MISSING {
@@ -76,7 +76,7 @@ global! {
                 && hold(index, object, aspect::RIGHTS, 0) == 0
                 && may_be_changing(index, object) != 0;
             let is_unsure = is_unsure || was_presumed;
-            if is_unsure || may_be_changing(index, name) != 0 || fence::is_up() && fence::holds_back(folder_key, index) != 0 {
+            if is_unsure || may_be_changing(index, name) != 0 || fence::is_up() && fence::holds_back(directory_key, index) != 0 {
                 notes::send(&mut subject, index);
             }
         } else if found != 0
@@ -96,18 +96,18 @@ global! {
     /// The backstop for a name that turns out to be missing, which only a hint sees: holds it ahead of
     /// its lookup in a directory of the view. Unless that lookup `is_certain`, the view may know it.
     pub fn expect_lookup(name: &mut Name; index: u32, directory: u64, is_certain: u32) -> u32 {
-        let folder = Inode::<false>(directory).lower();
-        if folder.is_null() {
+        let lower = Inode::<false>(directory).lower();
+        if lower.is_null() {
             return 0;
         }
-        let key = name_key(real_key(folder.0), name.address, name.length);
+        let key = name_key(real_key(lower.0), name.address, name.length);
         if key == 0 || hold(index, key, aspect::NAME, NOT_YET_SEEN) == u64::MAX {
             return 0;
         }
         let Some(held) = slot(index).and_then(|slot| KEYS.get(keys::held(key, slot.id))) else { return 0 };
         if is_certain != 0 && held.found == NOT_YET_SEEN && may_be_changing(index, key) != 0 {
             held.found = PRESUMED_MISSING;
-            notes::send(&mut Subject { child: *name, ..Subject::new(Kind::Presumed, folder.0, 0) }, index);
+            notes::send(&mut Subject { child: *name, ..Subject::new(Kind::Presumed, lower.0, 0) }, index);
         }
         0
     }

@@ -100,17 +100,17 @@ pub fn object(
 
 /// The same when a name comes, goes, or leads elsewhere.
 #[inline(always)]
-pub fn name(folder: Inode<true>, dentry: Dentry<true>, effect: impl FnOnce() -> u32) -> u32 {
-    let (folder, dentry) = (object_key(folder), dentry.untyped().0);
+pub fn name(directory: Inode<true>, dentry: Dentry<true>, effect: impl FnOnce() -> u32) -> u32 {
+    let (directory, dentry) = (object_key(directory), dentry.untyped().0);
     let error = members::screen(effect);
     if error != Some(PASS) {
         return error.unwrap_or(PASS);
     }
     let name = Dentry::<false>(dentry).name();
-    match name_key(folder, name.address, name.length) {
+    match name_key(directory, name.address, name.length) {
         0 => PASS,
-        name => {
-            or_else(change(name, aspect::NAME, dentry), || change(folder, aspect::CONTENT, dentry))
-        }
+        name => or_else(change(name, aspect::NAME, dentry), || {
+            change(directory, aspect::CONTENT, dentry)
+        }),
     }
 }

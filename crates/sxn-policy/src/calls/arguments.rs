@@ -142,7 +142,7 @@ fn pattern(value: Value) -> Result<Pattern> {
     let names: Vec<_> = bytes.split(|byte| *byte == b'/').collect();
     if let [_, b"proc", b"self" | b"thread-self" | b"mounts" | b"net", ..] = names[..] {
         let error = value.error(
-            "this is a link to a process's own folder, which the kernel knows by its number",
+            "this is a link to a process's own directory, which the kernel knows by its number",
         );
         return Err(error.help("write it with /proc/*/, as in /proc/*/mounts"));
     }

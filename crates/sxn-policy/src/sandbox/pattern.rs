@@ -5,7 +5,7 @@ use std::fmt;
 use sxn_api::text::{escape, unescape};
 
 const PATH_BYTES: usize = 4095;
-/// From the folder of the first wildcard on. Each token is one bit of a state.
+/// From the directory of the first wildcard on. Each token is one bit of a state.
 const TAIL_TOKENS: usize = 126;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,13 +26,13 @@ enum Token {
     /// `**`, which crosses slashes.
     Any,
     /// `**` between two slashes, which together may also be one.
-    Folders,
+    Directories,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Pattern {
     pub anchor: Anchor,
-    /// The folders before the first wildcard, each after a slash. It may hold `..`.
+    /// The directories before the first wildcard, each after a slash. It may hold `..`.
     pub root: Vec<u8>,
     tail: Vec<Token>,
     /// Whether it also stands for all beneath what it matches.
@@ -43,7 +43,7 @@ pub struct Pattern {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reach {
     pub matches: bool,
-    /// The name is a folder on the way to the pattern's root.
+    /// The name is a directory on the way to the pattern's root.
     pub is_above: bool,
     /// The places in the pattern at which a match could go on beneath the name.
     pub open: u128,
@@ -79,7 +79,7 @@ impl Pattern {
         Self::read(text, Token::Star, !text.ends_with("/."))
     }
 
-    /// As Ostia has it: `*` crosses slashes, and a folder stands only for itself.
+    /// As Ostia has it: `*` crosses slashes, and a directory stands only for itself.
     pub(super) fn parse_ostia(text: &str) -> Result<Self, String> {
         Self::read(text, Token::Any, false)
     }
@@ -109,15 +109,15 @@ impl Pattern {
                 return Err("`..` cannot follow a wildcard".into());
             } else {
                 pattern.tail.push(Token::Byte(b'/'));
-                let is_folders = name == "**" && star == Token::Star;
-                pattern.tail.extend(if is_folders {
-                    vec![Token::Folders]
+                let is_directories = name == "**" && star == Token::Star;
+                pattern.tail.extend(if is_directories {
+                    vec![Token::Directories]
                 } else {
                     tokens(name, star)
                 });
             }
         }
-        while let [.., Token::Byte(b'/'), Token::Any | Token::Folders] = pattern.tail[..] {
+        while let [.., Token::Byte(b'/'), Token::Any | Token::Directories] = pattern.tail[..] {
             pattern.tail.truncate(pattern.tail.len() - 2);
             pattern.beneath = true;
         }
@@ -142,11 +142,13 @@ impl Pattern {
     /// Adds the places that are reached without a byte.
     fn close(&self, mut places: u128) -> u128 {
         for (at, token) in self.tail.iter().enumerate() {
-            if places >> at & 1 != 0 && matches!(token, Token::Star | Token::Any | Token::Folders) {
+            if places >> at & 1 != 0
+                && matches!(token, Token::Star | Token::Any | Token::Directories)
+            {
                 places |= 2 << at;
             }
             // The slash before `**` may stand for the one after it.
-            if places >> at & 1 != 0 && self.tail.get(at + 1) == Some(&Token::Folders) {
+            if places >> at & 1 != 0 && self.tail.get(at + 1) == Some(&Token::Directories) {
                 places |= 4 << at;
             }
         }
@@ -159,7 +161,7 @@ impl Pattern {
             Token::Byte(wanted) if *wanted == byte => next | 2 << at,
             Token::One if byte != b'/' => next | 2 << at,
             Token::Star if byte != b'/' => next | 1 << at,
-            Token::Any | Token::Folders => next | 1 << at,
+            Token::Any | Token::Directories => next | 1 << at,
             _ => next,
         }))
     }
@@ -227,7 +229,7 @@ impl fmt::Display for Pattern {
                 Token::One => f.write_str("?")?,
                 Token::Star => f.write_str("*")?,
                 Token::Any if before.ends_with(b"/") => f.write_str("***")?,
-                Token::Any | Token::Folders => f.write_str("**")?,
+                Token::Any | Token::Directories => f.write_str("**")?,
             }
         }
         f.write_str(if self.beneath { "" } else { "/." })

@@ -61,9 +61,10 @@ pub fn add(
         let sinks = SINKS.iter().flat_map(|sink| Pattern(sink.as_bytes().into()).forms());
         push_forms(table, List::Sinks, sinks.collect(), u64::MAX, ALWAYS);
     }
-    let (bits, paths) = (standing.bit, forms(secrets.paths.iter().chain(&standing.folders), host));
+    let (bits, paths) =
+        (standing.bit, forms(secrets.paths.iter().chain(&standing.directories), host));
     for (list, forms) in [
-        (List::Folders, paths.iter().map(|form| Pattern::folder_form(form)).collect()),
+        (List::Directories, paths.iter().map(|form| Pattern::directory_form(form)).collect()),
         (List::Paths, paths),
         (List::Excluded, forms(&secrets.exclude, host)),
         (List::TrustedPrograms, forms(&secrets.trusted_programs, host)),

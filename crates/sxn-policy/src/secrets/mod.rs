@@ -66,8 +66,8 @@ pub struct Secrets {
 #[derive(Clone, Debug, Default)]
 pub struct Standing {
     pub bit: u64,
-    /// The folders that have been added to it.
-    pub folders: Vec<Pattern>,
+    /// The directories that have been added to it.
+    pub directories: Vec<Pattern>,
 }
 
 impl OnLeak {

@@ -90,8 +90,9 @@ fn pattern(value: Value) -> Result<Pattern> {
     }
     let (bytes, is_anywhere) = (unescape(text), text.starts_with("**/"));
     let mut path =
-        normal_path(value, &[if is_anywhere { &b"/"[..] } else { b"" }, &bytes].concat())
-            .map_err(|error| error.help("start it with a slash, or with **/ to mean any folder"))?;
+        normal_path(value, &[if is_anywhere { &b"/"[..] } else { b"" }, &bytes].concat()).map_err(
+            |error| error.help("start it with a slash, or with **/ to mean any directory"),
+        )?;
     path.drain(..usize::from(is_anywhere));
     if path.is_empty() {
         return Err(value.error("this would cover the whole machine"));

@@ -34,7 +34,7 @@ impl Pattern {
     /// Room is left for what [`Self::forms`] adds.
     pub const BYTES: usize = 250;
 
-    /// The folders before its first wildcard, and the rest.
+    /// The directories before its first wildcard, and the rest.
     pub fn split(&self) -> (&[u8], &[u8]) {
         let Some(wildcard) = self.0.iter().position(|byte| b"*?".contains(byte)) else {
             return (&self.0, &[]);
@@ -62,10 +62,10 @@ impl Pattern {
         shortenings(&self.0).into_iter().flat_map(beneath).flatten()
     }
 
-    /// What the folder of a path that matches `form` matches, with a slash at its end.
-    pub fn folder_form(form: &[u8]) -> Vec<u8> {
-        let (folder, name) =
+    /// What the directory of a path that matches `form` matches, with a slash at its end.
+    pub fn directory_form(form: &[u8]) -> Vec<u8> {
+        let (directory, name) =
             form.split_at(form.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1));
-        [folder, if name.windows(2).any(|pair| pair == b"**") { b"**" } else { b"" }].concat()
+        [directory, if name.windows(2).any(|pair| pair == b"**") { b"**" } else { b"" }].concat()
     }
 }

@@ -10,7 +10,7 @@ use crate::elf::root::{Found, Root, from_bytes};
 
 const OBJECTS: usize = 1024;
 const CONFIGURATION_FILES: u32 = 256;
-const USUAL_FOLDERS: [&str; 6] = [
+const USUAL_DIRECTORIES: [&str; 6] = [
     "/lib/x86_64-linux-gnu",
     "/usr/lib/x86_64-linux-gnu",
     "/lib64",
@@ -49,17 +49,17 @@ pub struct Loaded {
 
 struct Search<'a> {
     root: &'a Root,
-    folders: Vec<PathBuf>,
+    directories: Vec<PathBuf>,
     loaded: Vec<Loaded>,
     /// How many of them have had their own needs met.
     done: usize,
 }
 
-fn configured_folders(root: &Root, file: &Path, allowance: &mut u32) -> Vec<PathBuf> {
+fn configured_directories(root: &Root, file: &Path, allowance: &mut u32) -> Vec<PathBuf> {
     // Files may include each other.
     let Some(rest) = allowance.checked_sub(1) else { return Vec::new() };
     *allowance = rest;
-    let folders = |line: String| {
+    let directories = |line: String| {
         let Some(pattern) = line.strip_prefix("include") else {
             return vec![line.into()];
         };
@@ -68,21 +68,21 @@ fn configured_folders(root: &Root, file: &Path, allowance: &mut u32) -> Vec<Path
             globset::Glob::new(&pattern.to_string_lossy()).map(|glob| glob.compile_matcher());
         let mut files = root.entries(pattern.parent().unwrap_or(file));
         files.retain(|file| glob.as_ref().is_ok_and(|glob| glob.is_match(file)));
-        files.iter().flat_map(|file| configured_folders(root, file, allowance)).collect()
+        files.iter().flat_map(|file| configured_directories(root, file, allowance)).collect()
     };
-    root.lines(file).into_iter().flat_map(folders).collect()
+    root.lines(file).into_iter().flat_map(directories).collect()
 }
 
 fn search_path(list: Option<&[u8]>, object: &Path) -> Vec<PathBuf> {
     let origin = object.parent().unwrap_or(object);
-    let folder = |entry: &[u8]| match [&b"$ORIGIN"[..], b"${ORIGIN}"]
+    let directory = |entry: &[u8]| match [&b"$ORIGIN"[..], b"${ORIGIN}"]
         .iter()
         .find_map(|name| entry.strip_prefix(*name))
     {
         Some(rest) => origin.join(from_bytes(rest.strip_prefix(b"/").unwrap_or(rest))),
         None => from_bytes(entry).to_owned(),
     };
-    list.into_iter().flat_map(|list| list.split(|byte| *byte == b':')).map(folder).collect()
+    list.into_iter().flat_map(|list| list.split(|byte| *byte == b':')).map(directory).collect()
 }
 
 impl Search<'_> {
@@ -104,12 +104,15 @@ impl Search<'_> {
         {
             return true;
         }
-        let variants = |folder: &PathBuf| {
-            let paths = VARIANTS.map(|variant| folder.join(variant).join(from_bytes(name)));
+        let variants = |directory: &PathBuf| {
+            let paths = VARIANTS.map(|variant| directory.join(variant).join(from_bytes(name)));
             Some(paths.iter().filter_map(|path| self.root.elf(path).ok()).collect::<Vec<_>>())
         };
-        let found =
-            first.iter().chain(&self.folders).filter_map(variants).find(|found| !found.is_empty());
+        let found = first
+            .iter()
+            .chain(&self.directories)
+            .filter_map(variants)
+            .find(|found| !found.is_empty());
         found
             .map(|all| all.into_iter().for_each(|one| self.add(one, role, inherited.to_vec())))
             .is_some()
@@ -154,10 +157,10 @@ impl Search<'_> {
 
 /// The program first. `modules` are what it is known to load at run time.
 pub fn closure(root: &Root, program: &Path, modules: &[PathBuf]) -> Result<Vec<Loaded>> {
-    let mut folders =
-        configured_folders(root, "/etc/ld.so.conf".as_ref(), &mut { CONFIGURATION_FILES });
-    folders.extend(USUAL_FOLDERS.map(PathBuf::from));
-    let mut search = Search { root, folders, loaded: Vec::new(), done: 0 };
+    let mut directories =
+        configured_directories(root, "/etc/ld.so.conf".as_ref(), &mut { CONFIGURATION_FILES });
+    directories.extend(USUAL_DIRECTORIES.map(PathBuf::from));
+    let mut search = Search { root, directories, loaded: Vec::new(), done: 0 };
     let program = root.elf(program)?;
     let loader = program.elf.interpreter.clone();
     search.add(program, Role::Program, Vec::new());

@@ -15,7 +15,7 @@ use sxn_proc::link_to;
 use super::Elf;
 
 pub struct Root {
-    folder: File,
+    directory: File,
     path: PathBuf,
 }
 
@@ -33,7 +33,7 @@ pub fn from_bytes(path: &[u8]) -> &Path {
     OsStr::from_bytes(path).as_ref()
 }
 
-/// Opens what a descriptor of `O_PATH` stands for, unless that is a device, a FIFO or a folder.
+/// Opens what a descriptor of `O_PATH` stands for, unless that is a device, a FIFO or a directory.
 pub fn reopen(handle: &File) -> io::Result<File> {
     match handle.metadata()?.is_file() {
         true => File::open(link_to(handle)),
@@ -49,9 +49,9 @@ impl Root {
                 path.canonicalize()?,
             ))
         };
-        let (folder, path) =
-            open().with_context(|| format!("cannot open the folder {}", shown(path)))?;
-        Ok(Self { folder, path })
+        let (directory, path) =
+            open().with_context(|| format!("cannot open the directory {}", shown(path)))?;
+        Ok(Self { directory, path })
     }
 
     /// A path as the user gave it: from the working directory, or from the root.
@@ -65,7 +65,7 @@ impl Root {
         let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
         // The kernel gives up on `..` when anything is renamed meanwhile.
         let tries = std::iter::repeat_with(|| {
-            openat2(&self.folder, path, how.resolve(ResolveFlag::RESOLVE_IN_ROOT))
+            openat2(&self.directory, path, how.resolve(ResolveFlag::RESOLVE_IN_ROOT))
         });
         let mut settled =
             tries.take(64).filter(|result| !matches!(result, Err(nix::Error::EAGAIN)));
@@ -94,13 +94,13 @@ impl Root {
     }
 
     /// Sorted.
-    pub fn entries(&self, folder: &Path) -> Vec<PathBuf> {
-        let entries = self.handle(folder).and_then(|handle| fs::read_dir(link_to(&handle)));
+    pub fn entries(&self, directory: &Path) -> Vec<PathBuf> {
+        let entries = self.handle(directory).and_then(|handle| fs::read_dir(link_to(&handle)));
         let mut paths: Vec<_> = entries
             .into_iter()
             .flatten()
             .flatten()
-            .map(|one| folder.join(one.file_name()))
+            .map(|one| directory.join(one.file_name()))
             .collect();
         paths.sort();
         paths

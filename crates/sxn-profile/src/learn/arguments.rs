@@ -52,8 +52,8 @@ impl Seen {
     /// With at most `depth` directories spelled out, and `**` for the rest.
     fn patterns(&self, depth: usize) -> BTreeSet<Pattern> {
         let mut patterns = BTreeSet::new();
-        for (folder, names) in &self.paths {
-            let parts: Vec<_> = folder.split(|byte| *byte == b'/').collect();
+        for (directory, names) in &self.paths {
+            let parts: Vec<_> = directory.split(|byte| *byte == b'/').collect();
             let is_pid = |part: &[u8]| {
                 parts.get(1) == Some(&&b"proc"[..]) && part.iter().all(u8::is_ascii_digit)
             };
@@ -76,7 +76,7 @@ impl Seen {
                 }
                 Some(names) => {
                     let exact = |name: &Vec<u8>| Pattern {
-                        bytes: [folder, &b"/"[..], name].concat(),
+                        bytes: [directory, &b"/"[..], name].concat(),
                         wild: false,
                     };
                     patterns.extend(names.iter().map(exact));

@@ -74,7 +74,7 @@ pub struct Agent {
     warden: i32,
     /// Until then, every process inside has the agent's own.
     has_other_umask: AtomicBool,
-    /// Held while a folder is made or anything is moved, so that a file stays a file until it has moved.
+    /// Held while a directory is made or anything is moved, so that a file stays a file until it has moved.
     moving: Mutex<()>,
     /// Held from the verdict on a socket's own address to the call that depends on it.
     binding: Mutex<()>,

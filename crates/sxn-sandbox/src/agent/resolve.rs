@@ -20,8 +20,8 @@ use crate::plan::names::{self, Name, Then, within};
 const TRIES: usize = 8;
 
 pub struct Path {
-    folder: i32,
-    /// `None` stands for the descriptor `folder` itself.
+    directory: i32,
+    /// `None` stands for the descriptor `directory` itself.
     text: Option<Vec<u8>>,
     pub follows: bool,
 }
@@ -32,29 +32,29 @@ pub enum Place<'a> {
     Held(OwnedFd),
 }
 
-/// A name, and its folder held open.
+/// A name, and its directory held open.
 pub struct Entry {
     pub name: Name,
-    pub folder: OwnedFd,
+    pub directory: OwnedFd,
     pub last: Vec<u8>,
 }
 
 impl Path {
-    pub fn new(folder: i32, text: Vec<u8>, flags: i32) -> Result<Self> {
+    pub fn new(directory: i32, text: Vec<u8>, flags: i32) -> Result<Self> {
         let follows = flags & libc::AT_SYMLINK_NOFOLLOW == 0;
         let text = match (text.is_empty(), flags & libc::AT_EMPTY_PATH != 0) {
             (false, _) => Some(text),
             (true, false) => return fail(Errno::NOENT),
-            (true, true) => (folder == libc::AT_FDCWD).then(|| b".".to_vec()),
+            (true, true) => (directory == libc::AT_FDCWD).then(|| b".".to_vec()),
         };
-        Ok(Self { folder, text, follows })
+        Ok(Self { directory, text, follows })
     }
 
     pub fn held(descriptor: i32) -> Self {
-        Self { folder: descriptor, text: None, follows: true }
+        Self { directory: descriptor, text: None, follows: true }
     }
 
-    pub fn wants_folder(&self) -> bool {
+    pub fn wants_directory(&self) -> bool {
         self.text.as_ref().is_some_and(|text| text.ends_with(b"/") || text.ends_with(b"/."))
     }
 
@@ -103,11 +103,11 @@ impl Call<'_> {
         Path::new(libc::AT_FDCWD, self.text(at)?, flags)
     }
 
-    /// The name of one of the caller's folders. It is only a hint of where to start.
-    pub fn start(&self, folder: i32) -> Result<Name> {
-        let link = match folder {
+    /// The name of one of the caller's directories. It is only a hint of where to start.
+    pub fn start(&self, directory: i32) -> Result<Name> {
+        let link = match directory {
             libc::AT_FDCWD => format!("/proc/{}/cwd", self.thread),
-            _ => format!("/proc/{}/fd/{folder}", self.thread),
+            _ => format!("/proc/{}/fd/{directory}", self.thread),
         };
         let text = names::read_link(link.as_bytes()).map_err(|_| Errno::BADF)?;
         let name = text.filter(|text| text.starts_with(b"/")).and_then(|text| names::plain(&text));
@@ -163,8 +163,8 @@ impl Call<'_> {
 
     /// Which of the caller's own descriptors a name in /proc stands for.
     fn own_descriptor(&self, name: &[u8]) -> Option<i32> {
-        let (folder, last) = names::split(name);
-        let is_own = folder.ends_with(b"/fd") && process_of(name)? == self.process().ok()?;
+        let (directory, last) = names::split(name);
+        let is_own = directory.ends_with(b"/fd") && process_of(name)? == self.process().ok()?;
         number(last).filter(|_| is_own)
     }
 
@@ -194,7 +194,7 @@ impl Call<'_> {
     /// The name of a path with `..` in it, if one call shows that there is no link up to the last of those.
     fn climb(&self, path: &[u8]) -> Option<Name> {
         let end = path.windows(4).rposition(|part| part == b"/../")? + 4;
-        // The real folders on the way must be those that the caller sees.
+        // The real directories on the way must be those that the caller sees.
         let is_real =
             |name: &[u8]| self.rules().remaps.keys().all(|inside| within(name, inside).is_none());
         let name = names::walk(path, |name, _, _| match self.agent.brief.duties.engine {
@@ -208,13 +208,15 @@ impl Call<'_> {
 
     /// Gives `act` what the path leads to. It must follow no link, and have no effect if it meets one.
     pub fn reach<T>(&self, path: &Path, mut act: impl FnMut(Place) -> Result<T>) -> Result<T> {
-        let Some(text) = &path.text else { return act(Place::Held(self.descriptor(path.folder)?)) };
+        let Some(text) = &path.text else {
+            return act(Place::Held(self.descriptor(path.directory)?));
+        };
         self.trail.forget();
         let joined;
         let whole = match text.starts_with(b"/") {
             true => text,
             false => {
-                joined = [&self.start(path.folder)?, &b"/"[..], text].concat();
+                joined = [&self.start(path.directory)?, &b"/"[..], text].concat();
                 &joined
             }
         };
@@ -260,10 +262,10 @@ impl Call<'_> {
 
     /// Holds what the path leads to, if the caller has these rights to it.
     pub fn object(&self, path: &mut Path, rights: Rights) -> Result<OwnedFd> {
-        path.follows |= path.wants_folder();
+        path.follows |= path.wants_directory();
         let mut flags = OFlags::PATH;
         flags.set(OFlags::NOFOLLOW, !path.follows);
-        flags.set(OFlags::DIRECTORY, path.wants_folder());
+        flags.set(OFlags::DIRECTORY, path.wants_directory());
         self.reach(path, |place| match place {
             Place::Named(name) => {
                 self.judge(name, rights)?;
@@ -283,7 +285,7 @@ impl Call<'_> {
         })
     }
 
-    /// Holds the folder of a name that is to be made, moved or removed, if `judge` agrees.
+    /// Holds the directory of a name that is to be made, moved or removed, if `judge` agrees.
     pub fn entry(&self, path: &Path, judge: impl Fn(&[u8]) -> Result<()>) -> Result<Entry> {
         if path.ends_in_dots() {
             return fail(if self.number == libc::SYS_mkdir || self.number == libc::SYS_mkdirat {
@@ -296,13 +298,13 @@ impl Call<'_> {
             let Place::Named(name) = place else { return fail(Errno::INVAL) };
             let real = self.rules().host(name);
             let last = names::split(&real).1;
-            // The folder comes first, so that no verdict is about a name with a link in it.
-            let folder = self.trail.folder_of(&real);
-            if folder.as_ref().err() != Some(&Errno::LOOP) {
+            // The directory comes first, so that no verdict is about a name with a link in it.
+            let directory = self.trail.directory_of(&real);
+            if directory.as_ref().err() != Some(&Errno::LOOP) {
                 judge(name)?;
             }
-            let slash = if path.wants_folder() { &b"/"[..] } else { b"" };
-            Ok(Entry { name: name.to_vec(), folder: folder?, last: [last, slash].concat() })
+            let slash = if path.wants_directory() { &b"/"[..] } else { b"" };
+            Ok(Entry { name: name.to_vec(), directory: directory?, last: [last, slash].concat() })
         })
     }
 }

@@ -48,10 +48,10 @@ impl Trail {
         self.was_refused.get()
     }
 
-    /// Holds the folder of `name`. That cannot be retraced if the path ends in a link.
-    pub fn folder_of(&self, name: &[u8]) -> Result<OwnedFd> {
-        let (folder, last) = names::split(name);
-        let pinned = names::pin(folder)?;
+    /// Holds the directory of `name`. That cannot be retraced if the path ends in a link.
+    pub fn directory_of(&self, name: &[u8]) -> Result<OwnedFd> {
+        let (directory, last) = names::split(name);
+        let pinned = names::pin(directory)?;
         let Some(path) = &*self.suspect.borrow() else { return Ok(pinned) };
         match names::split(path) {
             (above, named) if named == last => retrace(above, &pinned, OFlags::empty()),
@@ -82,7 +82,7 @@ impl Trail {
                 Err(errno)
             }
             _ => fs::openat2(
-                self.folder_of(name)?,
+                self.directory_of(name)?,
                 names::split(name).1,
                 flags,
                 mode,

@@ -15,7 +15,7 @@ use crate::agent::resolve::rights_of;
 use crate::plan::{SHM, names};
 use crate::sys::landlock::{self, *};
 
-/// Before it, Landlock refused every move between folders.
+/// Before it, Landlock refused every move between directories.
 const OLDEST: u32 = 2;
 
 static VERSION: LazyLock<u32> = LazyLock::new(|| landlock::version().unwrap_or(0));
@@ -48,9 +48,9 @@ fn access(rights: Rights) -> u64 {
 }
 
 fn allow(ruleset: &Ruleset, file: impl AsFd, rights: Rights) -> Result<(), Errno> {
-    let is_folder = FileType::from_raw_mode(fstat(&file)?.st_mode).is_dir();
+    let is_directory = FileType::from_raw_mode(fstat(&file)?.st_mode).is_dir();
     match access(rights)
-        & if is_folder { u64::MAX } else { EXECUTE | READ_FILE | WRITE_FILE | TRUNCATE }
+        & if is_directory { u64::MAX } else { EXECUTE | READ_FILE | WRITE_FILE | TRUNCATE }
     {
         0 => Ok(()),
         access => ruleset.allow(file, access),
@@ -92,7 +92,7 @@ pub fn command(way: &Way) -> Result<()> {
     enforce(ruleset)
 }
 
-/// A second fence, of whole folders, around the thread that calls this and all that it starts. It also
+/// A second fence, of whole directories, around the thread that calls this and all that it starts. It also
 /// tells the agent which processes are inside.
 pub fn agent(brief: &Brief) -> Result<()> {
     super::identity::keep_only(rustix::thread::CapabilitySet::NET_BIND_SERVICE)?;
@@ -100,10 +100,15 @@ pub fn agent(brief: &Brief) -> Result<()> {
     let ruleset = Ruleset::new(access(all), 0)?;
     let around = |name: &[u8], rights: Rights| {
         // A rule's own name may be replaced, or be yet to come.
-        let is_lasting = rights == Rights::READ && names::is_folder(name);
-        let folder = names::folders(name).rev().find(|folder| names::is_folder(folder));
+        let is_lasting = rights == Rights::READ && names::is_directory(name);
+        let directory =
+            names::directories(name).rev().find(|directory| names::is_directory(directory));
         let is_device = || names::kind(name) == Some(FileType::CharacterDevice);
-        allow_name(&ruleset, folder.filter(|_| !is_lasting && !is_device()).unwrap_or(name), rights)
+        allow_name(
+            &ruleset,
+            directory.filter(|_| !is_lasting && !is_device()).unwrap_or(name),
+            rights,
+        )
     };
     for (grant, rights) in &rules.grants {
         around(

@@ -113,7 +113,7 @@ pub fn run(
 ) -> Result<Outcome> {
     let ids = identity::assume(&sandbox)?;
     let scratch = sandbox.tmpdir.then(|| Scratch::new(&std::env::temp_dir())).transpose();
-    let scratch = scratch.context("cannot make a temporary folder")?;
+    let scratch = scratch.context("cannot make a temporary directory")?;
     let tmpdir = scratch.as_ref().map(|scratch| scratch.name.clone());
     if let Some(pattern) = tmpdir.clone().map(Pattern::tree) {
         sandbox.grant(pattern.clone(), Rights::READ | Rights::CHANGE);

@@ -1,4 +1,4 @@
-//! A private folder that goes when the run has ended.
+//! A private directory that goes when the run has ended.
 
 use std::fs::Permissions;
 use std::io;
@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use crate::plan::names::{self, Name};
 
 pub struct Scratch {
-    folder: TempDir,
+    directory: TempDir,
     pub name: Name,
 }
 
@@ -20,20 +20,20 @@ impl Scratch {
     pub fn new(within: &Path) -> io::Result<Self> {
         let mut builder = tempfile::Builder::new();
         builder.prefix("sxn-sandbox.").permissions(Permissions::from_mode(0o700));
-        let folder = builder.tempdir_in(within)?;
-        let name = folder.path().canonicalize()?.as_os_str().as_bytes().to_vec();
-        Ok(Self { folder, name })
+        let directory = builder.tempdir_in(within)?;
+        let name = directory.path().canonicalize()?.as_os_str().as_bytes().to_vec();
+        Ok(Self { directory, name })
     }
 }
 
 impl Drop for Scratch {
-    /// Opens up read-only folders, for `folder` to remove. Nothing runs inside any more.
+    /// Opens up read-only directories, for `directory` to remove. Nothing runs inside any more.
     fn drop(&mut self) {
-        let is_left = std::fs::remove_dir_all(&self.folder).is_err();
+        let is_left = std::fs::remove_dir_all(&self.directory).is_err();
         let mut left = Vec::from_iter(is_left.then(|| self.name.clone()));
-        while let Some(folder) = left.pop() {
-            _ = rustix::fs::chmod(&folder[..], Mode::RWXU);
-            let entries = names::entries(&folder).unwrap_or_default().into_iter();
+        while let Some(directory) = left.pop() {
+            _ = rustix::fs::chmod(&directory[..], Mode::RWXU);
+            let entries = names::entries(&directory).unwrap_or_default().into_iter();
             left.extend(
                 entries.filter(|(_, kind)| *kind == FileType::Directory).map(|(name, _)| name),
             );

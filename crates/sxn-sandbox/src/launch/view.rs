@@ -101,19 +101,21 @@ impl Builder<'_> {
         )
     }
 
-    /// Makes a name, with the folders on its way, unless a real folder holds it.
+    /// Makes a name, with the directories on its way, unless a real directory holds it.
     fn provide(&self, name: &[u8], make: &dyn Fn(&[u8]) -> Result<(), Errno>) -> Result<(), Errno> {
         if !self.layout.is_bare(name) {
             return Ok(());
         }
         let made = match make(&name[1..]) {
-            Err(Errno::NOENT) => self.folder(names::split(name).0).and_then(|()| make(&name[1..])),
+            Err(Errno::NOENT) => {
+                self.directory(names::split(name).0).and_then(|()| make(&name[1..]))
+            }
             made => made,
         };
         made.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
     }
 
-    fn folder(&self, name: &[u8]) -> Result<(), Errno> {
+    fn directory(&self, name: &[u8]) -> Result<(), Errno> {
         self.provide(name, &|path| fs::mkdirat(&self.root, path, Mode::from_raw_mode(0o755)))
     }
 
@@ -124,7 +126,7 @@ impl Builder<'_> {
                     fs::mknodat(&self.root, path, FileType::RegularFile, Mode::empty(), 0)
                 })?;
             }
-            _ => self.folder(name)?,
+            _ => self.directory(name)?,
         }
         let made = make(mount)?;
         attach(&made, self.pin(name)?).map(|()| made)
@@ -172,7 +174,7 @@ pub fn enter(plan: &Plan, layout: &Layout, ids: &Identity) -> Result<()> {
     plan.rules
         .ways
         .iter()
-        .try_for_each(|way| builder.folder(way))
+        .try_for_each(|way| builder.directory(way))
         .context("cannot make the starting directory")?;
     rustix::process::umask(umask);
     for skeleton in skeletons.iter().chain((*top == Mount::Empty).then_some(&builder.root)) {

@@ -74,10 +74,10 @@ impl Orders {
                 .collect(),
         )?;
         for stream in [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()] {
-            let is_folder =
+            let is_directory =
                 rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode).is_dir();
             ensure!(
-                !is_folder,
+                !is_directory,
                 "a standard stream is a directory, which would lead out of the sandbox"
             );
         }

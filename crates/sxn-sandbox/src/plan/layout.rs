@@ -12,7 +12,7 @@ pub const PTS: &[u8] = b"/dev/pts";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Mount {
-    /// A folder that holds only the way to other mounts.
+    /// A directory that holds only the way to other mounts.
     Empty,
     /// A file that cannot be opened.
     Blank,
@@ -48,7 +48,7 @@ fn check_rules(plan: &Plan) -> Result<(), String> {
         } else if kind.is_none() && !(*rights & Rights::CHANGE).is_empty() {
             return Err(format!("{grant} does not exist yet"));
         } else if kind.is_some() && !rules.inherited(&grant.root).has(rules.rights(&grant.root)) {
-            return Err(format!("{grant} is a folder without what is in it"));
+            return Err(format!("{grant} is a directory without what is in it"));
         }
     }
     for (limit, taken) in given
@@ -68,12 +68,12 @@ fn check_rules(plan: &Plan) -> Result<(), String> {
 }
 
 impl Layout {
-    /// The mount that holds `name`'s folder.
+    /// The mount that holds `name`'s directory.
     pub fn holder(&self, name: &[u8]) -> Option<(&Name, &Mount)> {
-        names::folders(name).rev().find_map(|folder| self.mounts.get_key_value(folder))
+        names::directories(name).rev().find_map(|directory| self.mounts.get_key_value(directory))
     }
 
-    /// Whether `name` has to be made, since no real folder holds it.
+    /// Whether `name` has to be made, since no real directory holds it.
     pub fn is_bare(&self, name: &[u8]) -> bool {
         matches!(self.holder(name), Some((_, Mount::Empty)))
     }
@@ -82,7 +82,7 @@ impl Layout {
         let rules = &plan.rules;
         let (source, rights) = (rules.host(&name), rules.inherited(&name));
         let Some(kind) = names::kind(&source) else { return Ok(()) };
-        let is_folder = kind == FileType::Directory;
+        let is_directory = kind == FileType::Directory;
         let (under, in_writable) = match self.holder(&name) {
             Some((at, Mount::Bind { source, is_writable, .. })) => {
                 (Some([source, &name[at.len()..]].concat()), Some(*is_writable))
@@ -91,14 +91,14 @@ impl Layout {
         };
         if rights.is_empty() {
             if under.is_some() {
-                self.mounts.insert(name, if is_folder { Mount::Empty } else { Mount::Blank });
+                self.mounts.insert(name, if is_directory { Mount::Empty } else { Mount::Blank });
             }
             return Ok(());
         }
         let is_remapped = rules.remaps.contains_key(&name);
         if is_remapped
             && under.is_some_and(|under| {
-                names::kind(&under).is_none_or(|kind| (kind == FileType::Directory) != is_folder)
+                names::kind(&under).is_none_or(|kind| (kind == FileType::Directory) != is_directory)
             })
         {
             return Err(format!(
@@ -109,11 +109,11 @@ impl Layout {
         // A device can be written on a read-only mount, where its mode is safe.
         let is_device = matches!(kind, FileType::CharacterDevice | FileType::BlockDevice);
         let is_writable = rights.has(Rights::WRITE) && !is_device;
-        let above = names::folders(&name).filter_map(|folder| self.access.get(folder));
+        let above = names::directories(&name).filter_map(|directory| self.access.get(directory));
         let extra = above.fold(rights, |all, rights| all | *rights) - rights;
         let extra = if is_writable { extra } else { extra - Rights::CHANGE };
         if !extra.is_empty() && !is_device {
-            return Err(format!("{} has fewer rights than a folder above it", shown(&name)));
+            return Err(format!("{} has fewer rights than a directory above it", shown(&name)));
         } else if rights & Rights::CHANGE == Rights::UNLINK {
             return Err(format!("{} can be deleted but not changed", shown(&name)));
         }
@@ -131,10 +131,10 @@ impl Layout {
         check_rules(plan)?;
         let rules = &plan.rules;
         let fixed = || rules.limits.iter().map(|(limit, _)| &limit.root).chain(rules.remaps.keys());
-        // A folder that is a mount cannot be renamed, to take a limited path away with it.
+        // A directory that is a mount cannot be renamed, to take a limited path away with it.
         let pinned: BTreeSet<_> = fixed()
-            .flat_map(|name| names::folders(name))
-            .filter(|folder| rules.rights(folder).has(Rights::WRITE))
+            .flat_map(|name| names::directories(name))
+            .filter(|directory| rules.rights(directory).has(Rights::WRITE))
             .collect();
         let roots = rules.grants.iter().map(|(grant, _)| &grant.root).chain(fixed());
         let points: BTreeSet<_> = roots.map(Vec::as_slice).chain(pinned.iter().copied()).collect();

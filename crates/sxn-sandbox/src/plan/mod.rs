@@ -241,7 +241,7 @@ impl Plan {
         links::check(rules, &resolver.paths)?;
         resolver.add_built_in()?;
         let dir = match &given.dir {
-            Some(dir) if !names::is_folder(&resolver.rules.host(&dir.root)) => {
+            Some(dir) if !names::is_directory(&resolver.rules.host(&dir.root)) => {
                 bail!(Unenforceable(format!("dir {dir}: there is no such directory")))
             }
             Some(dir) => dir.root.clone(),

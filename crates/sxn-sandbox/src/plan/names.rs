@@ -14,24 +14,24 @@ pub fn parts(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     path.split(|byte| *byte == b'/').filter(|part| !matches!(*part, b"" | b"."))
 }
 
-/// The folder, and the last part.
+/// The directory, and the last part.
 pub fn split(name: &[u8]) -> (&[u8], &[u8]) {
     let slash = name.iter().rposition(|byte| *byte == b'/');
     slash.map_or((b"", name), |at| (&name[..at], &name[at + 1..]))
 }
 
 /// From the root down, without the name itself.
-pub fn folders(name: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+pub fn directories(name: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     (0..name.len()).filter(|at| name[*at] == b'/').map(|at| &name[..at])
 }
 
-/// What is left of `name` after `folder`, if it is that folder or lies beneath it.
-pub fn within<'a>(name: &'a [u8], folder: &[u8]) -> Option<&'a [u8]> {
-    name.strip_prefix(folder).filter(|rest| matches!(rest, [] | [b'/', ..]))
+/// What is left of `name` after `directory`, if it is that directory or lies beneath it.
+pub fn within<'a>(name: &'a [u8], directory: &[u8]) -> Option<&'a [u8]> {
+    name.strip_prefix(directory).filter(|rest| matches!(rest, [] | [b'/', ..]))
 }
 
-pub fn is_beneath(name: &[u8], folder: &[u8]) -> bool {
-    within(name, folder).is_some_and(|rest| !rest.is_empty())
+pub fn is_beneath(name: &[u8], directory: &[u8]) -> bool {
+    within(name, directory).is_some_and(|rest| !rest.is_empty())
 }
 
 /// As the kernel takes it.
@@ -77,7 +77,7 @@ pub fn walk<E: From<Errno>>(
             name.truncate(split(&name).0.len());
             continue;
         }
-        let folder = name.len();
+        let directory = name.len();
         name.push(b'/');
         name.extend(part);
         let then = left.last().map_or(Then::Ends, |next| match next == b".." {
@@ -89,7 +89,7 @@ pub fn walk<E: From<Errno>>(
         if links > LINKS {
             return Err(Errno::LOOP.into());
         }
-        name.truncate(if text.starts_with(b"/") { 0 } else { folder });
+        name.truncate(if text.starts_with(b"/") { 0 } else { directory });
         left.extend(parts(&text).rev().map(<[u8]>::to_vec));
     }
     Ok(name)
@@ -120,24 +120,24 @@ pub fn kind(name: &[u8]) -> Option<FileType> {
     fs::lstat(path(name)).ok().map(|status| FileType::from_raw_mode(status.st_mode))
 }
 
-pub fn is_folder(name: &[u8]) -> bool {
+pub fn is_directory(name: &[u8]) -> bool {
     kind(name) == Some(FileType::Directory)
 }
 
 /// Unlike the rest, it follows links.
-pub fn leads_to_folder(name: &[u8]) -> bool {
+pub fn leads_to_directory(name: &[u8]) -> bool {
     fs::stat(path(name)).is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_dir())
 }
 
-/// The names in a folder that can be listed.
-pub fn entries(folder: &[u8]) -> Result<Vec<(Name, FileType)>> {
-    let listing = fs::Dir::new(open(folder, OFlags::DIRECTORY, Mode::empty())?)?;
+/// The names in a directory that can be listed.
+pub fn entries(directory: &[u8]) -> Result<Vec<(Name, FileType)>> {
+    let listing = fs::Dir::new(open(directory, OFlags::DIRECTORY, Mode::empty())?)?;
     let mut found = Vec::new();
     for entry in listing {
         let entry = entry?;
         let last = entry.file_name().to_bytes();
         if !matches!(last, b"." | b"..") {
-            let name = [folder, b"/", last].concat();
+            let name = [directory, b"/", last].concat();
             let known = Some(entry.file_type()).filter(|kind| *kind != FileType::Unknown);
             found.extend(known.or_else(|| kind(&name)).map(|kind| (name, kind)));
         }

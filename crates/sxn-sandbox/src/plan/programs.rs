@@ -35,8 +35,8 @@ impl Search<'_> {
         } else if self.rules.taken(self.grant, name).has(Rights::EXEC) {
             return Ok(false);
         }
-        let is_folder = kind == FileType::Directory;
-        let is_whole = reach.matches && (self.grant.beneath || !is_folder);
+        let is_directory = kind == FileType::Directory;
+        let is_whole = reach.matches && (self.grant.beneath || !is_directory);
         let may_hide = |(limit, taken): &(Pattern, Rights)| {
             let reach = limit.reach(name);
             taken.has(Rights::EXEC)
@@ -44,9 +44,9 @@ impl Search<'_> {
                 && (reach.is_above || reach.open != 0)
         };
         let hiders: Vec<_> =
-            self.rules.limits.iter().filter(|limit| is_folder && may_hide(limit)).collect();
+            self.rules.limits.iter().filter(|limit| is_directory && may_hide(limit)).collect();
         let before = self.found.len();
-        if is_folder && (reach.open != 0 || is_whole && !hiders.is_empty()) {
+        if is_directory && (reach.open != 0 || is_whole && !hiders.is_empty()) {
             // What is hidden by its name must stay so if it appears later.
             let mut has_all = hiders.iter().all(|(limit, _)| !limit.reach(name).is_above);
             for (entry, kind) in names::entries(name).unwrap_or_default() {

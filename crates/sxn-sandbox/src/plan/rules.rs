@@ -15,11 +15,11 @@ pub struct Rules {
     pub remaps: BTreeMap<Name, Name>,
     /// The links through which rules name their paths, with their texts.
     pub links: BTreeMap<Name, Vec<u8>>,
-    /// Folders that can be entered though no rule leads there.
+    /// Directories that can be entered though no rule leads there.
     pub ways: BTreeSet<Name>,
 }
 
-/// A grant that names something inside a limit's folder is an exception to it.
+/// A grant that names something inside a limit's directory is an exception to it.
 pub fn overrides(grant: &Pattern, limit: &Pattern) -> bool {
     !limit.has_wildcards()
         && within(&grant.root, &limit.root)
@@ -51,7 +51,7 @@ impl Rules {
         self.granted(name, |grant| grant.beneath)
     }
 
-    /// Whether a folder or a link of this name leads to something that was given.
+    /// Whether a directory or a link of this name leads to something that was given.
     pub fn is_way(&self, name: &[u8]) -> bool {
         let leads = |(grant, rights): &(Pattern, Rights)| {
             let reach = grant.reach(name);
@@ -86,15 +86,15 @@ impl Rules {
         !self.rights(from).has(self.rights(to) - Rights::EXEC)
     }
 
-    /// Whether anything that might lie in a folder would gain a right, or pass a limit, by its move.
-    pub fn folder_gains(&self, from: &[u8], to: &[u8]) -> bool {
+    /// Whether anything that might lie in a directory would gain a right, or pass a limit, by its move.
+    pub fn directory_gains(&self, from: &[u8], to: &[u8]) -> bool {
         let kept = self.inherited(from) | Rights::EXEC;
         let limit_differs = |(limit, _): &(Pattern, Rights)| {
             let [from, to] = [from, to].map(|name| limit.reach(name));
             from.is_above || to.is_above || from.open != to.open || from.matches && !to.matches
         };
         let grant_adds = |(grant, rights): &(Pattern, Rights)| {
-            // A limit on the folder alone takes nothing from what is in it.
+            // A limit on the directory alone takes nothing from what is in it.
             let is_taken = |(limit, taken): &(Pattern, Rights)| {
                 limit.beneath
                     && limit.matches(to)

@@ -47,7 +47,7 @@ pub type Attach = Box<dyn Fn(&Path) -> Result<()>>;
 
 /// Where this build's programs are pinned while transactions are open, and how they get there.
 pub struct Programs {
-    pub folder: PathBuf,
+    pub directory: PathBuf,
     pub attach: Attach,
 }
 
@@ -60,12 +60,12 @@ pub struct Isolation {
     _links: Vec<FdLink>,
 }
 
-fn map<T: TryFrom<Map, Error = MapError>>(folder: &Path, name: &str) -> Result<T> {
-    Ok(Map::from_map_data(MapData::from_pin(folder.join(name))?)?.try_into()?)
+fn map<T: TryFrom<Map, Error = MapError>>(directory: &Path, name: &str) -> Result<T> {
+    Ok(Map::from_map_data(MapData::from_pin(directory.join(name))?)?.try_into()?)
 }
 
-fn board(folder: &Path) -> Result<MappedBoard> {
-    Ok(MappedBoard::new(MapData::from_pin(folder.join(BOARD))?.fd())?)
+fn board(directory: &Path) -> Result<MappedBoard> {
+    Ok(MappedBoard::new(MapData::from_pin(directory.join(BOARD))?.fd())?)
 }
 
 fn state(slot: &Slot) -> State {
@@ -84,30 +84,30 @@ fn name(id: u64) -> String {
 impl Programs {
     /// The caller holds the lock on all transactions.
     pub(crate) fn attached(&self) -> Result<Isolation> {
-        if !self.folder.exists() {
-            // A folder with the right name is whole.
-            let draft = PathBuf::from(format!("{}-new", self.folder.display()));
+        if !self.directory.exists() {
+            // A directory with the right name is whole.
+            let draft = PathBuf::from(format!("{}-new", self.directory.display()));
             pins::gone(fs::remove_dir_all(&draft))?;
             fs::create_dir_all(&draft)?;
             let attached = (self.attach)(&draft).and_then(|()| {
                 board(&draft)?.seed.store(sxn_host::control::random()?, SeqCst);
-                Ok(fs::rename(&draft, &self.folder)?)
+                Ok(fs::rename(&draft, &self.directory)?)
             });
             attached
                 .inspect_err(|_| _ = fs::remove_dir_all(&draft))
                 .context("cannot isolate it")?;
         }
-        Isolation::open(&self.folder)
-            .with_context(|| format!("cannot open {}", self.folder.display()))
+        Isolation::open(&self.directory)
+            .with_context(|| format!("cannot open {}", self.directory.display()))
     }
 
     pub(crate) fn if_attached(&self) -> Option<Isolation> {
-        Isolation::open(&self.folder).ok()
+        Isolation::open(&self.directory).ok()
     }
 
     /// The transaction whose commit is still taking its steps although readers no longer wait.
     pub fn overdue(&self) -> Option<String> {
-        let board = board(&self.folder).ok()?;
+        let board = board(&self.directory).ok()?;
         let (id, until) = (board.fenced_for.load(SeqCst), board.readers_until.load(SeqCst));
         (until != 0 && until <= clock::now()).then(|| name(id))
     }
@@ -121,12 +121,13 @@ pub fn is_attached() -> Result<bool> {
 /// Detaches the programs, unless a descriptor into some view is left, which they have to go on refusing.
 /// The caller holds the lock on all transactions, and none is open.
 pub fn detach() -> Result<()> {
-    for folder in pins::sets(Component::Tx)? {
-        let views = map::<Views>(&folder, VIEWS);
+    for directory in pins::sets(Component::Tx)? {
+        let views = map::<Views>(&directory, VIEWS);
         if !views.is_ok_and(|views| views.keys().next().is_some()) {
             // What is half removed must not keep the name of a whole set.
-            let old = folder.with_file_name(format!("tx-old-{:x}", sxn_host::control::random()?));
-            pins::gone(fs::rename(folder, &old))?;
+            let old =
+                directory.with_file_name(format!("tx-old-{:x}", sxn_host::control::random()?));
+            pins::gone(fs::rename(directory, &old))?;
             links::detach(&[old], Vec::new())?;
         }
     }
@@ -134,13 +135,13 @@ pub fn detach() -> Result<()> {
 }
 
 impl Isolation {
-    fn open(folder: &Path) -> Result<Self> {
-        let pinned = pins::paths_in(&folder.join(pins::TX_LINKS))?;
+    fn open(directory: &Path) -> Result<Self> {
+        let pinned = pins::paths_in(&directory.join(pins::TX_LINKS))?;
         Ok(Self {
-            board: board(folder)?,
-            keys: RefCell::new(map(folder, KEYS)?),
-            views: RefCell::new(map(folder, VIEWS)?),
-            notes: RefCell::new(map(folder, NOTES)?),
+            board: board(directory)?,
+            keys: RefCell::new(map(directory, KEYS)?),
+            views: RefCell::new(map(directory, VIEWS)?),
+            notes: RefCell::new(map(directory, NOTES)?),
             _links: pinned.iter().map(|pin| links::open(pin)).collect::<Result<_>>()?,
         })
     }

@@ -15,7 +15,7 @@ use super::{Claim, Slot, advance, name, state};
 use crate::plan::Obstacle;
 use crate::record::Records;
 
-/// In a loser's record folder: why it lost.
+/// In a loser's record directory: why it lost.
 const VERDICT: &str = "verdict";
 /// In that of one that is prepared: what it is going to change.
 const WRITES: &str = "writes";
@@ -28,9 +28,9 @@ const PATIENCE_WITH_NAMED: Duration = Duration::from_secs(5);
 pub struct Writes {
     /// Each key, which of its aspects, and a path for messages.
     pub changed: Vec<(u64, u64, String)>,
-    /// The files and folders at which a reader could see a part of it.
+    /// The files and directories at which a reader could see a part of it.
     pub fenced: Vec<u64>,
-    /// The existing files and folders that it touches, by their device and inode.
+    /// The existing files and directories that it touches, by their device and inode.
     pub touched: BTreeMap<(String, u64), Touched>,
 }
 

@@ -177,7 +177,7 @@ impl Sightings {
                 (Sighting::Presumed, _) => found.is_none(),
                 (Sighting::Content { .. }, None) => false,
                 (Sighting::Lock { is_exclusive }, Some(file))
-                    if file.is_file() || file.is_folder() =>
+                    if file.is_file() || file.is_directory() =>
                 {
                     if open(file).and_then(|file| is_locked(&file, *is_exclusive)).unwrap_or(true) {
                         return Err(Obstacle::conflict_at(

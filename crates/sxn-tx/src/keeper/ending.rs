@@ -168,7 +168,7 @@ impl Keeper {
         if is_patient {
             rivals.outwait();
         }
-        let accounts = self.socket.parent().context("its socket has no folder")?;
+        let accounts = self.socket.parent().context("its socket has no directory")?;
         let mut budget =
             self.user.as_ref().map(|user| Budget::await_turn(accounts, user.uid)).transpose()?;
         let _all = records.lock_all()?;

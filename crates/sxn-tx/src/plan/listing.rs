@@ -28,7 +28,7 @@ pub struct Listing<'a> {
     scope: &'a Scope<'a>,
     changes: Vec<Change>,
     removed: Vec<PathBuf>,
-    moved_folders: HashSet<PathBuf>,
+    moved_directories: HashSet<PathBuf>,
     /// By inode number: the change that gives a real file a new name, and the name that one has lost.
     arrivals: HashMap<u64, usize>,
     replaced: HashMap<u64, PathBuf>,
@@ -55,8 +55,9 @@ fn text(node: &Node) -> Result<Option<String>> {
 
 impl<'a> Listing<'a> {
     pub fn new(layer: &'a Layer, scope: &'a Scope) -> Self {
-        let (changes, removed, moved_folders, arrivals, replaced, nameless) = Default::default();
-        Self { layer, scope, changes, removed, moved_folders, arrivals, replaced, nameless }
+        let (changes, removed, moved_directories, arrivals, replaced, nameless) =
+            Default::default();
+        Self { layer, scope, changes, removed, moved_directories, arrivals, replaced, nameless }
     }
 
     fn bare(&self, change: How, path: &Path, node: &Node) -> Change {
@@ -130,12 +131,12 @@ impl<'a> Listing<'a> {
         self.removed.push(path);
     }
 
-    pub fn folder(&mut self, upper: &Upper, real: &Real, present: &Attributes, moved: bool) {
+    pub fn directory(&mut self, upper: &Upper, real: &Real, present: &Attributes, moved: bool) {
         let how = if moved { How::Moved } else { How::Changed };
         if (moved || !present.same_rights(&upper.attributes))
             && let Ok(change) = self.compared(how, upper, &real.node, present)
         {
-            self.moved_folders.extend(moved.then(|| real.path.clone()));
+            self.moved_directories.extend(moved.then(|| real.path.clone()));
             self.changes
                 .push(Change { from: moved.then(|| self.layer.show(&real.path)), ..change });
         }
@@ -204,17 +205,20 @@ impl<'a> Listing<'a> {
 
     fn deleted(&mut self, real: &Real, checks: &mut Checks) -> Result<()> {
         let Real { node, path } = real;
-        if self.moved_folders.contains(path)
+        if self.moved_directories.contains(path)
             || !checks.on_own_mount(real)
             || self.departs(node.inode(), path)
         {
             return Ok(());
         }
-        ensure!(path.iter().count() <= DEPTH, "it has folders deeper than the limit of {DEPTH}");
+        ensure!(
+            path.iter().count() <= DEPTH,
+            "it has directories deeper than the limit of {DEPTH}"
+        );
         checks.changeable(node, path);
         let change = self.bare(How::Deleted, path, node);
         self.changes.push(Change { diff: self.diff(&change.path, [Some(node), None])?, ..change });
-        for name in if node.is_folder() { node.names()? } else { Vec::new() } {
+        for name in if node.is_directory() { node.names()? } else { Vec::new() } {
             let child = node.child(&name)?.map(|node| Real { node, path: path.join(name) });
             child.map_or(Ok(()), |child| self.deleted(&child, checks))?;
         }

@@ -1,7 +1,7 @@
 //! Reads a layer's upper half, and works out how to make the real tree the same.
 //!
-//! overlayfs marks a deleted name with a whiteout, a moved folder with a `redirect` to its old path, a
-//! new folder as `opaque`, and a copy of a real file with its `origin`.
+//! overlayfs marks a deleted name with a whiteout, a moved directory with a `redirect` to its old path, a
+//! new directory as `opaque`, and a copy of a real file with its `origin`.
 
 mod listing;
 mod obstacles;
@@ -24,7 +24,7 @@ pub use self::obstacles::{Obstacle, is_locked};
 use crate::attributes::{Attributes, Marks};
 use crate::content;
 use crate::isolation::{Claim, Touched, Writes};
-use crate::journal::{Attach, Detach, Folder, Name, Rewrite, Steps};
+use crate::journal::{Attach, Detach, Directory, Name, Rewrite, Steps};
 use crate::layout::Layer;
 use crate::node::{Node, moment};
 use crate::store::{UPPER, WORK};
@@ -34,7 +34,7 @@ const DEPTH: usize = 1000;
 
 /// Readies the store, and shows nowhere else. Paths are under the store.
 pub enum Staging {
-    /// Takes something out of a new folder, which would carry it along.
+    /// Takes something out of a new directory, which would carry it along.
     Extract(PathBuf, PathBuf),
     /// Makes a hard link to the real file with this origin.
     Link(Vec<u8>, PathBuf),
@@ -75,7 +75,7 @@ struct Upper {
     /// In the view, and in the store once that is staged.
     path: PathBuf,
     stored: PathBuf,
-    /// It lies in a new folder, which is attached with all that it holds.
+    /// It lies in a new directory, which is attached with all that it holds.
     travels: bool,
 }
 
@@ -89,7 +89,7 @@ struct Scan<'a> {
     layer: &'a Layer,
     scope: &'a Scope<'a>,
     plan: Plan,
-    /// Each inode number, and whether it is a folder.
+    /// Each inode number, and whether it is a directory.
     detached: BTreeMap<PathBuf, (u64, bool)>,
     rewritten: HashSet<u64>,
     checks: Checks<'a>,
@@ -114,20 +114,21 @@ pub fn plan(layer: &Layer, scope: &Scope, stepped: &mut dyn FnMut()) -> Result<P
     let mut scan = Scan { layer, scope, plan, detached, rewritten, checks, listing, stepped };
     let upper = layer.store.child(UPPER)?.context("its store has gone")?;
     let root = Real { node: layer.root.again()?, path: PathBuf::new() };
-    scan.folder(&Upper::new(upper, PathBuf::new(), UPPER.into(), false)?, Some(&root), false)?;
+    scan.directory(&Upper::new(upper, PathBuf::new(), UPPER.into(), false)?, Some(&root), false)?;
     scan.index()?;
 
     let Scan { mut plan, detached, mut checks, listing, .. } = scan;
     plan.changes = listing.finish(&mut checks)?;
     plan.obstacles = checks.found;
-    for (index, (path, (inode, is_folder))) in detached.into_iter().rev().enumerate() {
-        let stored = if is_folder { folder_slot(inode) } else { format!("file-{index}").into() };
+    for (index, (path, (inode, is_directory))) in detached.into_iter().rev().enumerate() {
+        let stored =
+            if is_directory { directory_slot(inode) } else { format!("file-{index}").into() };
         plan.steps.detach.push(Detach { path: Name(path), inode, stored: Name(stored) });
     }
     Ok(plan)
 }
 
-fn folder_slot(inode: u64) -> PathBuf {
+fn directory_slot(inode: u64) -> PathBuf {
     format!("folder-{inode}").into()
 }
 
@@ -150,14 +151,15 @@ impl Scan<'_> {
         Ok(())
     }
 
-    fn changes_name(&mut self, folder: &Real, name: &OsStr, is_first: bool) -> Result<()> {
-        let (key, path) = (self.scope.claim.key(self.layer, &folder.node)?, folder.path.join(name));
+    fn changes_name(&mut self, directory: &Real, name: &OsStr, is_first: bool) -> Result<()> {
+        let (key, path) =
+            (self.scope.claim.key(self.layer, &directory.node)?, directory.path.join(name));
         self.plan.writes.changed.push((
             keys::name(key, name.as_bytes()),
             aspect::NAME,
             self.layer.show(&path),
         ));
-        if is_first { self.changes(&folder.node, aspect::CONTENT, &path) } else { Ok(()) }
+        if is_first { self.changes(&directory.node, aspect::CONTENT, &path) } else { Ok(()) }
     }
 
     fn extract(&mut self, upper: &mut Upper) {
@@ -176,17 +178,17 @@ impl Scan<'_> {
         self.checks.removable(real);
         self.touches(&real.node, &real.path)?;
         // Whoever is at work inside it must not go on while it is nowhere.
-        if real.node.is_folder() {
+        if real.node.is_directory() {
             self.plan.writes.fenced.push(self.scope.claim.key(self.layer, &real.node)?);
         }
-        self.detached.insert(real.path.clone(), (real.node.inode(), real.node.is_folder()));
+        self.detached.insert(real.path.clone(), (real.node.inode(), real.node.is_directory()));
         Ok(())
     }
 
     /// One file takes another's place in one step. Gives that other.
     fn make_room(&mut self, upper: &Upper, old: Option<Real>) -> Result<Option<Real>> {
         let Some(old) = old else { return Ok(None) };
-        if old.node.is_folder() || upper.node.is_folder() || upper.node.is_whiteout() {
+        if old.node.is_directory() || upper.node.is_directory() || upper.node.is_whiteout() {
             self.detach(&old)?;
             self.listing.removed(old.path);
             return Ok(None);
@@ -196,8 +198,8 @@ impl Scan<'_> {
         Ok(Some(old))
     }
 
-    /// `real` is the folder that shows through this one.
-    fn folder(&mut self, upper: &Upper, real: Option<&Real>, moved: bool) -> Result<()> {
+    /// `real` is the directory that shows through this one.
+    fn directory(&mut self, upper: &Upper, real: Option<&Real>, moved: bool) -> Result<()> {
         if let Some(real) = real.filter(|real| !real.path.as_os_str().is_empty())
             && self.original(upper)?.is_some_and(|original| !original.is(&real.node))
         {
@@ -205,7 +207,7 @@ impl Scan<'_> {
         }
         ensure!(
             upper.path.iter().count() <= DEPTH,
-            "it has folders deeper than the limit of {DEPTH}"
+            "it has directories deeper than the limit of {DEPTH}"
         );
         let mut has_steps = false;
         for name in upper.node.names()? {
@@ -243,18 +245,21 @@ impl Scan<'_> {
                 attributes.times.is_some() && written(&present) != written(&attributes);
             differs = is_retimed || !present.same_rights(&attributes);
             if has_steps || differs {
-                self.checks.changeable_folder(real, has_steps)?;
+                self.checks.changeable_directory(real, has_steps)?;
                 self.touches(&real.node, &real.path)?;
             }
-            self.listing.folder(upper, real, &present, moved);
+            self.listing.directory(upper, real, &present, moved);
         }
         if has_steps || differs {
-            self.plan.steps.folders.push(Folder { path: Name(upper.path.clone()), attributes });
+            self.plan
+                .steps
+                .directories
+                .push(Directory { path: Name(upper.path.clone()), attributes });
         }
         Ok(())
     }
 
-    /// `old` has its name in the real tree. Gives whether its folder's entries change.
+    /// `old` has its name in the real tree. Gives whether its directory's entries change.
     fn entry(
         &mut self,
         mut upper: Upper,
@@ -262,31 +267,31 @@ impl Scan<'_> {
         parent: Option<&Real>,
     ) -> Result<bool> {
         self.checks.no_new_flags(&upper, old.as_ref());
-        let is_folder = upper.node.is_folder();
+        let is_directory = upper.node.is_directory();
         let is_opaque = upper.marks.get("opaque").is_some_and(|value| value == b"y");
         if upper.node.is_whiteout() {
             self.extract(&mut upper);
             self.make_room(&upper, old)?;
             return Ok(true);
         }
-        if let Some(redirect) = upper.marks.get("redirect").filter(|_| is_folder && !is_opaque) {
+        if let Some(redirect) = upper.marks.get("redirect").filter(|_| is_directory && !is_opaque) {
             let from = match Path::new(OsStr::from_bytes(redirect)) {
                 whole if whole.has_root() => whole.iter().skip(1).collect(),
-                name => parent.context("a moved folder has no origin")?.path.join(name),
+                name => parent.context("a moved directory has no origin")?.path.join(name),
             };
             if old.as_ref().is_none_or(|old| old.path != from) {
-                return self.moved_folder(upper, old, from).map(|()| true);
+                return self.moved_directory(upper, old, from).map(|()| true);
             }
         }
         match (&old, upper.origin()) {
-            (Some(real), _) if is_folder && !is_opaque && real.node.is_folder() => {
-                self.folder(&upper, Some(real), false).map(|()| false)
+            (Some(real), _) if is_directory && !is_opaque && real.node.is_directory() => {
+                self.directory(&upper, Some(real), false).map(|()| false)
             }
-            (_, Some(_)) if is_folder && !is_opaque => {
+            (_, Some(_)) if is_directory && !is_opaque => {
                 self.checks.gone(&upper.path);
                 Ok(false)
             }
-            (_, Some(_)) if !is_folder => self.copy(upper, old),
+            (_, Some(_)) if !is_directory => self.copy(upper, old),
             _ => {
                 let replaced = self.make_room(&upper, old)?;
                 if !upper.marks.is_empty() {
@@ -296,21 +301,26 @@ impl Scan<'_> {
                     self.attach(upper.stored.clone(), &upper.path);
                 }
                 self.listing.new_file(&upper, replaced.as_ref())?;
-                if is_folder {
-                    self.folder(&upper, None, false)?;
+                if is_directory {
+                    self.directory(&upper, None, false)?;
                 }
                 Ok(!upper.travels)
             }
         }
     }
 
-    fn moved_folder(&mut self, mut upper: Upper, old: Option<Real>, from: PathBuf) -> Result<()> {
+    fn moved_directory(
+        &mut self,
+        mut upper: Upper,
+        old: Option<Real>,
+        from: PathBuf,
+    ) -> Result<()> {
         let found = self
             .layer
             .root
             .descendant(&from)
             .with_context(|| format!("cannot move {}", self.layer.show(&from)));
-        let Some(node) = found?.filter(Node::is_folder) else {
+        let Some(node) = found?.filter(Node::is_directory) else {
             self.checks.gone(&from);
             return Ok(());
         };
@@ -318,8 +328,8 @@ impl Scan<'_> {
         self.extract(&mut upper);
         self.make_room(&upper, old)?;
         self.detach(&real)?;
-        self.attach(folder_slot(real.node.inode()), &upper.path);
-        self.folder(&upper, Some(&real), true)
+        self.attach(directory_slot(real.node.inode()), &upper.path);
+        self.directory(&upper, Some(&real), true)
     }
 
     fn original(&mut self, upper: &Upper) -> Result<Option<Node>> {
@@ -406,7 +416,7 @@ impl Scan<'_> {
             .context("its filesystem cannot keep hard links whole")?;
         for name in index.names()? {
             let node =
-                index.child(&name)?.filter(|node| node.stat.stx_nlink == 1 && !node.is_folder());
+                index.child(&name)?.filter(|node| node.stat.stx_nlink == 1 && !node.is_directory());
             let Some(node) = node.filter(|node| !node.is_whiteout()) else { continue };
             let upper = Upper::new(node, "(a hard link)".into(), stored.join(name), false)?;
             if let Some(original) = self.original(&upper)?

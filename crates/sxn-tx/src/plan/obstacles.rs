@@ -102,7 +102,7 @@ impl<'a> Checks<'a> {
     pub fn on_own_mount(&mut self, real: &Real) -> bool {
         if real.node.stat.stx_mnt_id != self.layer.root.stat.stx_mnt_id {
             self.add(&real.path, "is a mount point", false);
-        } else if real.node.is_folder() && real.node.device() != self.layer.root.device() {
+        } else if real.node.is_directory() && real.node.device() != self.layer.root.device() {
             self.add(
                 &real.path,
                 "is another subvolume; mount it, and it gets a layer of its own",
@@ -126,7 +126,7 @@ impl<'a> Checks<'a> {
             .layer
             .host_path
             .as_ref()
-            .filter(|_| real.node.is_folder())
+            .filter(|_| real.node.is_directory())
             .map(|root| root.join(&real.path));
         if let Some(fixed) =
             whole.and_then(|whole| self.scope.fixed.iter().find(|fixed| fixed.starts_with(&whole)))
@@ -139,8 +139,8 @@ impl<'a> Checks<'a> {
         }
     }
 
-    /// Nothing can be renamed into an encrypted folder or a project's.
-    pub fn changeable_folder(&mut self, real: &Real, has_steps: bool) -> Result<()> {
+    /// Nothing can be renamed into an encrypted directory or a project's.
+    pub fn changeable_directory(&mut self, real: &Real, has_steps: bool) -> Result<()> {
         self.changeable(&real.node, &real.path);
         let has_project = ioctl_getflags(real.node.open(OFlags::RDONLY)?)
             .is_ok_and(|flags| flags.contains(IFlags::PROJECT_INHERIT));
@@ -164,7 +164,7 @@ impl<'a> Checks<'a> {
         } else if had_flags
             && !upper.marks.contains_key("protattr")
             && upper.origin().is_some()
-            && !upper.node.is_folder()
+            && !upper.node.is_directory()
         {
             self.add(&upper.path, "is immutable or append-only", false);
         }

@@ -26,15 +26,15 @@ pub const FENCE: Duration = Duration::from_secs(5);
 const SHARE: u64 = 6;
 const BURST: Duration = Duration::from_secs(5);
 
-fn measure(folder: &Node, depth: usize, total: &mut (u64, u64)) -> Result<()> {
-    ensure!(depth <= DEPTH, "it has folders deeper than a user's limit of {DEPTH}");
+fn measure(directory: &Node, depth: usize, total: &mut (u64, u64)) -> Result<()> {
+    ensure!(depth <= DEPTH, "it has directories deeper than a user's limit of {DEPTH}");
     // What its processes remove meanwhile does not count.
-    for name in folder.names().unwrap_or_default() {
-        let Some(node) = folder.child(name)? else { continue };
+    for name in directory.names().unwrap_or_default() {
+        let Some(node) = directory.child(name)? else { continue };
         *total = (total.0 + 1, total.1 + 512 * node.stat.stx_blocks);
         ensure!(total.0 <= FILES, "it changes more than a user's limit of {FILES} files");
         ensure!(total.1 <= BYTES, "it takes more than a user's limit of {} MiB", BYTES >> 20);
-        if node.is_folder() {
+        if node.is_directory() {
             measure(&node, depth + 1, total)?;
         }
     }
@@ -64,8 +64,8 @@ pub struct Budget {
 
 impl Budget {
     /// Waits until `uid` can afford a commit.
-    pub fn await_turn(folder: &Path, uid: u32) -> Result<Self> {
-        let path = folder.join(format!("budget-{uid}"));
+    pub fn await_turn(directory: &Path, uid: u32) -> Result<Self> {
+        let path = directory.join(format!("budget-{uid}"));
         let account =
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         account.lock()?;

@@ -63,7 +63,7 @@ pub fn spawn(
         .env_clear()
         .envs(launch.environment.iter().map(|(name, value)| (bytes(name), bytes(value))));
 
-    let (cgroup, view, folder) = (cgroup(pid)?, view.try_clone()?, bytes(&launch.folder));
+    let (cgroup, view, directory) = (cgroup(pid)?, view.try_clone()?, bytes(&launch.directory));
     let mask = Mode::from_bits_truncate(status.mask("Umask", 8)? as u32);
     let niceness = getpriority_process(rustix::process::Pid::from_raw(pid as i32))?;
     let limits =
@@ -96,7 +96,7 @@ pub fn spawn(
         sys::leave_keyring()?;
         umask(mask);
         SigSet::empty().thread_set_mask()?;
-        std::env::set_current_dir(&folder)
+        std::env::set_current_dir(&directory)
     });
     Ok(command.spawn())
 }

@@ -75,7 +75,7 @@ os.read(go, 1)
 }
 
 fn a_user_has_a_share_of_the_pairs() {
-    folder("home/.ssh", MALLORY, 0o700);
+    directory("home/.ssh", MALLORY, 0o700);
     file("home/.ssh/id_a", SECRET, MALLORY, 0o600);
     let (waiting, mut release) = pipe().unwrap();
     let wait = || learn("home/.ssh/id_a").and_then(|_| (&waiting).read_exact(&mut [0]));

@@ -21,7 +21,7 @@ pub enum Command {
         #[arg(long)]
         name: Option<String>,
     },
-    /// Check policy files, put them in the policy folder and apply them: all or none
+    /// Check policy files, put them in the policy directory and apply them: all or none
     Load {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
@@ -32,7 +32,7 @@ pub enum Command {
         #[arg(long = "for", value_name = "DURATION", value_parser = time::seconds)]
         seconds: Option<u64>,
     },
-    /// Apply sxnd.toml and the whole policy folder, or nothing
+    /// Apply sxnd.toml and the whole policy directory, or nothing
     Reload {
         /// Only say what would change
         #[arg(long)]

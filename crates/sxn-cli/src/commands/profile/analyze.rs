@@ -20,7 +20,7 @@ pub struct Arguments {
     /// A meta-policy: which sites and arguments must be constrained
     #[arg(long)]
     meta: Option<PathBuf>,
-    /// Look for all files under this folder, such as an unpacked image
+    /// Look for all files under this directory, such as an unpacked image
     #[arg(long, value_name = "DIR", default_value = "/")]
     root: PathBuf,
     /// A library that the program loads while it runs, or that the loader would not find by itself

@@ -15,7 +15,7 @@ use crate::output::{self, BAD, GOOD, counted};
 #[derive(clap::Args)]
 pub struct Arguments {
     policy: PathBuf,
-    /// Look for all files under this folder, such as an unpacked image
+    /// Look for all files under this directory, such as an unpacked image
     #[arg(long, value_name = "DIR", default_value = "/")]
     root: PathBuf,
     /// Where to write the profile, or - for standard output [default: in its own place]

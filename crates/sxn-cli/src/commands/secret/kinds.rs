@@ -68,10 +68,11 @@ fn is_environment(name: &str) -> bool {
     (name.ends_with(".env") || name.starts_with(".env.")) && !is_template
 }
 
-pub fn of_folder(path: &Path) -> Option<&'static str> {
-    // Anyone could make a shared folder look like one.
-    let folder = path.symlink_metadata().ok().filter(|folder| folder.mode() & 0o002 == 0)?;
-    let is_owners = |found: std::fs::Metadata| found.is_dir() && found.uid() == folder.uid();
+pub fn of_directory(path: &Path) -> Option<&'static str> {
+    // Anyone could make a shared directory look like one.
+    let directory =
+        path.symlink_metadata().ok().filter(|directory| directory.mode() & 0o002 == 0)?;
+    let is_owners = |found: std::fs::Metadata| found.is_dir() && found.uid() == directory.uid();
     let is_maildir = ["cur", "new", "tmp"]
         .iter()
         .all(|name| path.join(name).symlink_metadata().is_ok_and(is_owners));
@@ -80,10 +81,10 @@ pub fn of_folder(path: &Path) -> Option<&'static str> {
 
 /// For a file that cannot be read, or whose format says nothing.
 pub fn by_name(path: &Path) -> Option<&'static str> {
-    let (name, folder) = (name(path), path.parent().map(self::name).unwrap_or_default());
-    let is_ssh = folder == ".ssh" && name.starts_with("id_")
+    let (name, directory) = (name(path), path.parent().map(self::name).unwrap_or_default());
+    let is_ssh = directory == ".ssh" && name.starts_with("id_")
         || name.starts_with("ssh_host_") && name.ends_with("_key");
-    Some(match (&*folder, &*name) {
+    Some(match (&*directory, &*name) {
         _ if is_ssh && !name.ends_with(".pub") => SSH,
         (_, "secring.gpg") => GPG,
         _ if [".p12", ".pfx", ".jks"].iter().any(|end| name.ends_with(end)) => PEM,

@@ -21,7 +21,7 @@ const PATHS_AT_ONCE: usize = 400;
 pub enum Command {
     /// Look for files that are likely to be secrets
     Scan(scan::Arguments),
-    /// Label files, or folders with all that is or comes beneath them
+    /// Label files, or directories with all that is or comes beneath them
     Add {
         #[arg(required = true)]
         paths: Vec<PathBuf>,

@@ -25,7 +25,7 @@ const PAUSE: Duration = Duration::from_millis(200);
 #[derive(clap::Args)]
 pub struct Arguments {
     #[arg(required = true, value_name = "DIR")]
-    folders: Vec<PathBuf>,
+    directories: Vec<PathBuf>,
     /// Label what is found, as `secret add` does
     #[arg(long)]
     apply: bool,
@@ -53,10 +53,10 @@ fn head(path: &Path) -> io::Result<Vec<u8>> {
 
 /// A user could otherwise have root label a system file, by a hard link with a telling name.
 fn is_where_it_belongs(entry: &DirEntry) -> bool {
-    let folder = entry.path().parent().and_then(|folder| fs::metadata(folder).ok());
-    let facts = entry.metadata().ok().zip(folder);
-    facts.is_some_and(|(file, folder)| {
-        may_match(file.uid(), file.nlink() as u32, folder.uid(), folder.mode())
+    let directory = entry.path().parent().and_then(|directory| fs::metadata(directory).ok());
+    let facts = entry.metadata().ok().zip(directory);
+    facts.is_some_and(|(file, directory)| {
+        may_match(file.uid(), file.nlink() as u32, directory.uid(), directory.mode())
     })
 }
 
@@ -90,7 +90,7 @@ impl Scan {
             )?,
             (_, true, _) => say!("{kind:22}{listed}{FAINT}  (labelled){FAINT:#}"),
             (_, _, true) => say!(
-                "{kind:22}{listed}  (not its folder's owner's, so only `secret add` labels it)"
+                "{kind:22}{listed}  (not its directory's owner's, so only `secret add` labels it)"
             ),
             _ => say!("{kind:22}{listed}"),
         }
@@ -98,7 +98,7 @@ impl Scan {
         Ok(())
     }
 
-    fn folder(&mut self, top: &Path, context: &Context) -> Result<()> {
+    fn directory(&mut self, top: &Path, context: &Context) -> Result<()> {
         let is_wanted = |entry: &DirEntry| {
             entry.depth() == 0 || !KERNELS_OWN.iter().any(|own| entry.path() == Path::new(own))
         };
@@ -107,7 +107,7 @@ impl Scan {
             let Ok(entry) = entry.inspect_err(|_| self.unreadable += 1) else { continue };
             let (path, mut kind) = (entry.path(), None);
             if entry.file_type().is_dir() {
-                kind = kinds::of_folder(path).inspect(|_| entries.skip_current_dir());
+                kind = kinds::of_directory(path).inspect(|_| entries.skip_current_dir());
             } else if entry.file_type().is_file() {
                 self.files += 1;
                 kind = match self.labelled.contains(&shown(path)) {
@@ -141,12 +141,12 @@ fn label(paths: &[String], policy: &Option<String>, context: &Context) -> Result
 }
 
 pub fn run(arguments: &Arguments, context: &Context) -> Result<Exit> {
-    let find = |folder: &PathBuf| {
-        folder.canonicalize().with_context(|| format!("cannot find {}", shown(folder)))
+    let find = |directory: &PathBuf| {
+        directory.canonicalize().with_context(|| format!("cannot find {}", shown(directory)))
     };
-    let mut folders = arguments.folders.iter().map(find).collect::<Result<Vec<_>>>()?;
-    folders.sort();
-    folders.dedup_by(|later, earlier| later.starts_with(earlier));
+    let mut directories = arguments.directories.iter().map(find).collect::<Result<Vec<_>>>()?;
+    directories.sort();
+    directories.dedup_by(|later, earlier| later.starts_with(earlier));
     let labelled = match require_root().and_then(|()| context.change(&ListSecrets {})) {
         Err(error) if arguments.apply => return Err(error),
         all => all.unwrap_or_default().secrets.into_iter().map(|one| one.path).collect(),
@@ -158,10 +158,13 @@ pub fn run(arguments: &Arguments, context: &Context) -> Result<Exit> {
         unreadable: 0,
         shown: io::stderr().is_terminal().then(Instant::now),
     };
-    folders.iter().try_for_each(|folder| scan.folder(folder, context))?;
+    directories.iter().try_for_each(|directory| scan.directory(directory, context))?;
     scan.wipe_progress();
     if scan.unreadable != 0 {
-        output::warn(&format!("{} of the files and folders could not be read", scan.unreadable));
+        output::warn(&format!(
+            "{} of the files and directories could not be read",
+            scan.unreadable
+        ));
     }
     let outcome = match (arguments.apply, scan.found.is_empty()) {
         (_, true) => "",

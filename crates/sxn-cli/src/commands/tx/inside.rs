@@ -34,15 +34,15 @@ pub struct Ending {
 
 /// A thread of its own joins the view, so that this process stays outside.
 fn spawn(command: &[OsString], entrance: &str) -> Result<Child> {
-    let folder = env::current_dir().context("the working directory has gone")?;
+    let directory = env::current_dir().context("the working directory has gone")?;
     let enter = || {
         unshare(CloneFlags::CLONE_FS)?;
         setns(File::open(entrance)?, CloneFlags::CLONE_NEWNS)
             // This makes the thread a member.
             .and_then(|()| chroot("/"))
             .context("cannot enter the transaction")?;
-        env::set_current_dir(&folder)
-            .with_context(|| format!("the transaction has no {}", shown(&folder)))?;
+        env::set_current_dir(&directory)
+            .with_context(|| format!("the transaction has no {}", shown(&directory)))?;
         Ok(child::spawn(command, Stdio::inherit())?)
     };
     thread::scope(|scope| {
@@ -86,7 +86,7 @@ fn launch(command: &[OsString]) -> Result<Launch> {
     Ok(Launch {
         command: command.iter().map(shown).collect(),
         environment: env::vars_os().map(|(name, value)| (shown(name), shown(value))).collect(),
-        folder: shown(env::current_dir().context("the working directory has gone")?),
+        directory: shown(env::current_dir().context("the working directory has gone")?),
     })
 }
 

@@ -88,7 +88,7 @@ impl Labels {
 
     /// After a change of patterns. It is far from what any rename meanwhile can make of the old value.
     pub fn forget_directories(&self) -> Result<()> {
-        self.set_word(Word::FolderEpoch, self.word(Word::FolderEpoch)? + (1 << 16))
+        self.set_word(Word::DirectoryEpoch, self.word(Word::DirectoryEpoch)? + (1 << 16))
     }
 
     pub fn key(&self, identity: &Identity) -> u64 {

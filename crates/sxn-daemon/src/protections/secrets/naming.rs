@@ -53,7 +53,8 @@ impl Naming {
         let mut naming = Self::default();
         for one in set.schedule() {
             let Some(secrets) = &one.policy.secrets else { continue };
-            let patterns = spellings(secrets.paths.iter().chain(&one.standing.folders), desired);
+            let patterns =
+                spellings(secrets.paths.iter().chain(&one.standing.directories), desired);
             naming.policies.push(PolicyPatterns {
                 bit: one.standing.bit,
                 forms: forms(&patterns),

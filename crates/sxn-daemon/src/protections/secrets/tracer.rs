@@ -72,7 +72,7 @@ async fn trace(daemon: &mut Channel, stops: &SignalFd) -> Result<()> {
     let mut order: Order = daemon.receive()?;
     let [pairs, captures, words] = order.pins.clone();
     // An earlier tracer may be on its way out.
-    let lock = File::open(pairs.parent().context("a pin has no folder")?)?;
+    let lock = File::open(pairs.parent().context("a pin has no directory")?)?;
     lock.lock()?;
     let pairs: &Mapped<_> = Box::leak(Box::new(Mapped::open(&pairs)?));
     let tracer = Tracer::new(pairs, vec!["/proc/self/exe".into(), "scrub".into()])?;

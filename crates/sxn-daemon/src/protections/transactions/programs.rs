@@ -16,12 +16,12 @@ use crate::bpf::programs;
 pub fn programs(run_dir: &Path) -> Programs {
     let run_dir = run_dir.to_owned();
     Programs {
-        folder: pins::root().join(concat!("tx-", env!("SXN_HASH_tx"))),
-        attach: Box::new(move |folder| attach(folder, &Fit::read(&run_dir)?)),
+        directory: pins::root().join(concat!("tx-", env!("SXN_HASH_tx"))),
+        attach: Box::new(move |directory| attach(directory, &Fit::read(&run_dir)?)),
     }
 }
 
-fn attach(folder: &Path, fit: &Fit) -> Result<()> {
+fn attach(directory: &Path, fit: &Fit) -> Result<()> {
     let support = &fit.support;
     let hooks = support.choose(Component::Tx, TX)?;
     ensure!(
@@ -30,13 +30,13 @@ fn attach(folder: &Path, fit: &Fit) -> Result<()> {
     );
     let mut ebpf = fit.load(Component::Tx, |_| ())?;
     fit.verifier()?.verify(&hooks, &mut ebpf)?;
-    let links = folder.join(pins::TX_LINKS);
+    let links = directory.join(pins::TX_LINKS);
     fs::create_dir(&links)?;
     for hook in &hooks {
         programs::attach(hook, &mut ebpf)?.pin(links.join(programs::name(hook)))?;
     }
     for name in MAPS {
-        ebpf.map(name).context("a map is missing")?.pin(folder.join(name))?;
+        ebpf.map(name).context("a map is missing")?.pin(directory.join(name))?;
     }
     Ok(())
 }

@@ -155,7 +155,7 @@ fn rename_or_link(from: Dentry, to: Dentry, mount: Mount, moves: bool) -> i32 {
     match inode.mode() & FILE_TYPE {
         DIRECTORY => {
             set_word(Word::RenamedAt, ticks().into());
-            raise(Word::FolderEpoch);
+            raise(Word::DirectoryEpoch);
         }
         REGULAR
             if !is_dull(from)

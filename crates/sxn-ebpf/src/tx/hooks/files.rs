@@ -17,7 +17,7 @@ fn read_outside(inode: Inode<true>) -> u32 {
 }
 
 failing! {
-    /// A folder's size and times are not held, or no two transactions could work in one folder.
+    /// A directory's size and times are not held, or no two transactions could work in one directory.
     lsm_inode_getattr(arguments) {
         let Some(inode) = Path::<true>(arguments.get::<0>()).dentry().positive() else { return PASS };
         let hold = |index| match inode.mode() & FILE_TYPE {

@@ -98,33 +98,33 @@ failing! {
 }
 
 #[inline(always)]
-fn change_outside(folder: Inode<true>, dentry: Dentry<true>) -> u32 {
-    outside::name(folder, dentry, super::effects::changes)
+fn change_outside(directory: Inode<true>, dentry: Dentry<true>) -> u32 {
+    outside::name(directory, dentry, super::effects::changes)
 }
 
 /// The view holds a name from the time that it looked it up. Closures are inlined here, since the verifier
 /// allows no more calls.
 #[inline(always)]
-fn made(folder: u64, dentry: u64) -> u32 {
-    Side::of(Inode(folder)).judge(
+fn made(directory: u64, dentry: u64) -> u32 {
+    Side::of(Inode(directory)).judge(
         |_| PASS,
         #[inline(always)]
-        || change_outside(Inode(folder), Dentry(dentry)),
+        || change_outside(Inode(directory), Dentry(dentry)),
     )
 }
 
 #[inline(always)]
-fn removed(folder: u64, dentry: u64) -> u32 {
-    let (folder, dentry) = (Inode(folder), Dentry::<true>(dentry));
+fn removed(directory: u64, dentry: u64) -> u32 {
+    let (directory, dentry) = (Inode(directory), Dentry::<true>(dentry));
     let hold = |index| {
         dentry
             .positive()
             .map_or(PASS, |inode| holding::content(index, inode.untyped().0, aspect::COPIED))
     };
-    Side::of(folder).judge(
+    Side::of(directory).judge(
         hold,
         #[inline(always)]
-        || change_outside(folder, dentry),
+        || change_outside(directory, dentry),
     )
 }
 

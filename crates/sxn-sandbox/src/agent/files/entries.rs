@@ -13,7 +13,7 @@ use crate::plan::names;
 
 fn make(call: &Call, path: &Path, make: impl FnOnce(&Entry) -> Result<()>) -> Result<Reply> {
     let entry = call.entry(path, |name| {
-        // `mkdir -p` tries each folder on its way.
+        // `mkdir -p` tries each directory on its way.
         let exists =
             || call.rules().is_visible(name) && names::kind(&call.rules().host(name)).is_some();
         call.judge(name, Rights::WRITE)
@@ -28,7 +28,7 @@ pub fn mkdir(call: &Call, path: Path, mode: i32) -> Result<Reply> {
     call.adopt_umask()?;
     make(call, &path, |entry| {
         let _moving = locked(&call.agent.moving);
-        Ok(fs::mkdirat(&entry.folder, &entry.last[..], Mode::from_raw_mode(mode as u32))?)
+        Ok(fs::mkdirat(&entry.directory, &entry.last[..], Mode::from_raw_mode(mode as u32))?)
     })
 }
 
@@ -41,7 +41,13 @@ pub fn mknod(call: &Call, path: Path, mode: i32) -> Result<Reply> {
     };
     call.adopt_umask()?;
     make(call, &path, |entry| {
-        Ok(fs::mknodat(&entry.folder, &entry.last[..], kind, Mode::from_raw_mode(mode as u32), 0)?)
+        Ok(fs::mknodat(
+            &entry.directory,
+            &entry.last[..],
+            kind,
+            Mode::from_raw_mode(mode as u32),
+            0,
+        )?)
     })
 }
 
@@ -58,7 +64,7 @@ pub fn symlink(call: &Call, path: Path) -> Result<Reply> {
     make(call, &path, |entry| {
         let _moving = locked(&call.agent.moving);
         judge_arrival(call, entry, || Ok(FileType::Symlink))?;
-        Ok(fs::symlinkat(&text[..], &entry.folder, &entry.last[..])?)
+        Ok(fs::symlinkat(&text[..], &entry.directory, &entry.last[..])?)
     })
 }
 
@@ -74,7 +80,7 @@ pub fn unlink(call: &Call, path: Path, flags: i32) -> Result<Reply> {
         None if !call.rules().rights(name).has(Rights::UNLINK) => fail(Errno::NOENT),
         _ => judge_removal(call, name, Rights::UNLINK),
     })?;
-    fs::unlinkat(&entry.folder, &entry.last[..], AtFlags::from_bits_retain(flags as u32))?;
+    fs::unlinkat(&entry.directory, &entry.last[..], AtFlags::from_bits_retain(flags as u32))?;
     call.used_path(&entry.name, Rights::UNLINK, false);
     Ok(DONE)
 }
@@ -83,12 +89,12 @@ pub fn unlink(call: &Call, path: Path, flags: i32) -> Result<Reply> {
 fn judge_move(call: &Call, from: &Entry, to: &Entry) -> Result<()> {
     let rules = call.rules();
     let kind = || {
-        let status = fs::statat(&from.folder, &from.last[..], AtFlags::SYMLINK_NOFOLLOW)?;
+        let status = fs::statat(&from.directory, &from.last[..], AtFlags::SYMLINK_NOFOLLOW)?;
         Ok(FileType::from_raw_mode(status.st_mode))
     };
     judge_arrival(call, to, kind)?;
     match rules.file_gains(&from.name, &to.name)
-        || rules.folder_gains(&from.name, &to.name) && kind()?.is_dir()
+        || rules.directory_gains(&from.name, &to.name) && kind()?.is_dir()
     {
         true => fail(Errno::XDEV),
         false => Ok(()),
@@ -116,7 +122,7 @@ pub fn rename(call: &Call, from: Path, to: Path, flags: i32) -> Result<Reply> {
     if swaps {
         judge_move(call, &to, &from)?;
     }
-    match fs::renameat_with(&from.folder, &from.last[..], &to.folder, &to.last[..], flags) {
+    match fs::renameat_with(&from.directory, &from.last[..], &to.directory, &to.last[..], flags) {
         Err(Errno::EXIST) if is_guarded => {
             return Err(Failure::Refused(Need::Path(to.name, Rights::CHANGE), Errno::ACCESS));
         }
@@ -154,7 +160,7 @@ pub fn link(call: &Call, from: Path, to: Path) -> Result<Reply> {
         }
         let _moving = locked(&call.agent.moving);
         judge_arrival(call, to, || kind_of(&file))?;
-        fs::linkat(fs::CWD, link_to(&file), &to.folder, &to.last[..], AtFlags::SYMLINK_FOLLOW)?;
+        fs::linkat(fs::CWD, link_to(&file), &to.directory, &to.last[..], AtFlags::SYMLINK_FOLLOW)?;
         name.iter().for_each(|name| call.used_path(name, Rights::CHANGE, false));
         Ok(())
     })

@@ -51,15 +51,15 @@ pub fn access(call: &Call, mut path: Path, mode: i32) -> Result<Reply> {
         return Ok(DONE);
     }
     fs::accessat(fs::CWD, link_to(&file), mode, AtFlags::EACCESS)?;
-    let is_folder = kind_of(&file)?.is_dir();
+    let is_directory = kind_of(&file)?.is_dir();
     let pairs = [
         (Access::WRITE_OK, Rights::WRITE),
         (Access::READ_OK, Rights::READ),
         (Access::EXEC_OK, Rights::EXEC),
     ];
-    // A folder that is visible can be entered.
+    // A directory that is visible can be entered.
     let asked =
-        pairs[..if is_folder { 2 } else { 3 }].iter().filter(|(bit, _)| mode.contains(*bit));
+        pairs[..if is_directory { 2 } else { 3 }].iter().filter(|(bit, _)| mode.contains(*bit));
     match asked.fold(Rights::NONE, |all, (_, rights)| all | *rights) {
         Rights::NONE => Ok(DONE),
         rights => done(call.object(&mut path, rights).map(drop).map_err(|_| Errno::ACCESS)),
@@ -70,9 +70,9 @@ pub fn access(call: &Call, mut path: Path, mode: i32) -> Result<Reply> {
 pub fn readlink(call: &Call, mut path: Path, at: usize) -> Result<Reply> {
     let room =
         usize::try_from(call.int(at + 1)).ok().filter(|room| *room != 0).ok_or(Errno::INVAL)?;
-    // `realpath` asks about every folder on its way. That one is there tells no more than `O_PATH` does.
+    // `realpath` asks about every directory on its way. That one is there tells no more than `O_PATH` does.
     if let Some(name) = path.plain().filter(|_| !call.agent.brief.journal.is_learning)
-        && !(path.wants_folder() || call.agent.brief.duties.remaps)
+        && !(path.wants_directory() || call.agent.brief.duties.remaps)
         && within(&name, PROC).is_none()
         && call.rules().is_visible(&name)
         && names::read_link(&call.rules().host(&name)) == Ok(None)

@@ -76,7 +76,7 @@ pub fn open(call: &Call, mut path: Path, flags: i32, mode: i32) -> Result<Reply>
     let mode = Mode::from_bits_truncate(mode as u32 & 0o7777);
     path.follows =
         !flags.contains(OFlags::NOFOLLOW) && !flags.contains(OFlags::CREATE | OFlags::EXCL);
-    if path.wants_folder() {
+    if path.wants_directory() {
         if flags.contains(OFlags::CREATE) {
             return fail(Errno::ISDIR);
         }
@@ -97,7 +97,7 @@ pub fn memory_file(call: &Call) -> Result<Reply> {
     }
     let file =
         match fs::memfd_create(&name[..], flags | MemfdFlags::NOEXEC_SEAL | MemfdFlags::CLOEXEC) {
-            // Before 6.3 there is no such seal. Landlock does judge a file that has a folder.
+            // Before 6.3 there is no such seal. Landlock does judge a file that has a directory.
             Err(Errno::INVAL)
                 if (flags - MemfdFlags::CLOEXEC - MemfdFlags::ALLOW_SEALING).is_empty() =>
             {

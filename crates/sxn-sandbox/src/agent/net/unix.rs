@@ -82,11 +82,11 @@ pub fn route(call: &Call, to: Address) -> Result<Route> {
 }
 
 /// A socket keeps the path that it was bound with, and programs ask for it. So the whole path is
-/// used, in a thread that Landlock lets make sockets only beneath the folder that was judged.
+/// used, in a thread that Landlock lets make sockets only beneath the directory that was judged.
 fn bind_in_full(socket: &OwnedFd, entry: &Entry) -> Result<i64, Errno> {
     let bind = || {
         let ruleset = Ruleset::new(landlock::MAKE_SOCK, 0)?;
-        ruleset.allow(&entry.folder, landlock::MAKE_SOCK)?;
+        ruleset.allow(&entry.directory, landlock::MAKE_SOCK)?;
         ruleset.enforce()?;
         raw::bind(socket, &address::unix(&entry.name))
     };
@@ -117,14 +117,18 @@ pub fn bind(call: &Call, socket: &OwnedFd, at: Address) -> Result<()> {
         None => Err(Failure::Refused(Need::Listen(named(name)), Errno::ACCESS)),
     })?;
     call.adopt_umask()?;
-    let folder = names::split(&entry.name).0;
-    let is_whole = covering(call, rules, folder).any(|pattern| pattern.beneath)
-        && call.rules().limits.iter().all(|(limit, _)| limit.reach(folder) == Default::default());
+    let directory = names::split(&entry.name).0;
+    let is_whole = covering(call, rules, directory).any(|pattern| pattern.beneath)
+        && call
+            .rules()
+            .limits
+            .iter()
+            .all(|(limit, _)| limit.reach(directory) == Default::default());
     if is_whole && text == entry.name && call.rules().host(&entry.name) == entry.name {
         bind_in_full(socket, &entry)?;
     } else {
         // This thread has a working directory of its own.
-        rustix::process::fchdir(&entry.folder)?;
+        rustix::process::fchdir(&entry.directory)?;
         raw::bind(socket, &address::unix(&entry.last))?;
     }
     call.used(|| Need::Listen(named(&entry.name)));
