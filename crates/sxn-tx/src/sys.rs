@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use nix::unistd::Pid;
-use sxn_common::tx::Board;
+use sxn_common::tx::TransactionTable;
 
 #[repr(C)]
 struct Handle {
@@ -57,11 +57,11 @@ pub fn btrfs_generation(file: impl AsFd) -> io::Result<u32> {
     Ok(bytemuck::pod_read_unaligned(&handle.bytes[16..20]))
 }
 
-/// The board, as the kernel's programs and other keepers have it too.
-pub struct MappedBoard(NonNull<Board<AtomicU64>>);
+/// The transaction table, as the kernel's programs and other keepers have it too.
+pub struct MappedTable(NonNull<TransactionTable<AtomicU64>>);
 
-impl MappedBoard {
-    const BYTES: NonZero<usize> = NonZero::new(size_of::<Board<AtomicU64>>()).unwrap();
+impl MappedTable {
+    const BYTES: NonZero<usize> = NonZero::new(size_of::<TransactionTable<AtomicU64>>()).unwrap();
 
     pub fn new(map: impl AsFd) -> io::Result<Self> {
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
@@ -70,8 +70,8 @@ impl MappedBoard {
     }
 }
 
-impl std::ops::Deref for MappedBoard {
-    type Target = Board<AtomicU64>;
+impl std::ops::Deref for MappedTable {
+    type Target = TransactionTable<AtomicU64>;
 
     fn deref(&self) -> &Self::Target {
         // SAFETY: it stays mapped, and is nothing but atomic words.
@@ -79,7 +79,7 @@ impl std::ops::Deref for MappedBoard {
     }
 }
 
-impl Drop for MappedBoard {
+impl Drop for MappedTable {
     fn drop(&mut self) {
         // SAFETY: no reference outlives this.
         _ = unsafe { munmap(self.0.cast(), Self::BYTES.get()) };

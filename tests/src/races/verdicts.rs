@@ -203,7 +203,7 @@ fn containers_are_only_audited() {
     assert!(!attack());
 }
 
-/// More processes with a mark than the sieve that finds them has places.
+/// More processes with a mark than the filter that finds them has places.
 fn slow_a_crowd_keeps_its_marks() {
     const CROWD: usize = 4200;
     plant("etc", "home/cache");

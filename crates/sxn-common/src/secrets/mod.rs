@@ -9,7 +9,7 @@ pub mod spread;
 use bytemuck::{Pod, Zeroable};
 
 use crate::hash::mix;
-use crate::limits::LABEL_SIEVE;
+use crate::limits::LABEL_FILTER;
 
 crate::words! {
     /// Numbered after the call rules.
@@ -109,12 +109,12 @@ impl Identity {
     }
 }
 
-/// A file's word and bit in the sieve. The bit is set before the file gets a label, and is never cleared,
-/// so a full sieve costs time and nothing else.
+/// A file's word and bit in the filter. The bit is set before the file gets a label, and is never cleared,
+/// so a full filter costs time and nothing else.
 #[inline(always)]
-pub const fn sieve_place(inode: u64, generation: u32) -> (u32, u64) {
+pub const fn filter_place(inode: u64, generation: u32) -> (u32, u64) {
     let number = inode as u32 ^ generation;
-    (number / 64 % LABEL_SIEVE as u32, 1 << (number % 64))
+    (number / 64 % LABEL_FILTER as u32, 1 << (number % 64))
 }
 
 /// What a process, or something that it has written, has from secrets.

@@ -16,7 +16,7 @@ pub const KEEPER_GROUP: u32 = 0xffff_ff73;
 /// One map value, which the keepers map into their memory. `W` is a word, atomic for them. Times
 /// are nanoseconds of `CLOCK_BOOTTIME`.
 #[repr(C)]
-pub struct Board<W> {
+pub struct TransactionTable<W> {
     /// Of the keys.
     pub seed: W,
     /// No slot from this index on is in use.

@@ -6,9 +6,9 @@ use sxn_common::control::Counter;
 use sxn_common::limits::{BINDINGS, CALL_ROWS, RANGES};
 
 use crate::control::{self, INSTANCE};
+use crate::kernel::filter::{BUCKETS, TaskFilter};
 use crate::kernel::maps::{Hash, TaskStorage};
 use crate::kernel::memory::{at_most, fetch_add};
-use crate::kernel::sieve::{BUCKETS, Sieve};
 use crate::kernel::task::Task;
 
 map! {
@@ -23,7 +23,7 @@ map! {
 
 map! {
     /// Of the tasks in `PROCESSES_V1`. Its size follows that map's, so an upgrade carries both or neither.
-    pub static CALL_TASKS_V1: Sieve<{ BUCKETS + size_of::<Process>() / 8 }>;
+    pub static CALL_TASKS_V1: TaskFilter<{ BUCKETS + size_of::<Process>() / 8 }>;
 }
 
 map! {

@@ -12,13 +12,13 @@ pub mod maps;
 pub mod memory;
 
 pub mod code;
+pub mod filter;
 pub mod fs;
 pub mod idmap;
 pub mod lookahead;
 pub mod magic;
 pub mod net;
 pub mod overlay;
-pub mod sieve;
 pub mod task;
 pub mod text;
 

@@ -21,7 +21,7 @@ fn starts_with(address: u64, text: &[u8]) -> bool {
 impl Task {
     /// For a PID namespace's init. What is in the namespace cannot choose that one's parent.
     #[inline(always)]
-    pub fn is_warden(self) -> bool {
+    pub fn is_reaper(self) -> bool {
         starts_with(self.parent().memory().program().dentry().name_address(), b"sxnctl\0")
     }
 

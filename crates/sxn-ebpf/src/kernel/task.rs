@@ -197,7 +197,7 @@ impl Task {
         }
         // Each level is a pid, padding, and the namespace's address.
         let namespace = probe(pids.0 + offset(Field::PidNumbers) + 16 * level + 8);
-        if level == 1 && Self(read::<_, false>(namespace, Field::PidNamespaceInit)).is_warden() {
+        if level == 1 && Self(read::<_, false>(namespace, Field::PidNamespaceInit)).is_reaper() {
             return 0;
         }
         read::<_, false>(namespace, Field::PidNamespaceInode)

@@ -7,10 +7,10 @@ use sxn_common::limits::{MARKED_FILES, MARKED_FILES_PER_USER};
 
 use super::mark::Mark;
 use crate::control::{self, SEED};
+use crate::kernel::filter::TaskFilter;
 use crate::kernel::fs::{File, Filename};
 use crate::kernel::maps::{Array, Hash, TaskStorage};
 use crate::kernel::memory::{assign, fetch_add};
-use crate::kernel::sieve::Sieve;
 use crate::kernel::task::Task;
 
 map! {
@@ -30,7 +30,7 @@ map! {
 
 map! {
     /// Of the tasks with a walker or a marked working directory. It changes its version with `CWD_MARKS_V1`.
-    pub static RACE_TASKS_V1: Sieve;
+    pub static RACE_TASKS_V1: TaskFilter;
 }
 
 const SHARES: usize = 1024;

@@ -1,10 +1,10 @@
 //! The labels and the taints, and the quotas on them.
 
 use sxn_common::limits::{
-    BUDGETS, LABEL_SIEVE, LABELS, TAINT_SIEVE, TAINTS, USER_LABELS, USER_TAINTS, USERS_LABELS,
+    BUDGETS, LABEL_FILTER, LABELS, TAINT_FILTER, TAINTS, USER_LABELS, USER_TAINTS, USERS_LABELS,
     USERS_TAINTS,
 };
-use sxn_common::secrets::{Identity, Label, Object, Taint, Usage, WORDS, Word, sieve_place};
+use sxn_common::secrets::{Identity, Label, Object, Taint, Usage, WORDS, Word, filter_place};
 use sxn_common::{NO_USER, budget};
 
 use crate::control::SEED;
@@ -25,12 +25,12 @@ map! {
 }
 
 map! {
-    static LABEL_SIEVE_V1: Shared<u64, LABEL_SIEVE>;
+    static LABEL_SIEVE_V1: Shared<u64, LABEL_FILTER>;
 }
 
 map! {
     /// At least as many as there are taints on the pids that share each place.
-    static TAINT_SIEVE_V1: Array<u64, TAINT_SIEVE>;
+    static TAINT_SIEVE_V1: Array<u64, TAINT_FILTER>;
 }
 
 map! {
@@ -102,12 +102,12 @@ pub fn is_holdable(inode: Inode) -> bool {
 #[inline(always)]
 pub fn own_taint() -> Option<&'static mut Taint> {
     let pid = Task::current().pid();
-    if *TAINT_SIEVE_V1.get(pid % TAINT_SIEVE as u32)? == 0 { None } else { TAINTS_V1.get(pid) }
+    if *TAINT_SIEVE_V1.get(pid % TAINT_FILTER as u32)? == 0 { None } else { TAINTS_V1.get(pid) }
 }
 
 #[inline(always)]
 fn count_taint(pid: u32, amount: i64) {
-    TAINT_SIEVE_V1.get(pid % TAINT_SIEVE as u32).map(|count| fetch_add(count, amount as u64));
+    TAINT_SIEVE_V1.get(pid % TAINT_FILTER as u32).map(|count| fetch_add(count, amount as u64));
 }
 
 /// Fails if the process has one already, or there is no room.
@@ -126,7 +126,7 @@ pub fn add_taint(pid: u32, taint: &Taint) -> bool {
 /// Does nothing if the key has one already, or there is no room.
 #[inline(always)]
 pub fn add_label(key: u64, label: &Label) {
-    let (place, bit) = sieve_place(label.identity.inode, label.identity.generation);
+    let (place, bit) = filter_place(label.identity.inode, label.identity.generation);
     LABEL_SIEVE_V1.get(place).map(|bits| fetch_or(bits, bit));
     if LABELS_V1.add(key, label) {
         Stock::Labels.charge(label.account, 1);
@@ -136,7 +136,7 @@ pub fn add_label(key: u64, label: &Label) {
 /// False for nearly all files that have none, at a fraction of a lookup's cost.
 #[inline(always)]
 pub fn may_be_labelled(inode: Inode<true>) -> bool {
-    let (place, bit) = sieve_place(inode.number(), inode.generation());
+    let (place, bit) = filter_place(inode.number(), inode.generation());
     LABEL_SIEVE_V1.get(place).is_some_and(|bits| *bits & bit != 0)
 }
 

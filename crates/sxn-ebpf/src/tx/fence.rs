@@ -3,7 +3,7 @@
 use sxn_common::tx::keys;
 
 use super::PASS;
-use super::board::{KEYS, board, slot};
+use super::table::{KEYS, slot, table};
 use crate::kernel::memory::load;
 use crate::kernel::task::{RESTART, Task, now, prepare_restart};
 
@@ -12,19 +12,19 @@ pub const OUTSIDER: u32 = u32::MAX;
 
 #[inline(always)]
 pub fn is_up() -> bool {
-    board().is_some_and(|board| load(&board.members_until) != 0)
+    table().is_some_and(|table| load(&table.members_until) != 0)
 }
 
 global! {
     /// Whether the fence holds a real file back from the transaction in a slot, or from an outsider.
     pub fn holds_back(; key: u64, index: u32) -> u32 {
-        let (Some(board), Some(slot)) = (board(), slot(index)) else { return 0 };
+        let (Some(table), Some(slot)) = (table(), slot(index)) else { return 0 };
         let (until, is_own) = match index {
-            OUTSIDER => (load(&board.readers_until), false),
-            _ => (load(&board.members_until), slot.id == board.fenced_for),
+            OUTSIDER => (load(&table.readers_until), false),
+            _ => (load(&table.members_until), slot.id == table.fenced_for),
         };
-        let is_fenced = !is_own && KEYS.get(keys::fenced(key, board.fenced_for)).is_some();
-        u32::from(is_fenced && now() < until && u64::from(Task::current_untyped().pid()) != board.committer)
+        let is_fenced = !is_own && KEYS.get(keys::fenced(key, table.fenced_for)).is_some();
+        u32::from(is_fenced && now() < until && u64::from(Task::current_untyped().pid()) != table.committer)
     }
 }
 

@@ -4,8 +4,8 @@ use sxn_common::limits::EFFECTS;
 use sxn_common::tx::note::Kind;
 use sxn_common::tx::state::Phase;
 
-use super::board::{doom, find, slot};
 use super::notes::{self, Subject};
+use super::table::{doom, find, slot};
 use super::{ENOMEM, EPERM, PASS, fence, or_else};
 use crate::kernel::fs::{Dentry, Inode, Mount, Place};
 use crate::kernel::maps::TaskStorage;

@@ -6,13 +6,13 @@
 //!
 //! A function here that judges gives an error's number, or [`PASS`].
 
-mod board;
 mod fence;
-mod holding;
 mod hooks;
 mod members;
 mod notes;
 mod outside;
+mod read_set;
+mod table;
 
 use crate::kernel::program::errno::{EBUSY, ECANCELED, EINTR, ENOMEM, EPERM, ESTALE};
 use crate::kernel::program::{PASS, or_else};

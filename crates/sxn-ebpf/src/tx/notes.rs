@@ -4,7 +4,7 @@ use sxn_common::limits::{ANSWER_SECONDS, NOTE_BYTES, TEXT_BYTES, TRANSACTIONS};
 use sxn_common::tx::note::{Kind, Note};
 use sxn_common::tx::state::Phase;
 
-use super::board::{Slot, doom, slot};
+use super::table::{Slot, doom, slot};
 use crate::kernel::fs::{Dentry, Inode, Mount, Name, Place};
 use crate::kernel::maps::{Rings, TaskStorage};
 use crate::kernel::memory::{fetch_add, load};

@@ -5,8 +5,8 @@ use sxn_common::tx::note::Kind;
 use sxn_common::tx::state::{Verdict, Writer};
 use sxn_common::tx::{aspect, keys};
 
-use super::board::{KEYS, board, find, name_key, object_key, slot, state};
 use super::notes::{self, Subject};
+use super::table::{KEYS, find, name_key, object_key, slot, state, table};
 use super::{EBUSY, EINTR, PASS, fence, members, or_else};
 use crate::kernel::fs::{Dentry, Inode};
 use crate::kernel::memory::{at_most, compare_and_swap, exchange};
@@ -65,14 +65,14 @@ global! {
 global! {
     /// `dentry` names the change in a conflict.
     pub fn change(; key: u64, aspects: u64, dentry: u64) -> u32 {
-        let Some(board) = board() else { return PASS };
-        if board.committer != 0 && board.committer == u64::from(Task::current_untyped().pid()) {
+        let Some(table) = table() else { return PASS };
+        if table.committer != 0 && table.committer == u64::from(Task::current_untyped().pid()) {
             return PASS;
         }
         // Before the look at what is held, as a transaction holds before it looks here.
-        exchange(&mut board.recent[at_most(keys::bucket(key), RECENT_CHANGES - 1)], keys::stamp(key, ticks()));
+        exchange(&mut table.recent[at_most(keys::bucket(key), RECENT_CHANGES - 1)], keys::stamp(key, ticks()));
         let mut error = PASS;
-        repeat(at_most(board.top as u32, TRANSACTIONS) as u32, |index| {
+        repeat(at_most(table.top as u32, TRANSACTIONS) as u32, |index| {
             let held = slot(index).filter(|slot| slot.id != 0).and_then(|slot| KEYS.get(keys::held(key, slot.id)));
             if let Some(held) = held.map(|held| held.aspects).filter(|held| held & aspects != 0) {
                 error = meet(index, held, aspects, dentry);

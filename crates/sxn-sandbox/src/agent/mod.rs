@@ -71,7 +71,7 @@ pub struct Agent {
     pub brief: Arc<Brief>,
     listener: Listener,
     /// The process between the agent and the command.
-    warden: i32,
+    reaper: i32,
     /// Until then, every process inside has the agent's own.
     has_other_umask: AtomicBool,
     /// Held while a directory is made or anything is moved, so that a file stays a file until it has moved.
@@ -81,11 +81,11 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn new(brief: Arc<Brief>, listener: Listener, warden: i32) -> Self {
+    pub fn new(brief: Arc<Brief>, listener: Listener, reaper: i32) -> Self {
         _ = listener.hand_over();
         let has_other_umask = AtomicBool::new(brief.duties.engine == Engine::View);
         let (moving, binding) = Default::default();
-        Self { brief, listener, warden, has_other_umask, moving, binding }
+        Self { brief, listener, reaper, has_other_umask, moving, binding }
     }
 
     fn perform(&self, call: &Call) -> Result<Reply, Errno> {

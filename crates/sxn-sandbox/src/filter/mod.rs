@@ -105,7 +105,7 @@ fn setsockopt() -> Rule {
     when(refused.into_iter().chain(others), Allow)
 }
 
-fn rule(number: c_long, duties: &Duties, warden: i32) -> Rule {
+fn rule(number: c_long, duties: &Duties, reaper: i32) -> Rule {
     let is_delegate = duties.engine == Engine::Delegate;
     let unless = |tests: Vec<Test>, otherwise| when([(tests, Allow)], otherwise);
     let is_handled = duties.handler(number).is_some();
@@ -130,8 +130,8 @@ fn rule(number: c_long, duties: &Duties, warden: i32) -> Rule {
         SYS_prctl if is_delegate => {
             when([(vec![is(0, PR_SET_DUMPABLE), is(1, 0)], Fail(EPERM))], Allow)
         }
-        // In the warden's group, `kill(0)` would reach the warden.
-        SYS_setpgid if is_delegate => when([(vec![is(1, warden)], Fail(EPERM))], Allow),
+        // In the reaper's group, `kill(0)` would reach the reaper.
+        SYS_setpgid if is_delegate => when([(vec![is(1, reaper)], Fail(EPERM))], Allow),
         _ if !is_handled => Allow.into(),
         SYS_socket if !duties.has_abstract => unless(vec![is(0, AF_UNIX)], Delegate),
         // Such a descriptor cannot be handed over. It only shows a file's status, as `fstat` does.
@@ -155,9 +155,9 @@ fn rule(number: c_long, duties: &Duties, warden: i32) -> Rule {
     }
 }
 
-pub fn program(duties: &Duties, warden: i32) -> Vec<sock_filter> {
+pub fn program(duties: &Duties, reaper: i32) -> Vec<sock_filter> {
     let [.., newest] = &REVIEWED;
-    let rules = (0..=*newest.end()).map(|number| rule(number, duties, warden));
+    let rules = (0..=*newest.end()).map(|number| rule(number, duties, reaper));
     bpf::assemble(rules, Fail(ENOSYS))
 }
 

@@ -1,4 +1,4 @@
-//! What the warden and the agent say to each other.
+//! What the reaper and the agent say to each other.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;

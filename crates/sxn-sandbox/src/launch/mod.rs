@@ -1,18 +1,18 @@
 //! Starts a sandbox, and stays with it until it ends.
 //!
 //! ```text
-//! agent (this process) ── warden (leads the session, reaps, kills what is left) ── command
+//! agent (this process) ── reaper (leads the session, reaps, kills what is left) ── command
 //! ```
 
 mod channel;
 mod confine;
 mod environment;
 mod identity;
+mod reaper;
 mod scratch;
 mod supervise;
 mod terminal;
 mod view;
-mod warden;
 
 use std::ffi::OsString;
 use std::io;
@@ -155,7 +155,7 @@ pub fn run(
             terminal: terminal.as_ref().map(|terminal| terminal.name.clone()),
         });
         let (command, environment) = (command.to_vec(), environment.clone());
-        let orders = warden::Orders { brief, way, ids, command, environment, terminal: inner };
+        let orders = reaper::Orders { brief, way, ids, command, environment, terminal: inner };
         Ok(match supervise::run(orders, terminal, &signals)? {
             End::Ran(status) => Ok((engine, status)),
             End::Unbuilt(why) => Err(why),

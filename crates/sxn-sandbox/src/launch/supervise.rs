@@ -1,4 +1,4 @@
-//! The agent's first thread: it starts the warden, passes signals on, and waits for the end.
+//! The agent's first thread: it starts the reaper, passes signals on, and waits for the end.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -15,8 +15,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Resource, Rlimit, getpid, getrlimit, set_child_subreaper, setrlimit};
 
 use super::channel::{Channel, Message};
+use super::reaper::{Orders, end_descendants};
 use super::terminal::Terminal;
-use super::warden::{Orders, end_descendants};
 use super::{Way, confine, view};
 use crate::Engine;
 use crate::agent::{Agent, Resolver, pool};
@@ -40,16 +40,16 @@ pub fn take_signals() -> Result<SignalFd> {
 /// Starts the agent's threads.
 type Starter = Box<dyn FnOnce(OwnedFd) -> Result<()>>;
 
-/// Landlock confines single threads. The warden is the child of a confined one, which then serves the calls.
+/// Landlock confines single threads. The reaper is the child of a confined one, which then serves the calls.
 fn start_delegated(orders: Orders, channel: Channel) -> Result<(i32, Starter)> {
     let ((forked, has_forked), (give, given)) = (mpsc::channel(), mpsc::channel());
     set_child_subreaper(Some(getpid()))?;
     thread::Builder::new().spawn(move || {
         let brief = orders.brief.clone();
-        let warden =
+        let reaper =
             confine::agent(&brief).and_then(|()| Ok(fork(0, move || orders.carry_out(&channel))?));
-        let pid = warden.as_ref().ok().copied();
-        _ = forked.send(warden);
+        let pid = reaper.as_ref().ok().copied();
+        _ = forked.send(reaper);
         if let Some((pid, listener)) = pid.and_then(|pid| Some((pid, given.recv().ok()?))) {
             pool::serve(Agent::new(brief, Listener(listener), pid));
         }
@@ -59,13 +59,13 @@ fn start_delegated(orders: Orders, channel: Channel) -> Result<(i32, Starter)> {
 
 fn start_in_view(orders: Orders, channel: Channel) -> Result<(i32, Starter), String> {
     let brief = orders.brief.clone();
-    let warden = view::fork(move || orders.carry_out(&channel))?;
+    let reaper = view::fork(move || orders.carry_out(&channel))?;
     let start = move |listener| {
         thread::Builder::new()
-            .spawn(move || pool::serve(Agent::new(brief, Listener(listener), warden)))?;
+            .spawn(move || pool::serve(Agent::new(brief, Listener(listener), reaper)))?;
         Ok(())
     };
-    Ok((warden, Box::new(start)))
+    Ok((reaper, Box::new(start)))
 }
 
 /// Stops as the command has, so that the user's shell takes over, and returns when it is continued.
@@ -137,7 +137,7 @@ fn follow(
 
 pub fn run(orders: Orders, terminal: Option<Terminal>, signals: &SignalFd) -> Result<End> {
     let ((channel, theirs), brief) = (Channel::pair()?, orders.brief.clone());
-    let (warden, start) = match orders.way {
+    let (reaper, start) = match orders.way {
         Way::Delegate(_) => start_delegated(orders, theirs)?,
         Way::View(_) => match start_in_view(orders, theirs) {
             Ok(started) => started,
@@ -160,8 +160,8 @@ pub fn run(orders: Orders, terminal: Option<Terminal>, signals: &SignalFd) -> Re
         .map_err(anyhow::Error::from)
         .and_then(|output| Ok((follow(&channel, terminal.as_ref(), signals, start)?, output)));
     drop(channel);
-    _ = wait(warden, 0);
-    // The warden has done this, unless it was killed.
+    _ = wait(reaper, 0);
+    // The reaper has done this, unless it was killed.
     if engine == Engine::Delegate {
         end_descendants();
     }

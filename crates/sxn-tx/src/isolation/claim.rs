@@ -1,4 +1,4 @@
-//! One transaction's slot on the board.
+//! One transaction's slot on the transaction table.
 
 use std::io::ErrorKind;
 use std::rc::Rc;
@@ -50,10 +50,10 @@ impl Claim {
                 "too many files of earlier transactions are still open"
             );
         }
-        let board = &*isolation.board;
-        let index = board.slots.iter().position(|slot| slot.id.load(SeqCst) == 0);
+        let table = &*isolation.table;
+        let index = table.slots.iter().position(|slot| slot.id.load(SeqCst) == 0);
         let index = index.context("too many transactions are open")?;
-        let slot = &board.slots[index];
+        let slot = &table.slots[index];
         let zero = [
             &slot.entrance,
             &slot.last_key,
@@ -82,12 +82,12 @@ impl Claim {
             .iter()
             .chain(&words)
             .for_each(|(word, value)| word.store(*value, SeqCst));
-        board.top.fetch_max(index as u64 + 1, SeqCst);
+        table.top.fetch_max(index as u64 + 1, SeqCst);
         Ok(Self { isolation, index: index as u32, id })
     }
 
     pub(super) fn slot(&self) -> &Slot {
-        &self.isolation.board.slots[self.index as usize]
+        &self.isolation.table.slots[self.index as usize]
     }
 
     pub fn name(&self) -> String {
@@ -105,7 +105,7 @@ impl Claim {
     /// Of a real file in `layer`.
     pub fn key(&self, layer: &Layer, node: &Node) -> Result<u64> {
         let generation = if layer.mount.kind == "btrfs" { sys::btrfs_generation(node)? } else { 0 };
-        let seed = self.isolation.board.seed.load(SeqCst);
+        let seed = self.isolation.table.seed.load(SeqCst);
         Ok(keys::object(seed, layer.mount.superblock(), generation, node.inode()))
     }
 
@@ -116,11 +116,11 @@ impl Claim {
         let listed =
             views.insert(sxn_proc::kernel_device(overlay.device()), cast::<_, [u8; _]>(view), 0);
         listed.context("too many files of earlier transactions are still open")?;
-        self.hold(self.key(layer, &layer.root)?, aspect::RIGHTS)
+        self.add_to_read_set(self.key(layer, &layer.root)?, aspect::RIGHTS)
     }
 
     /// Adds to what the transaction holds of an object. No member may be running.
-    fn hold(&self, object: u64, aspects: u64) -> Result<()> {
+    fn add_to_read_set(&self, object: u64, aspects: u64) -> Result<()> {
         let key = keys::held(object, self.id);
         let mut held = self.isolation.held(key).unwrap_or_else(|| Held {
             aspects: 0,
@@ -132,9 +132,10 @@ impl Claim {
     }
 
     /// Makes a lock or a delegation of what the commit touches wait, as a write would.
-    pub fn hold_locks(&self, writes: &Writes) -> Result<()> {
+    pub fn add_locks_to_read_set(&self, writes: &Writes) -> Result<()> {
         for touched in writes.touched.values() {
-            self.hold(touched.key, aspect::LOCKS).context("it changes more than can be held")?;
+            self.add_to_read_set(touched.key, aspect::LOCKS)
+                .context("it changes more than can be held")?;
         }
         Ok(())
     }
@@ -182,7 +183,7 @@ impl Claim {
     }
 
     /// Enters `phase`, in which outside writers wait for `span`. Fails if it has lost.
-    pub fn hold_writers(&self, phase: Phase, span: Duration) -> bool {
+    pub fn block_writers(&self, phase: Phase, span: Duration) -> bool {
         advance(self.slot(), |old| (!old.has_lost()).then(|| State::new(phase, after(span))))
     }
 

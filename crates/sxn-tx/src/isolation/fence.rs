@@ -31,7 +31,7 @@ impl<'a> Fence<'a> {
     /// At first only other transactions wait, so that none comes to hold what the commit changes.
     pub fn raise(claim: &'a Claim, objects: &'a [u64], span: Duration) -> Result<Self> {
         let fence = Self { claim, objects, niceness: getpriority_process(None)? };
-        let Isolation { board, keys, .. } = &*claim.isolation;
+        let Isolation { table, keys, .. } = &*claim.isolation;
         for object in objects {
             let marked = keys.borrow_mut().insert(
                 keys::fenced(*object, claim.id),
@@ -42,9 +42,9 @@ impl<'a> Fence<'a> {
         }
         // Those who wait use the CPU meanwhile.
         _ = setpriority_process(None, -20);
-        board.committer.store(std::process::id().into(), SeqCst);
-        board.fenced_for.store(claim.id, SeqCst);
-        board.members_until.store(after(span), SeqCst);
+        table.committer.store(std::process::id().into(), SeqCst);
+        table.fenced_for.store(claim.id, SeqCst);
+        table.members_until.store(after(span), SeqCst);
         if claim.isolation.slots().count() > 1 {
             drain();
         }
@@ -53,7 +53,7 @@ impl<'a> Fence<'a> {
 
     /// `drains` is for steps between which a call that is already under way could see a gap.
     pub fn stop_readers(&self, span: Duration, drains: bool) {
-        self.claim.isolation.board.readers_until.store(after(span), SeqCst);
+        self.claim.isolation.table.readers_until.store(after(span), SeqCst);
         if drains {
             drain();
         }
@@ -61,12 +61,12 @@ impl<'a> Fence<'a> {
 
     /// Gives whether readers were held back until now. `late` runs first if other transactions were not.
     pub fn release_readers(&self, late: impl FnOnce()) -> bool {
-        let (board, now) = (&self.claim.isolation.board, clock::now());
-        if now >= board.members_until.load(SeqCst) {
+        let (table, now) = (&self.claim.isolation.table, clock::now());
+        if now >= table.members_until.load(SeqCst) {
             late();
         }
-        board.members_until.store(0, SeqCst);
-        now < board.readers_until.swap(0, SeqCst)
+        table.members_until.store(0, SeqCst);
+        now < table.readers_until.swap(0, SeqCst)
     }
 }
 
@@ -83,9 +83,9 @@ impl Drop for Fence<'_> {
 
 impl Isolation {
     pub(super) fn lower_fence(&self) {
-        let board = &*self.board;
+        let table = &*self.table;
         for word in
-            [&board.readers_until, &board.members_until, &board.committer, &board.fenced_for]
+            [&table.readers_until, &table.members_until, &table.committer, &table.fenced_for]
         {
             word.store(0, SeqCst);
         }
@@ -98,11 +98,11 @@ impl Isolation {
         else {
             return (finish(), false);
         };
-        self.board.committer.store(std::process::id().into(), SeqCst);
+        self.table.committer.store(std::process::id().into(), SeqCst);
         let outcome = finish();
-        self.board.committer.store(0, SeqCst);
-        let (is_own, now) = (self.board.fenced_for.load(SeqCst) == id, clock::now());
-        let [members, readers] = [&self.board.members_until, &self.board.readers_until]
+        self.table.committer.store(0, SeqCst);
+        let (is_own, now) = (self.table.fenced_for.load(SeqCst) == id, clock::now());
+        let [members, readers] = [&self.table.members_until, &self.table.readers_until]
             .map(|until| is_own && now < until.load(SeqCst));
         // Any other transaction may have seen a part of it.
         for slot in self.slots().filter(|_| !members) {

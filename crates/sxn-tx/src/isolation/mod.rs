@@ -30,14 +30,14 @@ pub(crate) use self::delegations::refuse_delegations;
 pub(crate) use self::fence::Fence;
 pub(crate) use self::notes::Observer;
 pub(crate) use self::rivals::{Rivals, Touched, Writes};
-use crate::sys::MappedBoard;
+use crate::sys::MappedTable;
 
 type Slot = sxn_common::tx::Slot<AtomicU64>;
 type Views = HashMap<MapData, u32, [u8; size_of::<Overlay>()]>;
 
 /// The names of the pins, which are those of the maps.
-pub const MAPS: [&str; 4] = [BOARD, KEYS, VIEWS, NOTES];
-const BOARD: &str = "BOARD";
+pub const MAPS: [&str; 4] = [TABLE, KEYS, VIEWS, NOTES];
+const TABLE: &str = "BOARD";
 const KEYS: &str = "KEYS";
 const VIEWS: &str = "VIEWS";
 const NOTES: &str = "NOTES";
@@ -52,7 +52,7 @@ pub struct Programs {
 }
 
 pub struct Isolation {
-    board: MappedBoard,
+    table: MappedTable,
     keys: RefCell<HashMap<MapData, u64, [u8; size_of::<Held>()]>>,
     views: RefCell<Views>,
     notes: RefCell<ArrayOfMaps<MapData, MapData>>,
@@ -64,8 +64,8 @@ fn map<T: TryFrom<Map, Error = MapError>>(directory: &Path, name: &str) -> Resul
     Ok(Map::from_map_data(MapData::from_pin(directory.join(name))?)?.try_into()?)
 }
 
-fn board(directory: &Path) -> Result<MappedBoard> {
-    Ok(MappedBoard::new(MapData::from_pin(directory.join(BOARD))?.fd())?)
+fn table(directory: &Path) -> Result<MappedTable> {
+    Ok(MappedTable::new(MapData::from_pin(directory.join(TABLE))?.fd())?)
 }
 
 fn state(slot: &Slot) -> State {
@@ -90,7 +90,7 @@ impl Programs {
             pins::gone(fs::remove_dir_all(&draft))?;
             fs::create_dir_all(&draft)?;
             let attached = (self.attach)(&draft).and_then(|()| {
-                board(&draft)?.seed.store(sxn_host::control::random()?, SeqCst);
+                table(&draft)?.seed.store(sxn_host::control::random()?, SeqCst);
                 Ok(fs::rename(&draft, &self.directory)?)
             });
             attached
@@ -107,8 +107,8 @@ impl Programs {
 
     /// The transaction whose commit is still taking its steps although readers no longer wait.
     pub fn overdue(&self) -> Option<String> {
-        let board = board(&self.directory).ok()?;
-        let (id, until) = (board.fenced_for.load(SeqCst), board.readers_until.load(SeqCst));
+        let table = table(&self.directory).ok()?;
+        let (id, until) = (table.fenced_for.load(SeqCst), table.readers_until.load(SeqCst));
         (until != 0 && until <= clock::now()).then(|| name(id))
     }
 }
@@ -138,7 +138,7 @@ impl Isolation {
     fn open(directory: &Path) -> Result<Self> {
         let pinned = pins::paths_in(&directory.join(pins::TX_LINKS))?;
         Ok(Self {
-            board: board(directory)?,
+            table: table(directory)?,
             keys: RefCell::new(map(directory, KEYS)?),
             views: RefCell::new(map(directory, VIEWS)?),
             notes: RefCell::new(map(directory, NOTES)?),
@@ -148,14 +148,14 @@ impl Isolation {
 
     /// Those in use.
     fn slots(&self) -> impl Iterator<Item = &Slot> {
-        self.board.slots.iter().filter(|slot| slot.id.load(SeqCst) != 0)
+        self.table.slots.iter().filter(|slot| slot.id.load(SeqCst) != 0)
     }
 
     fn held(&self, key: u64) -> Option<Held> {
         self.keys.borrow().get(&key, 0).ok().map(cast)
     }
 
-    fn holds(&self, id: u64, key: u64, aspects: u64) -> bool {
+    fn read_set_has(&self, id: u64, key: u64, aspects: u64) -> bool {
         self.held(keys::held(key, id)).is_some_and(|held| held.aspects & aspects != 0)
     }
 
@@ -190,11 +190,11 @@ impl Isolation {
     /// The caller holds the lock on all transactions.
     fn free(&self, slot: &Slot) {
         self.forget(slot);
-        if self.board.fenced_for.load(SeqCst) == slot.id.swap(0, SeqCst) {
+        if self.table.fenced_for.load(SeqCst) == slot.id.swap(0, SeqCst) {
             self.lower_fence();
         }
-        let last = self.board.slots.iter().rposition(|slot| slot.id.load(SeqCst) != 0);
-        self.board.top.store(last.map_or(0, |last| last as u64 + 1), SeqCst);
+        let last = self.table.slots.iter().rposition(|slot| slot.id.load(SeqCst) != 0);
+        self.table.top.store(last.map_or(0, |last| last as u64 + 1), SeqCst);
     }
 
     /// Frees the slots of the transactions that are not `open`. The caller holds the lock on all.

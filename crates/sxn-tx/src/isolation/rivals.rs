@@ -71,7 +71,7 @@ impl Rivals<'_> {
                 .writes
                 .changed
                 .iter()
-                .find(|(key, aspects, _)| isolation.holds(id, *key, *aspects))?;
+                .find(|(key, aspects, _)| isolation.read_set_has(id, *key, *aspects))?;
             Some((slot, id, &**path))
         })
     }
@@ -136,9 +136,9 @@ impl Rivals<'_> {
             .find_map(|id| {
                 let changed: Vec<(u64, u64, String)> =
                     serde_json::from_slice(&fs::read(self.records.file(&id, WRITES)).ok()?).ok()?;
-                let (.., path) = changed
-                    .iter()
-                    .find(|(key, aspects, _)| isolation.holds(self.claim.id, *key, *aspects))?;
+                let (.., path) = changed.iter().find(|(key, aspects, _)| {
+                    isolation.read_set_has(self.claim.id, *key, *aspects)
+                })?;
                 Some(loss(
                     path,
                     "is about to be changed by the prepared",

@@ -117,7 +117,7 @@ impl Keeper {
     fn guard(&mut self, staged: &Staged, span: Duration) -> Result<bool> {
         recovery::recover(&self.records, Some(&self.isolation))?;
         let was_prepared = self.observer.claim.state().is_guarded(clock::now());
-        if !self.observer.claim.hold_writers(Phase::Guarded, span) {
+        if !self.observer.claim.block_writers(Phase::Guarded, span) {
             return Err(self.loss().into());
         }
         if !was_prepared {
@@ -138,11 +138,11 @@ impl Keeper {
                 if let Some(loss) = rivals.winner().or_else(|| rivals.prepared_writer()) {
                     return Err(loss.into());
                 }
-                claim.hold_locks(&staged.writes)?;
+                claim.add_locks_to_read_set(&staged.writes)?;
                 refuse_delegations(&staged.writes)?;
             }
             rivals.publish()?;
-            if !claim.hold_writers(Phase::Guarded, span) {
+            if !claim.block_writers(Phase::Guarded, span) {
                 return Err(self.loss().into());
             }
             let until = clock::timestamp(claim.state().deadline());
@@ -191,7 +191,7 @@ impl Keeper {
             }
             refuse_delegations(&staged.writes)?;
         }
-        if !claim.hold_writers(Phase::Committed, span(for_writers)) {
+        if !claim.block_writers(Phase::Committed, span(for_writers)) {
             return Err(self.loss().into());
         }
         staged.carry_labels(&self.layers).context("cannot carry the labels of secrets over")?;

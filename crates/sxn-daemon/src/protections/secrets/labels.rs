@@ -13,7 +13,7 @@ use nix::unistd::gettid;
 use sxn_common::NO_USER;
 use sxn_common::secrets::pair::Pair;
 use sxn_common::secrets::{
-    Identity, Label, Object as Kind, Probe, Taint, Usage, Word, sieve_place,
+    Identity, Label, Object as Kind, Probe, Taint, Usage, Word, filter_place,
 };
 use sxn_common::tx::keys;
 
@@ -22,7 +22,7 @@ use crate::bpf::object::Object;
 use crate::bpf::tables::open;
 use crate::stall::{RemoteMounts, lock};
 
-/// The key of an entry that says that the stored labels are in the map. The sieve's first bit says the same.
+/// The key of an entry that says that the stored labels are in the map. The filter's first bit says the same.
 const FILLED: u64 = 0;
 
 type Table<K, const BYTES: usize> = Mutex<HashMap<MapData, K, [u8; BYTES]>>;
@@ -32,7 +32,7 @@ pub struct Labels {
     taints: Table<u32, { size_of::<Taint>() }>,
     usage: Table<u32, { size_of::<Usage>() }>,
     probes: Table<u32, { size_of::<Probe>() }>,
-    sieve: Mapped<AtomicU64>,
+    filter: Mapped<AtomicU64>,
     pub pairs: Mapped<Pair<AtomicU64>>,
     words: Mutex<Array<MapData, u64>>,
     seed: u64,
@@ -64,7 +64,7 @@ impl Labels {
             taints: Mutex::new(open(object.pin("TAINTS_V1")?)?),
             usage: Mutex::new(open(object.pin("USAGE_V1")?)?),
             probes: Mutex::new(open(object.pin("PROBES_V1")?)?),
-            sieve: Mapped::open(object.pin("LABEL_SIEVE_V1")?)?,
+            filter: Mapped::open(object.pin("LABEL_SIEVE_V1")?)?,
             pairs: Mapped::open(object.pin("PAIRS_V1")?)?,
             words: Mutex::new(open(object.pin("SECRET_WORDS_V1")?)?),
             seed: object.seed,
@@ -114,8 +114,8 @@ impl Labels {
             remove(&self.labels, key)?;
             return Ok(());
         }
-        let (place, bit) = sieve_place(label.identity.inode, label.identity.generation);
-        self.sieve[place as usize].fetch_or(bit, Ordering::SeqCst);
+        let (place, bit) = filter_place(label.identity.inode, label.identity.generation);
+        self.filter[place as usize].fetch_or(bit, Ordering::SeqCst);
         let inserted = lock(&self.labels).insert(key, cast::<_, [u8; _]>(*label), 0);
         inserted.context("the kernel has no room for another label")
     }
@@ -134,12 +134,12 @@ impl Labels {
 
     /// Gives new maps the `stored` labels. Those that have been in use know better than the store.
     pub fn fill(&self, stored: &[Label]) -> Result<()> {
-        if self.by_key(FILLED).is_some() && self.sieve[0].load(Ordering::SeqCst) & 1 != 0 {
+        if self.by_key(FILLED).is_some() && self.filter[0].load(Ordering::SeqCst) & 1 != 0 {
             return Ok(());
         }
         stored.iter().try_for_each(|label| self.put(label))?;
         self.recount()?;
-        self.sieve[0].fetch_or(1, Ordering::SeqCst);
+        self.filter[0].fetch_or(1, Ordering::SeqCst);
         Ok(lock(&self.labels).insert(FILLED, [0; _], 0)?)
     }
 

@@ -8,8 +8,8 @@ use crate::kernel::fs::{
     SOCKET, change, may, sets_flags,
 };
 use crate::kernel::program::Arguments;
-use crate::tx::board::{Side, object_key, slot};
-use crate::tx::{PASS, fence, holding, members, or_else, outside};
+use crate::tx::table::{Side, object_key, slot};
+use crate::tx::{PASS, fence, members, or_else, outside, read_set};
 
 #[inline(always)]
 fn read_outside(inode: Inode<true>) -> u32 {
@@ -20,22 +20,22 @@ failing! {
     /// A directory's size and times are not held, or no two transactions could work in one directory.
     lsm_inode_getattr(arguments) {
         let Some(inode) = Path::<true>(arguments.get::<0>()).dentry().positive() else { return PASS };
-        let hold = |index| match inode.mode() & FILE_TYPE {
-            REGULAR | LINK => holding::content(index, inode.untyped().0, 0),
+        let note_read = |index| match inode.mode() & FILE_TYPE {
+            REGULAR | LINK => read_set::content(index, inode.untyped().0, 0),
             _ => PASS,
         };
-        Side::of(inode).judge(hold, || read_outside(inode))
+        Side::of(inode).judge(note_read, || read_outside(inode))
     }
 }
 
 failing! {
     lsm_inode_copy_up(arguments) {
         let Some(inode) = Dentry::<true>(arguments.get::<0>()).positive() else { return PASS };
-        let hold = |index| match inode.mode() & FILE_TYPE {
+        let note_read = |index| match inode.mode() & FILE_TYPE {
             DIRECTORY => PASS,
-            _ => holding::content(index, inode.untyped().0, aspect::OPENED | aspect::COPIED),
+            _ => read_set::content(index, inode.untyped().0, aspect::OPENED | aspect::COPIED),
         };
-        Side::of(inode).judge(hold, || PASS)
+        Side::of(inode).judge(note_read, || PASS)
     }
 }
 
@@ -43,13 +43,13 @@ failing! {
     lsm_file_open(arguments) {
         let file = File::<true>(arguments.get::<0>());
         let inode = file.inode();
-        let hold = |index| match inode.mode() & FILE_TYPE {
-            REGULAR => holding::content(index, inode.untyped().0, aspect::OPENED),
+        let note_read = |index| match inode.mode() & FILE_TYPE {
+            REGULAR => read_set::content(index, inode.untyped().0, aspect::OPENED),
             _ => PASS,
         };
         let is_write = || file.is_for_writing() && !file.was_created();
         let announce = || if is_write() { outside::object(inode, aspect::COPIED, file.dentry(), || PASS) } else { PASS };
-        or_else(Side::of(inode).judge(hold, announce), || effects::opens(file))
+        or_else(Side::of(inode).judge(note_read, announce), || effects::opens(file))
     }
 }
 
@@ -65,8 +65,8 @@ failing! {
         if !matches!(kind, REGULAR | DIRECTORY) {
             return PASS;
         }
-        let hold = |index| if kind == DIRECTORY { holding::content(index, inode.untyped().0, 0) } else { PASS };
-        Side::of(inode).judge(hold, || if writes { write_outside(file) } else { read_outside(inode) })
+        let note_read = |index| if kind == DIRECTORY { read_set::content(index, inode.untyped().0, 0) } else { PASS };
+        Side::of(inode).judge(note_read, || if writes { write_outside(file) } else { read_outside(inode) })
     }
 }
 
@@ -101,8 +101,8 @@ failing! {
             1 => aspect::EXCLUSIVE_LOCK,
             _ => return PASS,
         });
-        let hold = |index| holding::lock(index, inode.untyped().0, aspects);
-        Side::of(inode).judge(hold, || outside::object(inode, aspect::LOCKS, file.dentry(), || PASS))
+        let note_read = |index| read_set::lock(index, inode.untyped().0, aspects);
+        Side::of(inode).judge(note_read, || outside::object(inode, aspect::LOCKS, file.dentry(), || PASS))
     }
 }
 

@@ -7,8 +7,8 @@ use crate::kernel::lookahead::{ahead, next_name};
 use crate::kernel::magic::OVERLAYFS;
 use crate::kernel::program::{ALLOW, Arguments, has_backstop};
 use crate::kernel::task::Task;
-use crate::tx::board::{Side, VIEWS, object_key, real_key};
-use crate::tx::{PASS, fence, holding, or_else, outside};
+use crate::tx::table::{Side, VIEWS, object_key, real_key};
+use crate::tx::{PASS, fence, or_else, outside, read_set};
 
 program! {
     lsm lsm_sb_delete(arguments) {
@@ -26,7 +26,7 @@ fn looked_up(dentry: Dentry<true>, inode: u64) -> i32 {
     if dentry.hashed() == 0
         && let Side::View(index) = Side::of(dentry.parent().inode())
     {
-        holding::looked_up(index, dentry.untyped().0, inode);
+        read_set::looked_up(index, dentry.untyped().0, inode);
     }
     ALLOW
 }
@@ -58,13 +58,13 @@ fn expect_lookup(inode: Inode<true>, mask: u64) {
     if inode == directory {
         // A name that is to be made or removed is looked up after its walk has ended.
         if walk.depth() == 0 && next_name(&mut name) != ahead::UNKNOWN && name.ends_path() {
-            holding::expect_lookup(&mut name, index, directory.untyped().0, 0);
+            read_set::expect_lookup(&mut name, index, directory.untyped().0, 0);
         }
     } else if let Some(mut last) = walk.last() {
         // overlayfs asks about the real directory before it looks there, but also before any search.
         let is_search = mask & may::NOT_BLOCK != 0 || walk.last_hash() == walk.dentry().name_hash();
         if !is_search && inode.untyped() == directory.untyped().lower().inode() {
-            holding::expect_lookup(&mut last, index, directory.untyped().0, 1);
+            read_set::expect_lookup(&mut last, index, directory.untyped().0, 1);
         }
     }
 }
@@ -116,13 +116,13 @@ fn made(directory: u64, dentry: u64) -> u32 {
 #[inline(always)]
 fn removed(directory: u64, dentry: u64) -> u32 {
     let (directory, dentry) = (Inode(directory), Dentry::<true>(dentry));
-    let hold = |index| {
+    let note_read = |index| {
         dentry
             .positive()
-            .map_or(PASS, |inode| holding::content(index, inode.untyped().0, aspect::COPIED))
+            .map_or(PASS, |inode| read_set::content(index, inode.untyped().0, aspect::COPIED))
     };
     Side::of(directory).judge(
-        hold,
+        note_read,
         #[inline(always)]
         || change_outside(directory, dentry),
     )

@@ -11,9 +11,9 @@ pub const BUCKETS: usize = 1024;
 const ANY: u64 = 1;
 
 /// The addresses of the tasks that may have storage. Entries beyond [`BUCKETS`] are not used.
-pub type Sieve<const ENTRIES: usize = BUCKETS> = Array<[u64; 4], ENTRIES>;
+pub type TaskFilter<const ENTRIES: usize = BUCKETS> = Array<[u64; 4], ENTRIES>;
 
-impl<const ENTRIES: usize> Sieve<ENTRIES> {
+impl<const ENTRIES: usize> TaskFilter<ENTRIES> {
     #[inline(always)]
     fn bucket(&self, address: u64) -> Option<&'static mut [u64; 4]> {
         self.get((address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - BUCKETS.ilog2())) as u32)

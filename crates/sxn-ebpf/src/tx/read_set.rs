@@ -1,4 +1,4 @@
-//! Holds what a transaction looks at. Inodes here are the view's, and are passed as plain numbers.
+//! Adds what a transaction looks at to its read set. It is then said to *hold* that. Inodes here are the view's, and are passed as plain numbers.
 
 use sxn_common::hash::mix;
 use sxn_common::limits::{RECENT_CHANGES, RECENT_SECONDS};
@@ -6,8 +6,8 @@ use sxn_common::tx::note::Kind;
 use sxn_common::tx::state::Phase;
 use sxn_common::tx::{Held, aspect, keys};
 
-use super::board::{KEYS, board, doom, name_key, real_key, slot, state};
 use super::notes::{self, Subject};
+use super::table::{KEYS, doom, name_key, real_key, slot, state, table};
 use super::{PASS, fence, members};
 use crate::kernel::fs::{Dentry, FILE_TYPE, Inode, Name, REGULAR};
 use crate::kernel::memory::{at_most, exchange, fetch_add, fetch_or, load};
@@ -20,7 +20,7 @@ const NOT_YET_SEEN: u64 = u64::MAX;
 
 global! {
     /// Gives the aspects that were held before. `found` counts only the first time.
-    fn hold(; index: u32, key: u64, aspects: u64, found: u64) -> u64 {
+    fn add(; index: u32, key: u64, aspects: u64, found: u64) -> u64 {
         let Some(slot) = slot(index) else { return u64::MAX };
         let key = keys::held(key, slot.id);
         let is_new = KEYS.get(key).is_none()
@@ -40,8 +40,8 @@ global! {
 global! {
     /// Whether a change may have passed its hook, or the fence have gone up, before `key` was held.
     fn may_be_changing(; index: u32, key: u64) -> u32 {
-        let Some(board) = board() else { return 0 };
-        let stamp = load(&board.recent[at_most(keys::bucket(key), RECENT_CHANGES - 1)]);
+        let Some(table) = table() else { return 0 };
+        let stamp = load(&table.recent[at_most(keys::bucket(key), RECENT_CHANGES - 1)]);
         let span = RECENT_SECONDS * TICKS_PER_SECOND.load() as u32;
         u32::from(keys::is_recent(stamp, key, ticks(), span) || fence::is_up() && fence::holds_back(key, index) != 0)
     }
@@ -68,12 +68,12 @@ global! {
         let found = if lower.is_null() { 0 } else { mix(object, real.generation().into()) };
         // The view goes by the rights that its own inode has taken over.
         let mut subject = Subject { child, found: inode.0, ..Subject::new(Kind::Unsure, directory.0, 0) };
-        let is_new = hold(index, name, aspect::NAME, found) == 0;
+        let is_new = add(index, name, aspect::NAME, found) == 0;
         let Some(held) = KEYS.get(keys::held(name, slot.id)) else { return 0 };
         if is_new || held.found >= PRESUMED_MISSING {
             let was_presumed = core::mem::replace(&mut held.found, found) == PRESUMED_MISSING;
             let is_unsure = !lower.is_null()
-                && hold(index, object, aspect::RIGHTS, 0) == 0
+                && add(index, object, aspect::RIGHTS, 0) == 0
                 && may_be_changing(index, object) != 0;
             let is_unsure = is_unsure || was_presumed;
             if is_unsure || may_be_changing(index, name) != 0 || fence::is_up() && fence::holds_back(directory_key, index) != 0 {
@@ -101,7 +101,7 @@ global! {
             return 0;
         }
         let key = name_key(real_key(lower.0), name.address, name.length);
-        if key == 0 || hold(index, key, aspect::NAME, NOT_YET_SEEN) == u64::MAX {
+        if key == 0 || add(index, key, aspect::NAME, NOT_YET_SEEN) == u64::MAX {
             return 0;
         }
         let Some(held) = slot(index).and_then(|slot| KEYS.get(keys::held(key, slot.id))) else { return 0 };
@@ -126,7 +126,7 @@ global! {
         if error != PASS {
             return error;
         }
-        let mut before = hold(index, key, aspect::CONTENT | aspects, 0);
+        let mut before = add(index, key, aspect::CONTENT | aspects, 0);
         let real = lower.inode();
         if aspects & !before & aspect::OPENED != 0
             && real.mode() & FILE_TYPE == REGULAR
@@ -135,7 +135,7 @@ global! {
         {
             let is_mapped = real.pages().writable_mappings() as i32 > 0;
             notes::ask(slot);
-            before = hold(index, key, aspect::WATCHED, 0) | aspect::WATCHED;
+            before = add(index, key, aspect::WATCHED, 0) | aspect::WATCHED;
             notes::send(&mut Subject { found: real.0, ..Subject::new(Kind::Watch, lower.0, is_mapped.into()) }, index);
         }
         if before & aspect::WATCHED == 0 || !notes::is_unanswered(slot) || state(slot).has_lost() {
@@ -154,7 +154,7 @@ global! {
     /// A lock in the view meets none outside, so the keeper looks for those before it commits.
     pub fn lock(; index: u32, inode: u64, aspects: u64) -> u32 {
         let lower = Inode::<false>(inode).lower();
-        if !lower.is_null() && hold(index, real_key(lower.0), aspects, 0) & aspects == 0 {
+        if !lower.is_null() && add(index, real_key(lower.0), aspects, 0) & aspects == 0 {
             let is_exclusive = aspects == aspect::EXCLUSIVE_LOCK;
             notes::send(&mut Subject::new(Kind::Lock, lower.0, is_exclusive.into()), index);
         }

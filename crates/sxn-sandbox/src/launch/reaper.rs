@@ -99,8 +99,8 @@ impl Orders {
             .with_context(|| format!("cannot start in {}", names::shown(&plan.dir)))
     }
 
-    /// It shares the warden's descriptors until `execve`, so the listener's number is all that it has to tell.
-    fn become_command(&self, warden: Pid, telling: &OwnedFd) -> Result<std::io::Error> {
+    /// It shares the reaper's descriptors until `execve`, so the listener's number is all that it has to tell.
+    fn become_command(&self, reaper: Pid, telling: &OwnedFd) -> Result<std::io::Error> {
         process::setpgid(None, None)?;
         if let Some(terminal) = self.terminal.as_ref().filter(|terminal| terminal.is_interactive) {
             tcsetpgrp(&terminal.file, process::getpid())?;
@@ -108,7 +108,7 @@ impl Orders {
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         identity::keep_only(CapabilitySet::empty())?;
         confine::command(&self.way)?;
-        let program = filter::program(&self.brief.duties, warden.as_raw_nonzero().get());
+        let program = filter::program(&self.brief.duties, reaper.as_raw_nonzero().get());
         let mut command = Command::new(self.command.first().context("there is no command")?);
         command.args(&self.command[1..]).env_clear().envs(&self.environment);
         let listener =
@@ -144,10 +144,10 @@ impl Orders {
     fn watch(&self, channel: &Channel) -> Result<()> {
         self.prepare(channel)?;
         let children = SignalFd::with_flags(&Named::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)?;
-        let ((told, telling), warden) =
+        let ((told, telling), reaper) =
             (rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?, process::getpid());
         let command = fork(libc::CLONE_FILES, || {
-            channel.send(match self.become_command(warden, &telling) {
+            channel.send(match self.become_command(reaper, &telling) {
                 Ok(error) => Message::NotRun(error.raw_os_error().unwrap_or(libc::EINVAL)),
                 Err(error) => Message::Unbuilt(format!("{error:#}")),
             });
@@ -165,7 +165,7 @@ impl Orders {
             if is_told {
                 let mut number = [0; 4];
                 rustix::io::read(&told, &mut number)?;
-                let own = process::pidfd_open(warden, PidfdFlags::empty())?;
+                let own = process::pidfd_open(reaper, PidfdFlags::empty())?;
                 channel.send(Message::Listener(process::pidfd_getfd(
                     own,
                     i32::from_ne_bytes(number),
@@ -189,7 +189,7 @@ impl Orders {
         }
     }
 
-    /// The whole life of the warden.
+    /// The whole life of the reaper.
     pub fn carry_out(&self, channel: &Channel) -> i32 {
         if let Err(error) = self.watch(channel) {
             channel.send(Message::Unbuilt(format!("{error:#}")));

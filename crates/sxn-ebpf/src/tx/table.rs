@@ -11,11 +11,11 @@ use crate::kernel::maps::{Hash, Shared};
 use crate::kernel::memory::{at_most, compare_and_swap, load, probe};
 use crate::kernel::program::repeat;
 
-pub type Board = tx::Board<u64>;
+pub type TransactionTable = tx::TransactionTable<u64>;
 pub type Slot = tx::Slot<u64>;
 
 map! {
-    static BOARD: Shared<Board>;
+    static BOARD: Shared<TransactionTable>;
 }
 
 map! {
@@ -27,13 +27,13 @@ map! {
 }
 
 #[inline(always)]
-pub fn board() -> Option<&'static mut Board> {
+pub fn table() -> Option<&'static mut TransactionTable> {
     BOARD.get(0)
 }
 
 #[inline(always)]
 pub fn slot(index: u32) -> Option<&'static mut Slot> {
-    Some(&mut board()?.slots[at_most(index, TRANSACTIONS - 1)])
+    Some(&mut table()?.slots[at_most(index, TRANSACTIONS - 1)])
 }
 
 #[inline(always)]
@@ -45,7 +45,7 @@ pub fn state(slot: &Slot) -> State {
 #[inline(always)]
 pub fn find(test: impl Fn(&Slot) -> bool) -> Option<u32> {
     let mut found = u32::MAX;
-    repeat(at_most(board()?.top as u32, TRANSACTIONS) as u32, |index| {
+    repeat(at_most(table()?.top as u32, TRANSACTIONS) as u32, |index| {
         if slot(index).is_some_and(|slot| slot.id != 0 && test(slot)) {
             found = index;
         }
@@ -116,7 +116,7 @@ pub fn object_key<const TYPED: bool>(inode: Inode<TYPED>) -> u64 {
     let filesystem = inode.filesystem();
     let generation = if filesystem.magic() == BTRFS { inode.generation() } else { 0 };
     keys::object(
-        board().map_or(0, |board| board.seed),
+        table().map_or(0, |table| table.seed),
         filesystem.device(),
         generation,
         inode.number(),
