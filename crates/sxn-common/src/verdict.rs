@@ -27,7 +27,7 @@ struct Demand {
 /// Collects the policies and exceptions that apply to one finding. Policies come first.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Ballot {
+pub struct VerdictBuilder {
     enforced: Demand,
     advised: Demand,
 }
@@ -43,7 +43,7 @@ pub struct Verdict {
     pub policy: u32,
 }
 
-impl Ballot {
+impl VerdictBuilder {
     #[inline(always)]
     pub fn policy(&mut self, policy: u32, action: u32, enforcing: bool) {
         let demand = if enforcing { &mut self.enforced } else { &mut self.advised };

@@ -140,7 +140,7 @@ proptest! {
     }
 
     #[test]
-    fn other_users_looks_accuse_nobody(noise in noise()) {
+    fn other_users_looks_count_against_nobody(noise in noise()) {
         let mut memory = Memory::new();
         play(&mut memory, noise);
         let visit = memory.open(VICTIM, 0, 1);

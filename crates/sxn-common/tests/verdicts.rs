@@ -9,17 +9,17 @@ use sxn_common::pattern::{Matcher, STEPS};
 use sxn_common::permission::{AclCheck, OWN, mode_permits, tag};
 use sxn_common::races::Rule;
 use sxn_common::races::reach::Reach;
-use sxn_common::verdict::{Action, Ballot, Verdict};
+use sxn_common::verdict::{Action, Verdict, VerdictBuilder};
 
 const SECOND: u64 = 1_000_000_000;
 
 fn vote(policies: &[(u32, bool)], exceptions: &[bool], mode: Mode, ceiling: u32) -> Verdict {
-    let mut ballot = Ballot::default();
+    let mut builder = VerdictBuilder::default();
     (0..)
         .zip(policies)
-        .for_each(|(index, (action, enforcing))| ballot.policy(index, *action, *enforcing));
-    exceptions.iter().for_each(|enforcing| ballot.exception(*enforcing));
-    ballot.verdict(mode as u32, ceiling)
+        .for_each(|(index, (action, enforcing))| builder.policy(index, *action, *enforcing));
+    exceptions.iter().for_each(|enforcing| builder.exception(*enforcing));
+    builder.verdict(mode as u32, ceiling)
 }
 
 fn policies() -> impl Strategy<Value = Vec<(u32, bool)>> {

@@ -12,7 +12,7 @@ use sxn_common::table::{
     Exception, Header, KNOWN_USER, Key, Kind, Policy, Row, UnitPattern, exception_bit, membership,
     scope_bit,
 };
-use sxn_common::verdict::{Ballot, Verdict};
+use sxn_common::verdict::{Verdict, VerdictBuilder};
 
 use crate::control::{self, SEED};
 use crate::events::Hit;
@@ -53,7 +53,7 @@ pub struct Query {
     now: u64,
     in_container: u64,
     pub table: Header,
-    ballot: Ballot,
+    builder: VerdictBuilder,
     /// The selectors that match so far.
     alive: Row,
     /// The selectors that accept the fact at hand.
@@ -120,22 +120,22 @@ impl Query {
     pub fn select(&mut self, hit: &mut Hit) {
         self.now = hit.header.time;
         self.in_container = u64::from(hit.header.container != 0);
-        self.ballot = Ballot::default();
+        self.builder = VerdictBuilder::default();
         select(self, hit);
     }
 
     /// Adds the action that a policy asks for, if it is in force.
     #[inline(always)]
-    pub fn vote(&mut self, index: u32, action: u32) {
+    pub fn apply_action(&mut self, index: u32, action: u32) {
         if let Some(policy) = self.policy(index).filter(|policy| policy.in_force(self.now)) {
-            self.ballot.policy(index, action, policy.enforcing(self.now));
+            self.builder.policy(index, action, policy.enforcing(self.now));
         }
     }
 
     #[inline(always)]
     pub fn conclude(&mut self) {
-        vote_exceptions(self);
-        self.verdict = self.ballot.verdict(control::mode(self.now), self.ceiling);
+        apply_exceptions(self);
+        self.verdict = self.builder.verdict(control::mode(self.now), self.ceiling);
     }
 }
 
@@ -157,7 +157,7 @@ pub fn decide(query: &mut Query, hit: &mut Hit) {
     query.verdict = Verdict::default();
     if query.open() {
         query.select(hit);
-        vote_policies(query);
+        apply_policies(query);
         query.conclude();
     }
 }
@@ -167,7 +167,7 @@ pub fn decide(query: &mut Query, hit: &mut Hit) {
 #[inline(always)]
 pub fn decide_by(query: &mut Query, hit: &mut Hit, index: u32, action: u32) {
     query.select(hit);
-    query.vote(index, action);
+    query.apply_action(index, action);
     query.conclude();
 }
 
@@ -317,44 +317,44 @@ impl Query {
 }
 
 global! {
-    fn vote_policies(query: &mut Query;) -> u32 {
+    fn apply_policies(query: &mut Query;) -> u32 {
         repeat(query.table.policies.min(POLICIES as u32), move |index| {
-            !query.selects(scope_bit(index)) || vote_policy(query, index) == 0
+            !query.selects(scope_bit(index)) || apply_policy(query, index) == 0
         });
         0
     }
 }
 
 global! {
-    fn vote_exceptions(query: &mut Query;) -> u32 {
+    fn apply_exceptions(query: &mut Query;) -> u32 {
         repeat(query.table.exceptions.min(EXCEPTIONS as u32), move |index| {
-            !query.selects(exception_bit(index)) || vote_exception(query, index) == 0
+            !query.selects(exception_bit(index)) || apply_exception(query, index) == 0
         });
         0
     }
 }
 
 global! {
-    fn vote_policy(query: &mut Query; index: u32) -> u32 {
+    fn apply_policy(query: &mut Query; index: u32) -> u32 {
         let Some(policy) = query.policy(index) else { return 0 };
         let trusting = query.row(Kind::Trusted as u32, query.culprit.into());
         let trusts = trusting.is_some_and(|row| row.selects(scope_bit(index), at_most))
             && (query.in_container == 0 || policy.trusts_in_containers != 0);
         if policy.in_force(query.now) && !trusts {
-            query.ballot.policy(index, policy.race_action(query.rule), policy.enforcing(query.now));
+            query.builder.policy(index, policy.race_action(query.rule), policy.enforcing(query.now));
         }
         0
     }
 }
 
 global! {
-    fn vote_exception(query: &mut Query; index: u32) -> u32 {
+    fn apply_exception(query: &mut Query; index: u32) -> u32 {
         let Some(row) = query.row(Kind::Exception as u32, index.into()) else { return 0 };
         let Some(exception) = row.held::<Exception>() else { return 0 };
         let Some(policy) = query.policy(exception.policy as u32) else { return 0 };
         let in_scope = policy.scoped == 0 || query.selects(scope_bit(exception.policy as u32));
         if in_scope && policy.in_force(query.now) && query.now < exception.until {
-            query.ballot.exception(policy.enforcing(query.now));
+            query.builder.exception(policy.enforcing(query.now));
         }
         0
     }

@@ -9,8 +9,8 @@ use sxn_common::calls::rows::{self, needs};
 use sxn_common::control::{Counter, Word};
 use sxn_common::limits::RANGES;
 
-use super::case::{self, Case};
 use super::files;
+use super::scratch::{self, Scratch};
 use super::state::{Identity, Process, Range, THREADS_V1, exists};
 use crate::control::{self, SEED};
 use crate::kernel::code::{Area, EXECUTABLE, WRITABLE, find_area};
@@ -208,20 +208,20 @@ program! {
 }
 
 global! {
-    /// Asks the kernel where the case's call comes from, and names that file as its target.
-    pub fn relocate(process: &mut Process, case: &mut Case;) -> u32 {
-        if case.call.object == origin::VDSO {
+    /// Asks the kernel where the scratch's call comes from, and names that file as its target.
+    pub fn relocate(process: &mut Process, scratch: &mut Scratch;) -> u32 {
+        if scratch.call.object == origin::VDSO {
             return 0;
         }
-        let (address, tries) = (case.hit.header.call.address, if case.call.object == origin::NOT_FOUND { TRIES } else { 2 });
-        case.site_place.dentry.0 = 0;
-        let (inner, again) = (&mut *process, &mut *case);
+        let (address, tries) = (scratch.hit.header.call.address, if scratch.call.object == origin::NOT_FOUND { TRIES } else { 2 });
+        scratch.site_place.dentry.0 = 0;
+        let (inner, again) = (&mut *process, &mut *scratch);
         let found = repeat(tries, move |_| try_area(inner, again, address) == 0);
-        if !case.site_place.dentry.is_null() {
-            case::name_site(case);
+        if !scratch.site_place.dentry.is_null() {
+            scratch::name_site(scratch);
         }
-        if !found && case.call.object == origin::NOT_FOUND {
-            case.call.object = origin::BUSY;
+        if !found && scratch.call.object == origin::NOT_FOUND {
+            scratch.call.object = origin::BUSY;
             if process.needs & (needs::SITES | needs::STALE) == needs::SITES {
                 control::count(Counter::SiteBusy);
             }
@@ -231,18 +231,18 @@ global! {
 }
 
 global! {
-    fn try_area(process: &mut Process, case: &mut Case; address: u64) -> u32 {
-        case.area = 0;
-        let inner = &mut *case;
+    fn try_area(process: &mut Process, scratch: &mut Scratch; address: u64) -> u32 {
+        scratch.area = 0;
+        let inner = &mut *scratch;
         if !find_area(address, move |area| _ = read_area(inner, area.0)) {
             return 0;
         }
-        let noted = case.call.object == origin::OTHER_FILE && case.range.identity.object == origin::UNIDENTIFIED;
-        if case.area != 0 && !noted {
-            case.call.object = case.range.identity.object;
-            case.call.offset = address.wrapping_sub(case.range.base);
-            if case.call.object >= origin::OTHER_FILE && process.needs & needs::SITES != 0 {
-                enter_range(process, &mut case.range);
+        let noted = scratch.call.object == origin::OTHER_FILE && scratch.range.identity.object == origin::UNIDENTIFIED;
+        if scratch.area != 0 && !noted {
+            scratch.call.object = scratch.range.identity.object;
+            scratch.call.offset = address.wrapping_sub(scratch.range.base);
+            if scratch.call.object >= origin::OTHER_FILE && process.needs & needs::SITES != 0 {
+                enter_range(process, &mut scratch.range);
             }
         }
         1
@@ -250,14 +250,14 @@ global! {
 }
 
 global! {
-    fn read_area(case: &mut Case; area: u64) -> u32 {
+    fn read_area(scratch: &mut Scratch; area: u64) -> u32 {
         let area = Area::<false>(area);
         let inode = identified_inode(area.file());
         let object = doubt(area, inode);
         let known = if object == 0 { files::recall(inode) } else { None };
-        (case.area, case.range) = (1, range_of(area, known.unwrap_or(Identity { object, name: 0 })));
+        (scratch.area, scratch.range) = (1, range_of(area, known.unwrap_or(Identity { object, name: 0 })));
         if !area.file().is_null() {
-            case.site_place = area.file().visible_place();
+            scratch.site_place = area.file().visible_place();
         }
         0
     }

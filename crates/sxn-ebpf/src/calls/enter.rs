@@ -7,7 +7,7 @@ use sxn_common::control::{Counter, Mode, Word};
 use sxn_common::limits::BINDINGS;
 use sxn_common::verdict::Action;
 
-use super::case::{self, Case};
+use super::scratch::{self, Scratch};
 use super::state::{self, PROCESSES_V1, Process, THREADS_V1, Thread, doom};
 use super::{agents, backstop, code, files, levers, scope};
 use crate::control::{self, INSTANCE};
@@ -98,15 +98,15 @@ global! {
                 control::count(Counter::OverrideSkipped);
                 kill_current();
             }
-            if thread.call.undecided != 0 && let Some(case) = case::CALL_CASES.of(Task::current()) {
-                case::close(case);
+            if thread.call.undecided != 0 && let Some(scratch) = scratch::CALL_CASES.of(Task::current()) {
+                scratch::close(scratch);
             }
             // The hint for the file that it has mapped is missing, unless the call failed.
             process.adopted |= u32::from(has_backstop() && thread.call.mapping.object != 0);
             thread.disarm(process);
         }
-        if process.review != 0 && let Some(case) = scope::review(process, false) && case.newly_stale != 0 {
-            files::grow_stale(process, case, case.newly_stale, Action::Audit as u32);
+        if process.review != 0 && let Some(scratch) = scope::review(process, false) && scratch.newly_stale != 0 {
+            files::grow_stale(process, scratch, scratch.newly_stale, Action::Audit as u32);
         }
         if process.prover != 0 {
             levers::prove(process, index);
@@ -144,38 +144,38 @@ global! {
                 return 0;
             }
         }
-        let Some(case) = case::open() else {
+        let Some(scratch) = scratch::open() else {
             // Nothing can be asked or reported, and the call must not get away with it.
             return u32::from(control::mode(now()) == Mode::Enforce as u32 && kill_current());
         };
-        let same_rules = case::reopen(process, case, 1) != 0;
-        case.call = *call;
-        code::relocate(process, case);
-        if case.call.object == origin::UNIDENTIFIED && process.adopted != 0 {
-            doubt_sites(process, case);
+        let same_rules = scratch::reopen(process, scratch, 1) != 0;
+        scratch.call = *call;
+        code::relocate(process, scratch);
+        if scratch.call.object == origin::UNIDENTIFIED && process.adopted != 0 {
+            doubt_sites(process, scratch);
         }
         if suspicion != WATCHED || !same_rules {
-            findings = settle_all(process, &mut case.call);
+            findings = settle_all(process, &mut scratch.call);
         }
-        case::begin(case);
+        scratch::begin(scratch);
         for slot in 0..BINDINGS as u32 {
-            accuse_slot(process, case, slot, (findings >> (8 * slot)) as u32 & 0xff);
+            add_slot_finding(process, scratch, slot, (findings >> (8 * slot)) as u32 & 0xff);
         }
-        if case.verdict.refuses() {
-            levers::condemn(process, case);
+        if scratch.verdict.refuses() {
+            levers::condemn(process, scratch);
         } else {
             for slot in 0..BINDINGS as u32 {
-                let_pass(process, case.call.index, slot, (findings >> (8 * slot)) as u32 & 0xff);
+                let_pass(process, scratch.call.index, slot, (findings >> (8 * slot)) as u32 & 0xff);
             }
         }
-        case::close(case)
+        scratch::close(scratch)
     }
 }
 
 global! {
-    fn accuse_slot(process: &mut Process, case: &mut Case; slot: u32, finding: u32) -> u32 {
+    fn add_slot_finding(process: &mut Process, scratch: &mut Scratch; slot: u32, finding: u32) -> u32 {
         if finding > WATCHED {
-            case::accuse(case, finding, process.binding(slot));
+            scratch::add_finding(scratch, finding, process.binding(slot));
         }
         0
     }
@@ -197,11 +197,11 @@ global! {
 /// A process that was taken hold of while running calls from a file that could not be read. That
 /// may be any build of one of its objects.
 #[inline(always)]
-fn doubt_sites(process: &mut Process, case: &mut Case) {
+fn doubt_sites(process: &mut Process, scratch: &mut Scratch) {
     let slots = fresh_sites(process);
     if slots != 0 {
-        case.query.path = case.query.target;
-        files::grow_stale(process, case, slots, Action::Audit as u32);
+        scratch.query.path = scratch.query.target;
+        files::grow_stale(process, scratch, slots, Action::Audit as u32);
     }
 }
 

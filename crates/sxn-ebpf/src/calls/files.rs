@@ -7,7 +7,7 @@ use sxn_common::hash::mix;
 use sxn_common::limits::{BINDINGS, KNOWN_FILES, TEXT_BYTES};
 use sxn_common::verdict::Action;
 
-use super::case::{self, Case};
+use super::scratch::{self, Scratch};
 use super::state::{CALL_TASKS_V1, Identity, Process, Thread, exists};
 use crate::control::{self, SEED};
 use crate::kernel::code::EXECUTABLE;
@@ -191,16 +191,16 @@ fn identify(inode: Inode, changed: u64) -> Option<u64> {
 }
 
 global! {
-    /// The hash of the name of the case's path.
-    fn name_of(case: &mut Case;) -> u64 {
-        case.name = NameHasher::new(SEED.load());
-        let length = case.load_path();
-        let inner = &mut *case;
+    /// The hash of the name of the scratch's path.
+    fn name_of(scratch: &mut Scratch;) -> u64 {
+        scratch.name = NameHasher::new(SEED.load());
+        let length = scratch.load_path();
+        let inner = &mut *scratch;
         repeat(length, move |index| {
             inner.name.add(inner.path_bytes[at_most(index, TEXT_BYTES - 1)]);
             true
         });
-        case.name.finish()
+        scratch.name.finish()
     }
 }
 
@@ -227,7 +227,7 @@ program! {
         if process.needs & needs::SITES == 0 && process.prover == 0 {
             return ALLOW;
         }
-        let (Some(case), Some(thread)) = (case::CALL_CASES.make(task), Thread::needed(task)) else {
+        let (Some(scratch), Some(thread)) = (scratch::CALL_CASES.make(task), Thread::needed(task)) else {
             return REFUSE;
         };
         let (place, inode) = (file.place(), file.inode().untyped());
@@ -240,41 +240,41 @@ program! {
             }
             None => origin::OTHER_FILE,
         };
-        case::name_path(case, place.dentry.0, place.mount.0);
-        let name = name_of(case);
+        scratch::name_path(scratch, place.dentry.0, place.mount.0);
+        let name = name_of(scratch);
         remember(process, inode.0, changed, object, name);
         thread.arm(process).mapping = Identity { object, name };
         let stale = stale_slots(process, object, name);
-        if stale == 0 || case::reopen(process, case, stale) == 0 {
+        if stale == 0 || scratch::reopen(process, scratch, stale) == 0 {
             return ALLOW;
         }
         // An exec is past the point at which it could fail.
         let is_program = file.untyped() == task.untyped().memory().program();
-        grow_stale(process, case, stale, if is_program { Action::Kill } else { Action::Deny } as u32) as i32
+        grow_stale(process, scratch, stale, if is_program { Action::Kill } else { Action::Deny } as u32) as i32
     }
 }
 
 global! {
     /// Stops checking the sites of the bindings in `slots`, and reports that. Where `on_stale`
     /// refuses, the action is `refusal`. Gives whether to refuse.
-    pub fn grow_stale(process: &mut Process, case: &mut Case; slots: u32, refusal: u32) -> u32 {
-        case::begin(case);
+    pub fn grow_stale(process: &mut Process, scratch: &mut Scratch; slots: u32, refusal: u32) -> u32 {
+        scratch::begin(scratch);
         for slot in 0..BINDINGS as u32 {
             if slots >> slot & 1 != 0 {
                 let binding = *process.binding(slot);
                 let denies = binding.needs & needs::STALE_DENIES != 0;
                 let action = if denies { refusal } else { Action::Audit as u32 };
-                case::accuse_of(case, Rule::Stale as u32, binding.policy, action);
+                scratch::add_finding_of(scratch, Rule::Stale as u32, binding.policy, action);
             }
         }
-        let refuses = case.verdict.refuses();
+        let refuses = scratch.verdict.refuses();
         for slot in 0..BINDINGS as u32 {
             if slots >> slot & 1 != 0 && !refuses {
                 process.binding(slot).needs |= needs::STALE;
             }
         }
         if refuses || control::holds(Word::Judge) {
-            case::close(case);
+            scratch::close(scratch);
         }
         refuses.into()
     }

@@ -7,17 +7,17 @@ use sxn_common::control::{Counter, Word};
 use sxn_common::verdict::Action;
 
 use super::backstop;
-use super::case::Case;
 use super::enter::Kernel;
+use super::scratch::Scratch;
 use super::state::{self, Process, Thread, doom};
 use crate::control::{self, SEED};
 use crate::kernel::program::{ALLOW, PASS, errno, or_else};
 use crate::kernel::task::Task;
 
 global! {
-    /// Dooms the case's call. If nothing is sure to stop it, the process has to die after it.
-    pub fn condemn(process: &mut Process, case: &mut Case;) -> u32 {
-        let key = rows::lever(SEED.load(), case.call.index);
+    /// Dooms the scratch's call. If nothing is sure to stop it, the process has to die after it.
+    pub fn condemn(process: &mut Process, scratch: &mut Scratch;) -> u32 {
+        let key = rows::lever(SEED.load(), scratch.call.index);
         let has_run = backstop::has_run();
         if has_run {
             control::count(Counter::JudgedLate);
@@ -31,7 +31,7 @@ global! {
                 return 0;
             }
         }
-        (case.verdict.action, case.hit.header.call.escaped) = (Action::Kill as u32, 1);
+        (scratch.verdict.action, scratch.hit.header.call.escaped) = (Action::Kill as u32, 1);
         0
     }
 }

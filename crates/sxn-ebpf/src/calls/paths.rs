@@ -6,7 +6,7 @@ use sxn_common::calls::rows::{self, flag};
 use sxn_common::hash::mix;
 use sxn_common::limits::{ALL_WILDCARDS, BINDINGS, NAME_BYTES, TEXT_BYTES};
 
-use super::case::{self, Case};
+use super::scratch::{self, Scratch};
 use super::state::{self, Process, Thread};
 use super::{backstop, code};
 use crate::control::SEED;
@@ -41,47 +41,47 @@ global! {
             return 1;
         }
         thread.call.undecided = 0;
-        let (Some(process), Some(case)) = (Process::current(), case::CALL_CASES.make(Task::current())) else {
+        let (Some(process), Some(scratch)) = (Process::current(), scratch::CALL_CASES.make(Task::current())) else {
             return 1;
         };
-        case::name_path(case, dentry, mount);
-        hash_path(case);
-        if offenders(process, case, index, path) == 0 {
+        scratch::name_path(scratch, dentry, mount);
+        hash_path(scratch);
+        if offenders(process, scratch, index, path) == 0 {
             return 0;
         }
-        case::reopen(process, case, 0);
-        code::relocate(process, case);
-        case::begin(case);
-        let slots = offenders(process, case, index, path);
+        scratch::reopen(process, scratch, 0);
+        code::relocate(process, scratch);
+        scratch::begin(scratch);
+        let slots = offenders(process, scratch, index, path);
         for slot in 0..BINDINGS as u32 {
-            accuse_path(process, case, slot, slots);
+            add_path_finding(process, scratch, slot, slots);
         }
-        let refuses = case.verdict.refuses();
+        let refuses = scratch.verdict.refuses();
         if naming == naming::PERHAPS_NEW {
             // The kernel ignores this refusal if the file is there, and `file_open` judges then.
             thread.call.undecided = refuses.into();
-        } else if case.verdict.action > thread.call.reported {
-            thread.call.reported = case.verdict.action;
-            case::close(case);
+        } else if scratch.verdict.action > thread.call.reported {
+            thread.call.reported = scratch.verdict.action;
+            scratch::close(scratch);
         }
         refuses.into()
     }
 }
 
 global! {
-    fn accuse_path(process: &mut Process, case: &mut Case; slot: u32, slots: u32) -> u32 {
+    fn add_path_finding(process: &mut Process, scratch: &mut Scratch; slot: u32, slots: u32) -> u32 {
         if slots >> (slot % 8) & 1 != 0 {
-            case::accuse(case, Rule::Path as u32, process.binding(slot));
+            scratch::add_finding(scratch, Rule::Path as u32, process.binding(slot));
         }
         0
     }
 }
 
 global! {
-    fn hash_path(case: &mut Case;) -> u32 {
-        case.path_hash = SEED.load();
-        repeat(case.load_path(), move |index| {
-            case.path_hash = mix(case.path_hash, case.path_bytes[at_most(index, TEXT_BYTES - 1)].into());
+    fn hash_path(scratch: &mut Scratch;) -> u32 {
+        scratch.path_hash = SEED.load();
+        repeat(scratch.load_path(), move |index| {
+            scratch.path_hash = mix(scratch.path_hash, scratch.path_bytes[at_most(index, TEXT_BYTES - 1)].into());
             true
         });
         0
@@ -89,41 +89,41 @@ global! {
 }
 
 global! {
-    /// A bit for each slot whose patterns the case's path does not match.
-    fn offenders(process: &mut Process, case: &mut Case; index: u32, path: u32) -> u32 {
+    /// A bit for each slot whose patterns the scratch's path does not match.
+    fn offenders(process: &mut Process, scratch: &mut Scratch; index: u32, path: u32) -> u32 {
         let mut slots = 0;
         for slot in 0..process.count.min(BINDINGS as u32) {
             let binding = process.binding(slot);
-            slots |= (offends(case, rows::call(binding.profile, index), path) & 1) << slot;
+            slots |= (offends(scratch, rows::call(binding.profile, index), path) & 1) << slot;
         }
         slots
     }
 }
 
 global! {
-    fn offends(case: &mut Case; key: u64, path: u32) -> u32 {
+    fn offends(scratch: &mut Scratch; key: u64, path: u32) -> u32 {
         let Some(row) = state::row(key).filter(|row| row.flags & flag::PATTERNS << (path & 1) != 0) else {
             return 0;
         };
-        if case.query.path.cut != 0 {
+        if scratch.query.path.cut != 0 {
             return 1;
         }
-        if state::exists(rows::exact_path(key, path, case.path_hash)) {
+        if state::exists(rows::exact_path(key, path, scratch.path_hash)) {
             return 0;
         }
         let wildcards = u32::from(row.wildcards[at_most(path, 1)]);
-        case.matched = 0;
-        let inner = &mut *case;
+        scratch.matched = 0;
+        let inner = &mut *scratch;
         repeat(wildcards, move |number| match_pattern(inner, rows::wildcard(key, path, number)) == 0);
-        u32::from(case.matched == 0)
+        u32::from(scratch.matched == 0)
     }
 }
 
 global! {
-    fn match_pattern(case: &mut Case; key: u64) -> u32 {
+    fn match_pattern(scratch: &mut Scratch; key: u64) -> u32 {
         let Some(pattern) = PATTERNS_V1.get(key) else { return 0 };
-        case.glob = Glob::default();
-        let inner = &mut *case;
+        scratch.glob = Glob::default();
+        let inner = &mut *scratch;
         repeat(glob::STEPS, move |_| {
             let (bytes, length) = (&inner.path_bytes, inner.query.path.length);
             let path = |at| if at < length { bytes[at_most(at, TEXT_BYTES - 1)] } else { 0 };
@@ -131,6 +131,6 @@ global! {
             inner.matched = u64::from(result == Some(true));
             result.is_none()
         });
-        case.matched as u32
+        scratch.matched as u32
     }
 }

@@ -9,7 +9,7 @@ use sxn_common::hash::mix;
 use sxn_common::limits::{BINDINGS, POLICIES, RANGES};
 use sxn_common::table::scope_bit;
 
-use super::case::{self, Case};
+use super::scratch::{self, Scratch};
 use super::state::{CALL_TASKS_V1, PROCESSES_V1, Process, THREADS_V1, Thread};
 use super::{backstop, files};
 use crate::kernel::memory::{assign, at_most, publish};
@@ -19,30 +19,30 @@ use crate::{control, policy};
 
 global! {
     /// Binds the process by the open table. `fresh` says that its program is just starting.
-    pub fn bind(process: &mut Process, case: &mut Case; fresh: u32) -> u32 {
+    pub fn bind(process: &mut Process, scratch: &mut Scratch; fresh: u32) -> u32 {
         if fresh == 0 && process.count != 0 {
-            case.hit.header.container = process.container;
+            scratch.hit.header.container = process.container;
         }
-        process.container = case.hit.header.container;
-        (case.query.rule, case.query.culprit) = (NO_USER, NO_USER);
-        case.query.select(&mut case.hit);
-        case.bound = Binding::default();
-        let (inner, again) = (&mut *process, &mut *case);
+        process.container = scratch.hit.header.container;
+        (scratch.query.rule, scratch.query.culprit) = (NO_USER, NO_USER);
+        scratch.query.select(&mut scratch.hit);
+        scratch.bound = Binding::default();
+        let (inner, again) = (&mut *process, &mut *scratch);
         repeat(again.query.table.policies.min(POLICIES as u32), move |index| {
             !again.query.selects(scope_bit(index)) || bind_policy(inner, again, index, fresh) == 0
         });
         // Other threads go on reading meanwhile, so the count comes last.
-        (process.needs, process.count) = (case.bound.needs, case.bound.policy);
-        process.adopted |= u32::from(fresh == 0 && process.stamp != case.bound.profile);
-        (process.stamp, process.generation) = (case.bound.profile, case.query.table.generation);
+        (process.needs, process.count) = (scratch.bound.needs, scratch.bound.policy);
+        process.adopted |= u32::from(fresh == 0 && process.stamp != scratch.bound.profile);
+        (process.stamp, process.generation) = (scratch.bound.profile, scratch.query.table.generation);
         0
     }
 }
 
 global! {
-    fn bind_policy(process: &mut Process, case: &mut Case; index: u32, fresh: u32) -> u32 {
-        let Some(policy) = case.query.policy(index).filter(|policy| policy.profile != 0) else { return 0 };
-        let (mut profile, mut needs, mut slot) = (policy.profile, policy.call_needs, case.bound.policy);
+    fn bind_policy(process: &mut Process, scratch: &mut Scratch; index: u32, fresh: u32) -> u32 {
+        let Some(policy) = scratch.query.policy(index).filter(|policy| policy.profile != 0) else { return 0 };
+        let (mut profile, mut needs, mut slot) = (policy.profile, policy.call_needs, scratch.bound.policy);
         if slot >= BINDINGS as u32 {
             // With no rows, this refuses every call.
             control::count(Counter::TooManyPolicies);
@@ -52,17 +52,17 @@ global! {
             needs |= needs::STALE;
         }
         let binding = process.binding(slot);
-        let same = binding.profile == profile && slot < case.slots_before;
+        let same = binding.profile == profile && slot < scratch.slots_before;
         if needs & needs::STALE != 0 && !(same && binding.needs & needs::STALE != 0) {
-            case.newly_stale |= 1 << (slot % 8);
+            scratch.newly_stale |= 1 << (slot % 8);
         }
         let kept = if same { binding.states } else { machines::UNKNOWN };
         let states = if fresh != 0 { machines::START } else { kept };
         *binding = Binding { profile, policy: index, needs, states };
-        case.bound = Binding {
-            profile: mix(case.bound.profile, profile),
+        scratch.bound = Binding {
+            profile: mix(scratch.bound.profile, profile),
             policy: slot + 1,
-            needs: case.bound.needs | needs,
+            needs: scratch.bound.needs | needs,
             states: 0,
         };
         0
@@ -81,17 +81,17 @@ global! {
     }
 }
 
-/// Binds the current process, and gives its case unless it is in no scope.
+/// Binds the current process, and gives its scratch unless it is in no scope.
 #[inline(always)]
-pub fn review(process: &mut Process, fresh: bool) -> Option<&'static mut Case> {
-    let case = case::open()?;
+pub fn review(process: &mut Process, fresh: bool) -> Option<&'static mut Scratch> {
+    let scratch = scratch::open()?;
     publish(&mut process.review, 0);
-    (case.slots_before, case.newly_stale) = (process.count, 0);
-    if case.query.open() {
-        bind(process, case, fresh.into());
+    (scratch.slots_before, scratch.newly_stale) = (process.count, 0);
+    if scratch.query.open() {
+        bind(process, scratch, fresh.into());
     }
     if process.count != 0 || process.prover != 0 {
-        return Some(case);
+        return Some(scratch);
     }
     release(process.generation);
     None
@@ -101,7 +101,7 @@ global! {
     /// Frees all of an unbound process's state, so that its calls pass the first test again.
     fn release(; generation: u32) -> u32 {
         let task = Task::current();
-        case::CALL_CASES.delete(task);
+        scratch::CALL_CASES.delete(task);
         THREADS_V1.delete(task);
         CALL_TASKS_V1.forget(task.leader());
         PROCESSES_V1.delete(task.leader());

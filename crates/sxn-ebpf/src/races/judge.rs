@@ -5,8 +5,8 @@ use sxn_common::races::reach::Reach;
 use sxn_common::races::{Operation, Rule};
 use sxn_common::verdict::Action;
 
-use super::case::{self, Outcome};
 use super::mark::Mark;
+use super::scratch::{self, Outcome};
 use super::walks::{NO_TRAIL, Walker, begin_walk, find_trail};
 use super::{backstop, held, survey};
 use crate::kernel::fs::{Dentry, File, Place};
@@ -30,15 +30,15 @@ pub struct Attempt {
     pub object: Place,
     /// When the object is a directory in which a name is made or removed: that name.
     pub entry: Dentry,
-    /// The number of an [`Operation`]; zero to learn which marks to keep, and accuse nobody.
+    /// The number of an [`Operation`]; zero to learn which marks to keep, and add no finding.
     pub operation: u32,
     /// The permissions that the operation takes.
     pub need: u32,
     pub via: u32,
     /// Set for an open with `O_CREAT` or `O_TRUNC`.
     pub overwrites: u32,
-    /// Set once a rule has fired, and so the case is open.
-    pub accused: u32,
+    /// Set once a rule has fired, and so the scratch is open.
+    pub has_finding: u32,
     /// The index of the walk that led here.
     pub trail: u32,
     /// Whose mark a descriptor for the object must keep: nobody's, [`OWN_MARK`], or an origin's.
@@ -65,7 +65,7 @@ impl Attempt {
             need: 0,
             via,
             overwrites: 0,
-            accused: 0,
+            has_finding: 0,
             trail: NO_TRAIL,
             keep: 0,
             call: Task::current().call_signature(),
@@ -91,11 +91,11 @@ pub fn guard(attempt: impl FnOnce() -> Attempt, quiet: bool) -> Outcome {
     }
     let Some(walker) = walker_for(&attempt) else { return Outcome::PASSED };
     walker.attempt = attempt;
-    attempt.accused = examine::<true>(walker);
-    if attempt.accused == 0 {
+    attempt.has_finding = examine::<true>(walker);
+    if attempt.has_finding == 0 {
         return Outcome::PASSED;
     }
-    let outcome = Outcome(case::close(quiet.into()));
+    let outcome = Outcome(scratch::close(quiet.into()));
     if outcome.would_refuse() && walker.attempt.trail != NO_TRAIL {
         walker.refused = walker.trail(walker.attempt.trail).swap;
     }
@@ -185,10 +185,10 @@ global! {
 
 /// Weighs the marks on `walker.attempt`. Gives whether a rule fired.
 ///
-/// Without `ACCUSE`, a program carries none of the code behind verdicts and events.
+/// Without `ADDS_FINDINGS`, a program carries none of the code behind verdicts and events.
 #[inline(always)]
-pub fn examine<const ACCUSE: bool>(walker: &mut Walker) -> u32 {
-    let weigh = if ACCUSE { weigh_and_accuse } else { weigh_only };
+pub fn examine<const ADDS_FINDINGS: bool>(walker: &mut Walker) -> u32 {
+    let weigh = if ADDS_FINDINGS { weigh_and_report } else { weigh_only };
     let origin = trace(walker);
     if let Some(inherited) = held::mark_at(origin)
         && weigh(walker, inherited) != 0
@@ -201,7 +201,7 @@ pub fn examine<const ACCUSE: bool>(walker: &mut Walker) -> u32 {
     {
         walker.attempt.keep = OWN_MARK;
     }
-    walker.attempt.accused
+    walker.attempt.has_finding
 }
 
 /// The mark that [`examine`] says to keep.
@@ -226,7 +226,7 @@ pub fn keep_on_file(walker: &mut Walker, file: File) {
 }
 
 global! {
-    fn weigh_and_accuse(walker: &mut Walker, mark: &mut Mark;) -> u32 {
+    fn weigh_and_report(walker: &mut Walker, mark: &mut Mark;) -> u32 {
         weigh::<true>(walker, mark)
     }
 }
@@ -239,7 +239,7 @@ global! {
 
 /// Gives nonzero when a later operation on the same object could break a rule.
 #[inline(always)]
-fn weigh<const ACCUSE: bool>(walker: &mut Walker, mark: &mut Mark) -> u32 {
+fn weigh<const ADDS_FINDINGS: bool>(walker: &mut Walker, mark: &mut Mark) -> u32 {
     let mut live = 0;
     for index in 0..SUSPECTS as u32 {
         if index >= mark.count {
@@ -248,15 +248,15 @@ fn weigh<const ACCUSE: bool>(walker: &mut Walker, mark: &mut Mark) -> u32 {
         walker.survey.suspect = *mark.suspect(index);
         let reach = Reach(survey::reach(&mut walker.survey, &mut walker.attempt, mark.base.0));
         live |= reach.live(walker.survey.suspect.rules);
-        if ACCUSE {
-            accuse_suspect(walker, mark, reach.0);
+        if ADDS_FINDINGS {
+            add_suspect_finding(walker, mark, reach.0);
         }
     }
     live
 }
 
 global! {
-    fn accuse_suspect(walker: &mut Walker, mark: &mut Mark; reach: u32) -> u32 {
+    fn add_suspect_finding(walker: &mut Walker, mark: &mut Mark; reach: u32) -> u32 {
         let (suspect, attempt) = (&walker.survey.suspect, &mut walker.attempt);
         let mut rules = Reach(reach).fired(suspect.rules);
         if attempt.overwrites != 0 && mark.base.is_null() {
@@ -265,11 +265,11 @@ global! {
         if rules == 0 {
             return 0;
         }
-        let Some(case) = case::open(attempt) else { return 0 };
-        case.name_link(mark.links.bytes(suspect.link), suspect.link_hash);
+        let Some(scratch) = scratch::open(attempt) else { return 0 };
+        scratch.name_link(mark.links.bytes(suspect.link), suspect.link_hash);
         for rule in [Rule::Tempfile, Rule::Symlink, Rule::Swap] {
             if rules & rule.bit() != 0 {
-                case::accuse(case, rule as u32, suspect.uid, Action::Kill as u32);
+                scratch::add_finding(scratch, rule as u32, suspect.uid, Action::Kill as u32);
             }
         }
         0

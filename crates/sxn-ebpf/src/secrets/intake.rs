@@ -7,9 +7,9 @@ use sxn_common::secrets::spread::tainting;
 use sxn_common::secrets::{Deed, Label, Mark, Operation, Rule, Word};
 use sxn_common::table::scope_bit;
 
-use super::case::{self, Case};
 use super::marks::{LABELS_V1, Stock, TAINTS_V1, account, add_taint, own_taint, word};
 use super::patterns::matching;
+use super::scratch::{self, Scratch};
 use super::{heirs, mappings, steps, twins, waiting};
 use crate::control;
 use crate::kernel::memory::{assign, fetch_or};
@@ -42,25 +42,25 @@ pub fn notable(key: u64) -> Option<&'static Label> {
     (is_new(label) || twins::own_pair().is_some()).then_some(label)
 }
 
-/// Whether `case.thing`, with this label, would taint the process. `case.mark` is then its new taint.
+/// Whether `scratch.thing`, with this label, would taint the process. `scratch.mark` is then its new taint.
 #[inline(always)]
-pub fn would_taint(case: &mut Case, own: u64, derived: &Mark) -> bool {
-    (case.from, case.carried) = (*derived, 0);
-    if !admit(case, own) {
+pub fn would_taint(scratch: &mut Scratch, own: u64, derived: &Mark) -> bool {
+    (scratch.from, scratch.carried) = (*derived, 0);
+    if !admit(scratch, own) {
         return false;
     }
-    case::describe(case);
+    scratch::describe(scratch);
     if own != 0 {
-        case::find_scopes(case, NO_USER);
+        scratch::find_scopes(scratch, NO_USER);
     }
-    sift(case, own) != 0
+    sift(scratch, own) != 0
 }
 
 /// init, the kernel's threads, the daemon, the tracer and keepers are never tainted.
 #[inline(always)]
-fn admit(case: &Case, own: u64) -> bool {
+fn admit(scratch: &Scratch, own: u64) -> bool {
     let task = Task::current_untyped();
-    own | case.from.policies != 0
+    own | scratch.from.policies != 0
         && !task.is_unstoppable()
         && u64::from(task.pid()) != word(Word::Daemon)
         && !twins::is_tracer(task)
@@ -68,46 +68,46 @@ fn admit(case: &Case, own: u64) -> bool {
 }
 
 global! {
-    fn sift(case: &mut Case; own: u64) -> u32 {
-        case.bits = 0;
-        case.accused = 0;
-        case.each_policy(|case, terms| {
-            let Some(policy) = case.query.policy(terms.policy).filter(|_| case.is_in_force(terms.policy)) else { return };
-            case.bits |= terms.bits;
-            if policy.scoped != 0 && !case.query.selects(scope_bit(terms.policy)) {
-                case.accused |= terms.bits;
+    fn sift(scratch: &mut Scratch; own: u64) -> u32 {
+        scratch.bits = 0;
+        scratch.violated = 0;
+        scratch.each_policy(|scratch, terms| {
+            let Some(policy) = scratch.query.policy(terms.policy).filter(|_| scratch.is_in_force(terms.policy)) else { return };
+            scratch.bits |= terms.bits;
+            if policy.scoped != 0 && !scratch.query.selects(scope_bit(terms.policy)) {
+                scratch.violated |= terms.bits;
             }
         });
-        let (in_force, out_of_scope, program) = (case.bits, case.accused, case.program());
-        let asks = own != 0 && case.hit.header.container == 0;
-        let trusted = if asks { matching(case, List::TrustedPrograms, program) } else { 0 };
+        let (in_force, out_of_scope, program) = (scratch.bits, scratch.violated, scratch.program());
+        let asks = own != 0 && scratch.hit.header.container == 0;
+        let trusted = if asks { matching(scratch, List::TrustedPrograms, program) } else { 0 };
         let (known, by) = own_taint().map_or((0, 0), |taint| (taint.mark.policies, taint.mark.by));
-        case.carried = tainting(own, case.from.policies, trusted | out_of_scope) & in_force;
-        let new = case.carried & !known;
+        scratch.carried = tainting(own, scratch.from.policies, trusted | out_of_scope) & in_force;
+        let new = scratch.carried & !known;
         if new == 0 {
             return 0;
         }
         if new & !own == 0 {
-            case.from = Mark::default();
+            scratch.from = Mark::default();
         }
-        let secret = if case.from.secret == 0 { case.thing.key } else { case.from.secret };
-        let by = case.process().actor(by as u32);
-        case.mark = Mark { policies: new, step: case.from.step, secret, by: by.into() };
-        case.from.secret = secret;
-        if !case.process().may_take(case.from.by as u32) {
-            case.accuse(Rule::Spread, Operation::Read, new);
+        let secret = if scratch.from.secret == 0 { scratch.thing.key } else { scratch.from.secret };
+        let by = scratch.process().actor(by as u32);
+        scratch.mark = Mark { policies: new, step: scratch.from.step, secret, by: by.into() };
+        scratch.from.secret = secret;
+        if !scratch.process().may_take(scratch.from.by as u32) {
+            scratch.add_finding(Rule::Spread, Operation::Read, new);
         } else if known == 0 && !Stock::Taints.has_room(account(by)) {
-            case.accuse(Rule::Quota, Operation::Read, new);
+            scratch.add_finding(Rule::Quota, Operation::Read, new);
         }
         1
     }
 }
 
 global! {
-    /// Adds `case.mark` to the taint of the process that `task` is in.
+    /// Adds `scratch.mark` to the taint of the process that `task` is in.
     fn taint(; task: u64) -> u32 {
-        let Some(case) = case::stored() else { return 0 };
-        let (task, mark, draft) = (Task::<false>(task), &case.mark, &mut case.taint);
+        let Some(scratch) = scratch::stored() else { return 0 };
+        let (task, mark, draft) = (Task::<false>(task), &scratch.mark, &mut scratch.taint);
         (draft.mark, draft.started) = (*mark, task.leader().start_time());
         draft.account = account(mark.by as u32).into();
         if add_taint(task.pid(), draft) {
@@ -125,8 +125,8 @@ global! {
 
 global! {
     /// A debugger can read all that its tracee has.
-    fn taint_current(case: &mut Case;) -> u32 {
-        case.mark.step = steps::tell(case, Deed::Read as u32);
+    fn taint_current(scratch: &mut Scratch;) -> u32 {
+        scratch.mark.step = steps::tell(scratch, Deed::Read as u32);
         let task = Task::current_untyped();
         taint(task.0);
         if task.traced() != 0 && !twins::is_tracer(task.tracer()) {
@@ -138,32 +138,32 @@ global! {
 
 /// Taints the process as `would_taint` has found, where nothing can be refused.
 #[inline(always)]
-pub fn take(case: &mut Case) {
-    case.rule = 0;
-    taint_current(case);
-    mappings::label_all(case);
+pub fn take(scratch: &mut Scratch) {
+    scratch.rule = 0;
+    taint_current(scratch);
+    mappings::label_all(scratch);
 }
 
-/// The process is about to read `case.thing`, which has this label.
+/// The process is about to read `scratch.thing`, which has this label.
 #[inline(always)]
-pub fn read(case: &mut Case, own: u64, derived: &Mark) -> u32 {
-    let is_new = would_taint(case, own, derived);
-    twins::note_read(case, own);
+pub fn read(scratch: &mut Scratch, own: u64, derived: &Mark) -> u32 {
+    let is_new = would_taint(scratch, own, derived);
+    twins::note_read(scratch, own);
     if !is_new {
         return PASS;
     }
-    if case.rule == 0 && twins::hold(case, 0) != PASS {
+    if scratch.rule == 0 && twins::hold(scratch, 0) != PASS {
         return RESTART;
     }
-    assign(&mut case.source, &case.thing);
-    let mut error = if case.rule == 0 { mappings::examine_all(case) } else { PASS };
+    assign(&mut scratch.source, &scratch.thing);
+    let mut error = if scratch.rule == 0 { mappings::examine_all(scratch) } else { PASS };
     if error == PASS {
-        error = case.judge();
+        error = scratch.judge();
     }
     if error == PASS {
-        assign(&mut case.thing, &case.source);
-        case.path = Bytes::NOTHING;
-        take(case);
+        assign(&mut scratch.thing, &scratch.source);
+        scratch.path = Bytes::NOTHING;
+        take(scratch);
     }
     error
 }
@@ -179,12 +179,12 @@ pub fn catch_up() -> u32 {
 
 /// The same as [`read`] when it has the data already.
 #[inline(always)]
-pub fn has_read(case: &mut Case, own: u64, derived: &Mark) -> u32 {
-    let is_new = would_taint(case, own, derived);
-    twins::note_read(case, own);
+pub fn has_read(scratch: &mut Scratch, own: u64, derived: &Mark) -> u32 {
+    let is_new = would_taint(scratch, own, derived);
+    twins::note_read(scratch, own);
     if is_new {
-        twins::hold(case, 1);
-        take(case);
+        twins::hold(scratch, 1);
+        take(scratch);
     }
     PASS
 }

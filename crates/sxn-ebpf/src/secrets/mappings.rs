@@ -7,8 +7,8 @@ use sxn_common::control::Counter;
 use sxn_common::limits::MAPPINGS;
 use sxn_common::secrets::{Label, Word};
 
-use super::case::{self, Case};
 use super::marks::{key, word};
+use super::scratch::{self, Scratch};
 use super::{intake, outflow, twins};
 use crate::control;
 use crate::kernel::code::{Area, find_area};
@@ -151,10 +151,10 @@ fn try_again() -> u32 {
 }
 
 global! {
-    /// Accuses if `case.mark` must not go to one of the files that the process can write.
-    pub fn examine_all(case: &mut Case;) -> u32 {
-        case.bits = 0;
-        let again = &mut *case;
+    /// Adds a finding if `scratch.mark` must not go to one of the files that the process can write.
+    pub fn examine_all(scratch: &mut Scratch;) -> u32 {
+        scratch.bits = 0;
+        let again = &mut *scratch;
         repeat(own().map_or(0, |own| own.counts[0].min(MAPPINGS as u32)), move |index| {
             match mapped_file(index) {
                 0 => {}
@@ -166,22 +166,22 @@ global! {
             }
             again.rule == 0
         });
-        if case.bits == BUSY && case.rule == 0 { try_again() } else { PASS }
+        if scratch.bits == BUSY && scratch.rule == 0 { try_again() } else { PASS }
     }
 }
 
 global! {
-    pub fn label_all(case: &mut Case;) -> u32 {
+    pub fn label_all(scratch: &mut Scratch;) -> u32 {
         repeat(own().map_or(0, |own| own.counts[0].min(MAPPINGS as u32)), move |index| {
             match mapped_file(index) {
                 0 => {}
                 BUSY => control::count(Counter::Unfollowed),
                 file => {
-                    case.take_up_file(File(file));
-                    let was_bare = !intake::is_labelled(case.thing.key);
-                    outflow::has_written(case);
-                    if was_bare && case.path.length == 0 {
-                        twins::note_area(case.thing.key);
+                    scratch.take_up_file(File(file));
+                    let was_bare = !intake::is_labelled(scratch.thing.key);
+                    outflow::has_written(scratch);
+                    if was_bare && scratch.path.length == 0 {
+                        twins::note_area(scratch.thing.key);
                     }
                 }
             }
@@ -201,12 +201,12 @@ fn unseen(key: u64, index: u32) -> Option<&'static Label> {
 }
 
 global! {
-    /// Gathers in `case.label` what the mapped files have that may taint the process, and takes up the
+    /// Gathers in `scratch.label` what the mapped files have that may taint the process, and takes up the
     /// last of those. Gives [`BUSY`], or zero.
-    fn survey(case: &mut Case;) -> u64 {
-        (case.bits, case.label.own, case.label.derived.policies) = (0, 0, 0);
-        case::describe(case);
-        let again = &mut *case;
+    fn survey(scratch: &mut Scratch;) -> u64 {
+        (scratch.bits, scratch.label.own, scratch.label.derived.policies) = (0, 0, 0);
+        scratch::describe(scratch);
+        let again = &mut *scratch;
         repeat(PLACES as u32, move |index| {
             let file = File::<false>(mapped_file(index));
             again.bits |= u64::from(file.0 == BUSY);
@@ -221,7 +221,7 @@ global! {
             }
             true
         });
-        case.bits
+        scratch.bits
     }
 }
 
@@ -232,12 +232,12 @@ pub fn catch_up() -> u32 {
     let Some(own) = (epoch != 0).then(own).flatten().filter(|own| own.seen != epoch) else {
         return PASS;
     };
-    case::with(|case| {
-        if survey(case) == BUSY {
+    scratch::with(|scratch| {
+        if survey(scratch) == BUSY {
             return try_again();
         }
-        let Label { own: named, derived, .. } = case.label;
-        intake::has_read(case, named, &derived);
+        let Label { own: named, derived, .. } = scratch.label;
+        intake::has_read(scratch, named, &derived);
         // No ticket is good for as long as the twin may see it too.
         if derived.policies == 0 || twins::own_pair().is_none() {
             own.seen = epoch;

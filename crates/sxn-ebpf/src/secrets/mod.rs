@@ -9,7 +9,6 @@
 //! A function here that judges gives an error's number, or zero.
 
 mod agents;
-mod case;
 mod heirs;
 mod hooks;
 mod intake;
@@ -19,6 +18,7 @@ mod naming;
 mod network;
 mod outflow;
 mod patterns;
+mod scratch;
 mod steps;
 mod twins;
 mod views;

@@ -6,9 +6,9 @@ use sxn_common::secrets::rows::List;
 use sxn_common::secrets::spread::may_match;
 use sxn_common::secrets::{Deed, Mark, Word};
 
-use super::case::{self, Case};
 use super::marks::{LABELS_V1, key, word};
 use super::patterns::matching;
+use super::scratch::{self, Scratch};
 use super::{outflow, steps};
 use crate::kernel::fs::{Dentry, INTERNAL_MOUNT, Inode};
 use crate::kernel::maps::Array;
@@ -49,26 +49,26 @@ global! {
 }
 
 #[inline(always)]
-pub fn may_be_named(case: &Case) -> bool {
+pub fn may_be_named(scratch: &Scratch) -> bool {
     let (file, directory) =
-        (Inode::<false>(case.thing.inner), case.thing.place.dentry.parent().inode());
+        (Inode::<false>(scratch.thing.inner), scratch.thing.place.dentry.parent().inode());
     may_match(file.uid(), file.links(), directory.uid(), directory.mode())
 }
 
 global! {
-    /// The policies whose patterns `case.thing` matches where it is.
-    pub fn by_path(case: &mut Case;) -> u64 {
-        let (dentry, mount) = (case.thing.place.dentry, case.thing.place.mount);
+    /// The policies whose patterns `scratch.thing` matches where it is.
+    pub fn by_path(scratch: &mut Scratch;) -> u64 {
+        let (dentry, mount) = (scratch.thing.place.dentry, scratch.thing.place.mount);
         let directory = key(dentry.parent().inode());
         let (tag, is_hosts) = (directory_tag(directory, mount.0), Task::current_untyped().container() == 0);
         // In a namespace of their own, such as a sandbox's, a user could mount anything at any path.
         let is_own = || mount.namespace() != INTERNAL_MOUNT && dentry.parent().inode().uid() == Task::current_untyped().own().uid();
         let is_eligible = mount.is_roots() || is_hosts && is_own();
         if is_eligible {
-            case::name(case);
+            scratch::name(scratch);
         }
-        let above = Bytes { length: case.path.length.saturating_sub(dentry.name_length()), ..case.path };
-        if !is_eligible || matching(case, List::Directories, above) == 0 {
+        let above = Bytes { length: scratch.path.length.saturating_sub(dentry.name_length()), ..scratch.path };
+        if !is_eligible || matching(scratch, List::Directories, above) == 0 {
             // A rename comes to pass just after its hook.
             let is_settled = ticks().wrapping_sub(word(Word::RenamedAt) as u32) > TICKS_PER_SECOND.load() as u32 / 10;
             if let Some(place) = place(directory, mount.0).filter(|_| is_settled) {
@@ -76,10 +76,10 @@ global! {
             }
             return 0;
         }
-        match is_hosts && may_be_named(case) {
-            true => match matching(case, List::Paths, case.path) {
+        match is_hosts && may_be_named(scratch) {
+            true => match matching(scratch, List::Paths, scratch.path) {
                 0 => 0,
-                named => named & !matching(case, List::Excluded, case.path),
+                named => named & !matching(scratch, List::Excluded, scratch.path),
             },
             false => 0,
         }
@@ -87,16 +87,16 @@ global! {
 }
 
 global! {
-    /// Makes `case.thing` a secret of `policies`. Gives zero if there is no room for its label.
-    pub fn claim(case: &mut Case; policies: u64) -> u32 {
+    /// Makes `scratch.thing` a secret of `policies`. Gives zero if there is no room for its label.
+    pub fn claim(scratch: &mut Scratch; policies: u64) -> u32 {
         if policies == 0 {
             return 1;
         }
-        let Some(label) = outflow::label_of(case, case.thing.owner) else { return 0 };
+        let Some(label) = outflow::label_of(scratch, scratch.thing.owner) else { return 0 };
         if policies & !fetch_or(&mut label.own, policies) != 0 {
-            outflow::alert_mappers(case);
-            case.from = Mark::default();
-            steps::tell(case, Deed::Matched as u32);
+            outflow::alert_mappers(scratch);
+            scratch.from = Mark::default();
+            steps::tell(scratch, Deed::Matched as u32);
         }
         1
     }

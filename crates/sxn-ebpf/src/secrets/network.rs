@@ -4,9 +4,9 @@ use sxn_common::limits::SECRET_ROWS;
 use sxn_common::secrets::rows::{List, Network, mapped};
 use sxn_common::secrets::{Mark, Object, Operation, Rule};
 
-use super::case::Case;
 use super::marks::{socket_identity, socket_key};
 use super::outflow;
+use super::scratch::Scratch;
 use crate::kernel::memory::probe;
 use crate::kernel::net::{DATAGRAM, Message, STREAM, Sock, Socket, family};
 use crate::kernel::program::repeat;
@@ -14,15 +14,15 @@ use crate::kernel::text::Bytes;
 
 global! {
     /// Makes what waits in a Unix socket the thing at hand.
-    pub fn take_up_socket(case: &mut Case; sock: u64, owner: u32) -> u32 {
-        let (thing, sock) = (&mut case.thing, Sock(sock));
+    pub fn take_up_socket(scratch: &mut Scratch; sock: u64, owner: u32) -> u32 {
+        let (thing, sock) = (&mut scratch.thing, Sock(sock));
         (thing.identity, thing.key, thing.inner) = (socket_identity(sock), socket_key(sock), sock.0);
         (thing.place, thing.object, thing.owner) = (sock.bound_place(), Object::Socket as u32, owner);
-        case.path = Bytes::NOTHING;
+        scratch.path = Bytes::NOTHING;
         if thing.place.dentry.is_null() && sock.abstract_name().length != 0 {
-            case.text.clear();
-            let span = case.text.at_name(sock.abstract_name());
-            case.path = case.text.bytes(span);
+            scratch.text.clear();
+            let span = scratch.text.at_name(sock.abstract_name());
+            scratch.path = scratch.text.bytes(span);
         }
         0
     }
@@ -30,8 +30,8 @@ global! {
 
 global! {
     /// Finds where a message goes, as the kernel will. `message` may be null.
-    fn address(case: &mut Case; socket: u64, message: u64) -> u32 {
-        let (socket, message, leak) = (Socket::<false>(socket), Message::<false>(message), &mut case.leak);
+    fn address(scratch: &mut Scratch; socket: u64, message: u64) -> u32 {
+        let (socket, message, leak) = (Socket::<false>(socket), Message::<false>(message), &mut scratch.leak);
         let (sock, kind, name) = (socket.inner(), socket.kind(), message.name());
         (leak.family, leak.socket_type) = (sock.family().into(), kind);
         // A connected stream goes to its peer, whatever the message says.
@@ -50,9 +50,9 @@ global! {
 }
 
 global! {
-    fn trusting(case: &mut Case;) -> u64 {
-        case.bits = 0;
-        let again = &mut *case;
+    fn trusting(scratch: &mut Scratch;) -> u64 {
+        scratch.bits = 0;
+        let again = &mut *scratch;
         repeat(SECRET_ROWS as u32, move |index| {
             let Some(network) = again.row::<Network>(List::TrustedHosts as u32, index) else { return false };
             if network.holds(&again.leak.address) && again.is_in_force(network.policy as u32) {
@@ -60,28 +60,28 @@ global! {
             }
             true
         });
-        case.bits
+        scratch.bits
     }
 }
 
 global! {
-    /// Gives the policies to label `case.thing` with, and accuses, as [`outflow::examine`] does.
-    pub fn examine_socket(case: &mut Case; socket: u64, message: u64) -> u64 {
+    /// Gives the policies to label `scratch.thing` with, and adds any finding, as [`outflow::examine`] does.
+    pub fn examine_socket(scratch: &mut Scratch; socket: u64, message: u64) -> u64 {
         let socket = Socket::<false>(socket);
         let sock = socket.inner();
         match sock.family() {
             // A datagram's receiver is known only in a later hook.
             family::UNIX if socket.kind() == DATAGRAM || sock.peer().is_null() => 0,
             family::UNIX => {
-                take_up_socket(case, sock.peer().0, sock.peer_credentials().effective_uid());
-                outflow::examine(case)
+                take_up_socket(scratch, sock.peer().0, sock.peer_credentials().effective_uid());
+                outflow::examine(scratch)
             }
             family::NETLINK | family::CRYPTO => 0,
             _ => {
-                let trusted = if address(case, socket.0, message) != 0 { trusting(case) } else { 0 };
-                case.take_up_other(Object::Socket, socket.file().inode().number());
-                if case.mark.policies & !trusted != 0 {
-                    case.accuse(Rule::Leak, Operation::Send, case.mark.policies & !trusted);
+                let trusted = if address(scratch, socket.0, message) != 0 { trusting(scratch) } else { 0 };
+                scratch.take_up_other(Object::Socket, socket.file().inode().number());
+                if scratch.mark.policies & !trusted != 0 {
+                    scratch.add_finding(Rule::Leak, Operation::Send, scratch.mark.policies & !trusted);
                 }
                 0
             }
@@ -91,8 +91,8 @@ global! {
 
 /// The process, whose taint is `mark`, is about to send.
 #[inline(always)]
-pub fn send(case: &mut Case, mark: &Mark, socket: u64, message: u64) -> u32 {
-    case.mark = *mark;
-    let policies = examine_socket(case, socket, message);
-    outflow::conclude(case, policies)
+pub fn send(scratch: &mut Scratch, mark: &Mark, socket: u64, message: u64) -> u32 {
+    scratch.mark = *mark;
+    let policies = examine_socket(scratch, socket, message);
+    outflow::conclude(scratch, policies)
 }

@@ -4,7 +4,7 @@ use sxn_common::calls::glob::{Glob, STEPS};
 use sxn_common::limits::{NAME_BYTES, TEXT_BYTES};
 use sxn_common::secrets::rows::{LISTS, List, Pattern};
 
-use super::case::Case;
+use super::scratch::Scratch;
 use crate::kernel::memory::{assign, at_most, copy_bytes};
 use crate::kernel::program::repeat;
 use crate::kernel::text::Bytes;
@@ -23,20 +23,20 @@ pub struct Matcher {
 
 /// The policies that have a pattern for it in `list`. A path whose start was cut off matches nothing.
 #[inline(always)]
-pub fn matching(case: &mut Case, list: List, path: Bytes) -> u64 {
-    match_list(case, list as u32, path.address, path.length & path.cut.wrapping_sub(1))
+pub fn matching(scratch: &mut Scratch, list: List, path: Bytes) -> u64 {
+    match_list(scratch, list as u32, path.address, path.length & path.cut.wrapping_sub(1))
 }
 
 global! {
     /// One loop runs through all patterns, since the verifier allows only eight nested calls.
-    fn match_list(case: &mut Case; list: u32, address: u64, length: u32) -> u64 {
-        let (count, matcher) = (case.query.table.secrets[at_most(list, LISTS - 1)], &mut case.matcher);
+    fn match_list(scratch: &mut Scratch; list: u32, address: u64, length: u32) -> u64 {
+        let (count, matcher) = (scratch.query.table.secrets[at_most(list, LISTS - 1)], &mut scratch.matcher);
         if count == 0 || length == 0 {
             return 0;
         }
         copy_bytes(&mut matcher.bytes, length, address);
         (matcher.length, matcher.next, matcher.is_busy, matcher.matched) = (length, 0, 0, 0);
-        let again = &mut *case;
+        let again = &mut *scratch;
         repeat(STEPS, move |_| {
             if again.matcher.is_busy != 0 {
                 again.matcher.step();
@@ -51,7 +51,7 @@ global! {
             }
             true
         });
-        case.matcher.matched
+        scratch.matcher.matched
     }
 }
 

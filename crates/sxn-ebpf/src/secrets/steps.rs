@@ -3,8 +3,8 @@
 use sxn_common::limits::{STEP_BYTES, TEXT_BYTES};
 use sxn_common::secrets::{Deed, Identity, Step, Word};
 
-use super::case::{self, Case};
 use super::marks::raise;
+use super::scratch::{self, Scratch};
 use crate::control;
 use crate::kernel::maps::{RingBuffer, TaskStorage};
 use crate::kernel::task::Task;
@@ -30,29 +30,29 @@ fn send<T>(letter: &T, bytes: u32) {
     }
 }
 
-/// About `case.thing`, and what comes `case.from`. Gives the step's id.
+/// About `scratch.thing`, and what comes `scratch.from`. Gives the step's id.
 #[inline(always)]
-pub fn tell(case: &mut Case, deed: u32) -> u64 {
-    case::describe(case);
-    case::name(case);
-    tell_known(case, deed)
+pub fn tell(scratch: &mut Scratch, deed: u32) -> u64 {
+    scratch::describe(scratch);
+    scratch::name(scratch);
+    tell_known(scratch, deed)
 }
 
 global! {
     /// The same, once the process has been described and the thing named.
-    pub fn tell_known(case: &mut Case; deed: u32) -> u64 {
+    pub fn tell_known(scratch: &mut Scratch; deed: u32) -> u64 {
         let Some(letter) = LETTERS.make(Task::current()) else {
             raise(Word::LostSteps);
             return control::next_sequence();
         };
-        let (program, header) = (case.program(), &case.hit.header);
+        let (program, header) = (scratch.program(), &scratch.hit.header);
         let step = &mut letter.step;
-        (step.id, step.from, step.time) = (control::next_sequence(), case.from, header.time);
-        (step.identity, step.deed, step.object) = (case.thing.identity, deed, case.thing.object);
+        (step.id, step.from, step.time) = (control::next_sequence(), scratch.from, header.time);
+        (step.identity, step.deed, step.object) = (scratch.thing.identity, deed, scratch.thing.object);
         (step.pid, step.uid) = (header.pid, header.euid);
-        letter.step.path_bytes = case.path.copy_to(&mut letter.texts, 0);
-        letter.step.program_bytes = program.copy_to(&mut letter.texts, case.path.length);
-        send(letter, size_of::<Step>() as u32 + case.path.length + program.length);
+        letter.step.path_bytes = scratch.path.copy_to(&mut letter.texts, 0);
+        letter.step.program_bytes = program.copy_to(&mut letter.texts, scratch.path.length);
+        send(letter, size_of::<Step>() as u32 + scratch.path.length + program.length);
         letter.step.id
     }
 }

@@ -10,8 +10,8 @@ use sxn_common::secrets::pair::{
 use sxn_common::secrets::{Object, Operation, Rule, Taint, Word};
 use sxn_common::table::scope_bit;
 
-use super::case::{self, Case};
 use super::marks::{LABELS_V1, TAINTS_V1, drop_label, drop_taint, own_taint, raise, word};
+use super::scratch::{self, Scratch};
 use super::{agents, steps};
 use crate::kernel::maps::{RingBuffer, Shared};
 use crate::kernel::memory::{at_most, compare_and_swap, exchange, fetch_or, load};
@@ -81,19 +81,19 @@ fn give_up(pair: &mut Pair<u64>, obstacle: Obstacle) {
 
 /// Whether the current call can be made again, and a twin be given the shadow in it.
 #[inline(always)]
-fn can_wait(case: &Case) -> bool {
+fn can_wait(scratch: &Scratch) -> bool {
     // read, mmap, pread64, readv, sendfile, recvfrom, recvmsg, preadv and copy_file_range.
     let task = Task::current();
     matches!(task.registers().call(), 0 | 9 | 17 | 19 | 40 | 45 | 47 | 295 | 326)
         && !task.in_32_bit_call()
         && !task.in_io_uring()
-        && case.thing.object != Object::Process as u32
+        && scratch.thing.object != Object::Process as u32
 }
 
 global! {
     /// Whether a policy with call rules has the process in its scope. The tracer's calls would break those.
-    fn has_call_rules(case: &mut Case;) -> u32 {
-        let query = &case.query;
+    fn has_call_rules(scratch: &mut Scratch;) -> u32 {
+        let query = &scratch.query;
         let count = query.table.policies.min(POLICIES as u32);
         repeat(count + 1, move |index| {
             !(index < count && query.selects(scope_bit(index)) && query.policy(index).is_some_and(|policy| policy.profile != 0))
@@ -103,15 +103,15 @@ global! {
 }
 
 global! {
-    /// Sets `case.bits` to those of the policies at hand that do not swap at a read, and gives those that have no twins.
-    fn consult(case: &mut Case;) -> u64 {
-        (case.bits, case.accused) = (0, 0);
-        case.each_policy(|case, terms| {
-            let bits = if case.is_in_force(terms.policy) { terms.bits & case.carried } else { 0 };
-            case.bits |= if terms.swaps_at_read == 0 { bits } else { 0 };
-            case.accused |= if terms.has_twins == 0 { bits } else { 0 };
+    /// Sets `scratch.bits` to those of the policies at hand that do not swap at a read, and gives those that have no twins.
+    fn consult(scratch: &mut Scratch;) -> u64 {
+        (scratch.bits, scratch.violated) = (0, 0);
+        scratch.each_policy(|scratch, terms| {
+            let bits = if scratch.is_in_force(terms.policy) { terms.bits & scratch.carried } else { 0 };
+            scratch.bits |= if terms.swaps_at_read == 0 { bits } else { 0 };
+            scratch.violated |= if terms.has_twins == 0 { bits } else { 0 };
         });
-        case.accused
+        scratch.violated
     }
 }
 
@@ -127,22 +127,22 @@ global! {
 
 /// Calls for the tracer.
 #[inline(always)]
-fn capture(case: &mut Case) -> Result<(), Obstacle> {
+fn capture(scratch: &mut Scratch) -> Result<(), Obstacle> {
     let task = Task::current_untyped();
     let unless = |is_so: bool, obstacle| if is_so { Err(obstacle) } else { Ok(()) };
     unless(word(Word::Tracer) == 0, Obstacle::Tracer)?;
     unless(task.traced() != 0, Obstacle::Debugger)?;
-    unless(!can_wait(case), Obstacle::Unsupported)?;
+    unless(!can_wait(scratch), Obstacle::Unsupported)?;
     unless(task.handles_restart(), Obstacle::Signals)?;
-    let swaps_at_read = case.bits == 0 && case.thing.object == Object::File as u32;
-    case::find_scopes(case, NO_USER);
-    unless(has_call_rules(case) != 0, Obstacle::CallRules)?;
+    let swaps_at_read = scratch.bits == 0 && scratch.thing.object == Object::File as u32;
+    scratch::find_scopes(scratch, NO_USER);
+    unless(has_call_rules(scratch) != 0, Obstacle::CallRules)?;
     let place = claim_place(task.pid().into());
     let pair = PAIRS_V1.get(place).ok_or(Obstacle::Limit)?;
     if compare_and_swap(&mut pair.thread, 0, task.tid().into()) {
         (pair.call, pair.swaps_at_read) =
             (Task::current().registers().call(), swaps_at_read.into());
-        pair.deadline = case.hit.header.time + CAPTURE_PATIENCE;
+        pair.deadline = scratch.hit.header.time + CAPTURE_PATIENCE;
         exchange(&mut pair.state, State::Capturing as u64);
         CAPTURES_V1.send(&place, size_of::<u32>() as u32);
     }
@@ -150,19 +150,19 @@ fn capture(case: &mut Case) -> Result<(), Obstacle> {
 }
 
 global! {
-    /// Tells the tracer that the process reads what carries `case.carried`.
-    pub fn note_read(case: &mut Case; own: u64) -> u32 {
-        let Some(pair) = own_pair().filter(|_| case.carried != 0) else { return 0 };
-        (pair.policies, pair.source) = (case.carried, case.thing.key);
-        fetch_or(&mut pair.touched, if case.carried & !own == 0 { touch::SECRET } else { touch::DERIVED });
+    /// Tells the tracer that the process reads what carries `scratch.carried`.
+    pub fn note_read(scratch: &mut Scratch; own: u64) -> u32 {
+        let Some(pair) = own_pair().filter(|_| scratch.carried != 0) else { return 0 };
+        (pair.policies, pair.source) = (scratch.carried, scratch.thing.key);
+        fetch_or(&mut pair.touched, if scratch.carried & !own == 0 { touch::SECRET } else { touch::DERIVED });
         1
     }
 }
 
 global! {
     /// The process is about to get a new taint. Gives what makes it wait, or sets the taint's obstacle.
-    pub fn hold(case: &mut Case; has_data: u32) -> u32 {
-        let is_off = consult(case) != 0;
+    pub fn hold(scratch: &mut Scratch; has_data: u32) -> u32 {
+        let is_off = consult(scratch) != 0;
         let pair = PAIRS_V1.get(place_of(Task::current_untyped().pid())).filter(|_| word(Word::Tracer) != 0);
         let obstacle = match pair {
             // That is what its events will say, unless the tracer lives to tell otherwise.
@@ -173,28 +173,28 @@ global! {
             }
             _ if is_off && pair.is_none() => Obstacle::Off as u64,
             Some(pair) => {
-                let is_due = pair.state == State::Capturing as u64 && case.hit.header.time > pair.deadline;
+                let is_due = pair.state == State::Capturing as u64 && scratch.hit.header.time > pair.deadline;
                 let is_shown = has_data == 0 && ticketed().is_some_and(|pair| pair.ticket == ticket::SWAP);
                 if is_shown {
-                    case.accuse(Rule::Leak, Operation::Read, case.carried);
-                    case.taint.obstacle = Obstacle::Off as u64;
+                    scratch.add_finding(Rule::Leak, Operation::Read, scratch.carried);
+                    scratch.taint.obstacle = Obstacle::Off as u64;
                     return PASS;
                 }
                 let is_waiting = pair.state <= State::Capturing as u64 && !is_due;
-                if is_waiting && has_data == 0 && can_wait(case) && prepare_restart() {
+                if is_waiting && has_data == 0 && can_wait(scratch) && prepare_restart() {
                     return RESTART;
                 }
                 give_up(pair, if is_due { Obstacle::Timeout } else { Obstacle::Late });
                 pair.obstacle
             }
             None if has_data != 0 || own_taint().is_some() => Obstacle::Late as u64,
-            None => match capture(case) {
+            None => match capture(scratch) {
                 Ok(()) if prepare_restart() => return RESTART,
                 Ok(()) => Obstacle::Late as u64,
                 Err(obstacle) => obstacle as u64,
             },
         };
-        case.taint.obstacle = obstacle;
+        scratch.taint.obstacle = obstacle;
         PASS
     }
 }

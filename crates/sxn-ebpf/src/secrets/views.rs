@@ -5,7 +5,7 @@ use sxn_common::layout::Field;
 use sxn_common::secrets::PROBED;
 
 use super::marks::{LABELS_V1, key};
-use super::{case, naming, outflow};
+use super::{naming, outflow, scratch};
 use crate::kernel::fs::{FILE_TYPE, File, Inode, Mount, Place, REGULAR};
 use crate::kernel::magic;
 use crate::kernel::memory::has;
@@ -57,11 +57,11 @@ global! {
             return PASS;
         }
         let Some(label) = LABELS_V1.get(key(lower.inode())) else { return PASS };
-        case::with(|case| {
-            case::take_up(case, file.dentry().0, file.mount().0, upper.inode().0);
-            naming::claim(case, label.own);
-            case.mark = label.derived;
-            outflow::has_written(case);
+        scratch::with(|scratch| {
+            scratch::take_up(scratch, file.dentry().0, file.mount().0, upper.inode().0);
+            naming::claim(scratch, label.own);
+            scratch.mark = label.derived;
+            outflow::has_written(scratch);
             PASS
         })
     }
@@ -77,10 +77,10 @@ global! {
         }
         let target = task.file(task.registers().di() as u32);
         let Some(label) = LABELS_V1.get(key).filter(|_| !target.is_null()) else { return PASS };
-        case::with(|case| {
-            case.take_up_file(target);
-            case.mark = label.derived;
-            outflow::has_written(case);
+        scratch::with(|scratch| {
+            scratch.take_up_file(target);
+            scratch.mark = label.derived;
+            outflow::has_written(scratch);
             PROBED
         })
     }

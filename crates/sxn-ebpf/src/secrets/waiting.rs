@@ -7,7 +7,7 @@
 use sxn_common::secrets::{Label, Mark, Object, Word};
 
 use super::marks::{LABELS_V1, raise, word};
-use super::{case, intake};
+use super::{intake, scratch};
 use crate::kernel::maps::{Cache, TaskStorage};
 use crate::kernel::memory::{at_most, compare_and_swap, load};
 use crate::kernel::program::{PASS, has_backstop, repeat};
@@ -118,11 +118,11 @@ pub fn keep_closed(key: u64, label: &Label) {
 }
 
 global! {
-    /// Gathers in `case.label` what the noted reads have met. Gives the kind of the last of those.
-    fn gather(case: &mut case::Case, reads: &mut Reads;) -> u32 {
-        case.label.derived.policies = 0;
-        case.label.object = Object::Pipe as u32;
-        let found = &mut case.label;
+    /// Gathers in `scratch.label` what the noted reads have met. Gives the kind of the last of those.
+    fn gather(scratch: &mut scratch::Scratch, reads: &mut Reads;) -> u32 {
+        scratch.label.derived.policies = 0;
+        scratch.label.object = Object::Pipe as u32;
+        let found = &mut scratch.label;
         repeat(READS as u32, move |index| {
             let read = &reads.all[at_most(index, READS - 1)];
             let key = load(&read.key);
@@ -138,7 +138,7 @@ global! {
             }
             true
         });
-        case.label.object
+        scratch.label.object
     }
 }
 
@@ -154,14 +154,14 @@ pub fn catch_up() {
         reads.seen = epoch;
         return;
     }
-    case::with(|case| {
-        let object = gather(case, reads);
-        let derived = case.label.derived;
-        case.take_up_other(
+    scratch::with(|scratch| {
+        let object = gather(scratch, reads);
+        let derived = scratch.label.derived;
+        scratch.take_up_other(
             if object == Object::Socket as u32 { Object::Socket } else { Object::Pipe },
             0,
         );
-        intake::has_read(case, 0, &derived);
+        intake::has_read(scratch, 0, &derived);
         reads.seen = epoch;
         PASS
     });

@@ -8,9 +8,9 @@ use super::placing::expect_link;
 use crate::kernel::fs::{Dentry, Path, Place};
 use crate::kernel::program::{ALLOW, Arguments};
 use crate::kernel::task::Task;
-use crate::races::case::{self, Outcome};
 use crate::races::held;
 use crate::races::judge::{Attempt, examine, guard, guard_both, via};
+use crate::races::scratch::{self, Outcome};
 
 #[inline(always)]
 fn entry(operation: Operation, directory: u64, entry: u64, via: u32) -> Attempt {
@@ -40,11 +40,11 @@ program! {
             return ALLOW;
         }
         if name.hashed() != 0 {
-            return Outcome(case::close(0)).result();
+            return Outcome(scratch::close(0)).result();
         }
         // The kernel asks before it looks the name up, and ignores a refusal if a file is there.
         walker.undecided = 1;
-        case::pending_outcome().result()
+        scratch::pending_outcome().result()
     }
 }
 

@@ -11,10 +11,10 @@ use crate::kernel::fs::{Dentry, FIFO, FILE_TYPE, File, Place, REGULAR, Walk, fla
 use crate::kernel::idmap::IdMap;
 use crate::kernel::program::ALLOW;
 use crate::kernel::task::Task;
-use crate::races::case::{self, Outcome};
 use crate::races::judge::{Attempt, examine, mark_to_keep, via};
 use crate::races::looks::{key_of_result, see, suspect_swap};
 use crate::races::mark::is_foreign;
+use crate::races::scratch::{self, Outcome};
 use crate::races::walks::{NO_TRAIL, Walker};
 use crate::races::{backstop, held, names};
 
@@ -116,8 +116,8 @@ fn judge_open(opened: &mut Opened) -> Outcome {
         return Outcome::PASSED;
     };
     describe_open(walker, opened);
-    let accused = examine::<true>(walker) != 0;
-    let outcome = if accused { Outcome(case::close(0)) } else { Outcome::PASSED };
+    let has_finding = examine::<true>(walker) != 0;
+    let outcome = if has_finding { Outcome(scratch::close(0)) } else { Outcome::PASSED };
     let kept_open =
         walker.attempt.operation != Operation::Execute as u32 && !outcome.would_refuse();
     if kept_open && let Some(mark) = mark_to_keep(walker) {
@@ -151,12 +151,12 @@ global! {
         }
         walker.attempt = Attempt::new(operation, need, opened.file.place(), via::OPEN);
         walker.attempt.overwrites = flags & (flag::CREATE | flag::TRUNCATE);
-        if opened.has_culprit() && let Some(case) = case::open(&mut walker.attempt) {
+        if opened.has_culprit() && let Some(scratch) = scratch::open(&mut walker.attempt) {
             if opened.planter != NO_USER {
-                case::accuse(case, Rule::Tempfile as u32, opened.planter, opened.ceiling);
+                scratch::add_finding(scratch, Rule::Tempfile as u32, opened.planter, opened.ceiling);
             }
             if opened.squatter != NO_USER {
-                case::accuse(case, Rule::Squat as u32, opened.squatter, Action::Kill as u32);
+                scratch::add_finding(scratch, Rule::Squat as u32, opened.squatter, Action::Kill as u32);
             }
         }
         0
@@ -178,7 +178,7 @@ pub fn settle_creation() -> i32 {
     match Walker::existing() {
         Some(walker) if walker.undecided != 0 => {
             walker.undecided = 0;
-            Outcome(case::close(0)).result()
+            Outcome(scratch::close(0)).result()
         }
         _ => ALLOW,
     }

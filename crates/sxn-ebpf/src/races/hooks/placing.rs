@@ -11,9 +11,9 @@ use crate::kernel::fs::{Dentry, Inode, Path, Place};
 use crate::kernel::memory::number;
 use crate::kernel::program::{ALLOW, Arguments};
 use crate::kernel::task::Task;
-use crate::races::case::{self, Outcome};
 use crate::races::judge::{Attempt, via};
 use crate::races::names;
+use crate::races::scratch::{self, Outcome};
 use crate::races::walks::Walker;
 
 /// The key of a new name, unless only root could be making it there.
@@ -123,12 +123,12 @@ global! {
         if watcher as u32 == NO_USER {
             return 0;
         }
-        let Some(case) = case::open(&mut walker.attempt) else { return 0 };
-        (case.hit.header.victim_pid, case.hit.header.victim_uid) = ((watcher >> 32) as u32, watcher as u32);
+        let Some(scratch) = scratch::open(&mut walker.attempt) else { return 0 };
+        (scratch.hit.header.victim_pid, scratch.hit.header.victim_uid) = ((watcher >> 32) as u32, watcher as u32);
         let text = walker.free_text();
         let span = text.string(target);
-        case.name_target(text.bytes(span));
-        case::accuse(case, Rule::Plant as u32, Task::current().acting().fs_uid(), Action::Kill as u32);
-        case::close(0)
+        scratch.name_target(text.bytes(span));
+        scratch::add_finding(scratch, Rule::Plant as u32, Task::current().acting().fs_uid(), Action::Kill as u32);
+        scratch::close(0)
     }
 }

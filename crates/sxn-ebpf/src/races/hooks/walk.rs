@@ -11,9 +11,9 @@ use crate::kernel::idmap::IdMap;
 use crate::kernel::memory::copy_bytes;
 use crate::kernel::program::ALLOW;
 use crate::kernel::task::Task;
-use crate::races::case::{self, Outcome};
 use crate::races::judge::{Attempt, via};
 use crate::races::mark::{has_link_of, is_foreign};
+use crate::races::scratch::{self, Outcome};
 use crate::races::walks::Walker;
 use crate::races::{backstop, held, names};
 
@@ -94,9 +94,9 @@ global! {
     /// For a call that shows its object to no hook. It takes root's rights wherever the link leads.
     fn refuse_link(link: &mut Link;) -> u32 {
         let mut attempt = Attempt::new(Operation::Mount, OWN, link.place, via::LAST_WALK);
-        let Some(case) = case::open(&mut attempt) else { return Outcome::PASSED.0 };
-        case::accuse(case, Rule::Symlink as u32, link.owner, Action::Kill as u32);
-        case::close(0)
+        let Some(scratch) = scratch::open(&mut attempt) else { return Outcome::PASSED.0 };
+        scratch::add_finding(scratch, Rule::Symlink as u32, link.owner, Action::Kill as u32);
+        scratch::close(0)
     }
 }
 

@@ -7,13 +7,13 @@ use crate::kernel::memory::number;
 use crate::kernel::net::{Sock, Socket, family};
 use crate::kernel::program::{ALLOW, Arguments, PASS, or_else};
 use crate::secrets::marks::{drop_label, key, may_be_labelled, own_taint, socket_key};
-use crate::secrets::{case, heirs, intake, network, outflow, twins, waiting};
+use crate::secrets::{heirs, intake, network, outflow, scratch, twins, waiting};
 
 failing! {
     lsm_socket_sendmsg(arguments) {
         or_else(intake::catch_up(), || {
             let Some(taint) = twins::outgoing() else { return PASS };
-            case::with(|case| network::send(case, &taint.mark, number(arguments.get::<0>()), number(arguments.get::<1>())))
+            scratch::with(|scratch| network::send(scratch, &taint.mark, number(arguments.get::<0>()), number(arguments.get::<1>())))
         })
     }
 }
@@ -22,9 +22,9 @@ failing! {
     lsm_unix_may_send(arguments) {
         let Some(taint) = twins::outgoing() else { return PASS };
         let receiver = Socket::<true>(arguments.get::<1>()).untyped().inner();
-        case::with(|case| {
-            network::take_up_socket(case, receiver.0, receiver.owner());
-            outflow::write(case, &taint.mark)
+        scratch::with(|scratch| {
+            network::take_up_socket(scratch, receiver.0, receiver.owner());
+            outflow::write(scratch, &taint.mark)
         })
     }
 }
@@ -33,11 +33,11 @@ failing! {
     lsm_msg_queue_msgsnd(_arguments) {
         heirs::catch_up();
         let Some(taint) = own_taint() else { return PASS };
-        case::with(|case| {
-            case.take_up_other(Object::Name, 0);
-            case.mark = taint.mark;
-            case.accuse(Rule::Route, Operation::Send, taint.mark.policies);
-            case.judge()
+        scratch::with(|scratch| {
+            scratch.take_up_other(Object::Name, 0);
+            scratch.mark = taint.mark;
+            scratch.add_finding(Rule::Route, Operation::Send, taint.mark.policies);
+            scratch.judge()
         })
     }
 }
@@ -56,9 +56,9 @@ failing! {
         let Some(label) = intake::notable(socket_key(sock)) else { return PASS };
         // It is tainted now, or does not read.
         waiting::end();
-        case::with(|case| {
-            network::take_up_socket(case, sock.0, 0);
-            intake::read(case, 0, &label.derived)
+        scratch::with(|scratch| {
+            network::take_up_socket(scratch, sock.0, 0);
+            intake::read(scratch, 0, &label.derived)
         })
     }
 }
@@ -69,9 +69,9 @@ fn has_received(arguments: Arguments) -> i32 {
     if let Some(sock) = unix_socket(arguments).filter(|_| arguments.get::<4>() as i32 > 0)
         && let Some(label) = intake::notable(socket_key(sock))
     {
-        case::with(|case| {
-            network::take_up_socket(case, sock.0, 0);
-            intake::has_read(case, 0, &label.derived)
+        scratch::with(|scratch| {
+            network::take_up_socket(scratch, sock.0, 0);
+            intake::has_read(scratch, 0, &label.derived)
         });
     }
     waiting::end();
@@ -89,9 +89,9 @@ fn has_read_pipe(arguments: Arguments) -> i32 {
         && may_be_labelled(file.inode())
         && let Some(label) = intake::notable(key(file.inode()))
     {
-        case::with(|case| {
-            case.take_up_file(file.untyped());
-            intake::has_read(case, 0, &label.derived)
+        scratch::with(|scratch| {
+            scratch.take_up_file(file.untyped());
+            intake::has_read(scratch, 0, &label.derived)
         });
     }
     waiting::end();

@@ -12,8 +12,8 @@ use crate::kernel::memory::{exchange, probe};
 use crate::kernel::net::{Socket, family};
 use crate::kernel::program::{ALLOW, Arguments, PASS, has_backstop, or_else};
 use crate::kernel::task::Task;
-use crate::secrets::case::{self, Case};
 use crate::secrets::marks::{key, may_be_labelled, own_taint, socket_key};
+use crate::secrets::scratch::{self, Scratch};
 use crate::secrets::views::{self, SENDFILE};
 use crate::secrets::{heirs, intake, mappings, network, outflow, twins, waiting};
 
@@ -27,15 +27,15 @@ fn is_memory(file: File) -> bool {
 
 global! {
     /// As [`outflow::examine`], for any kind of file.
-    fn examine_file(case: &mut Case; file: u64) -> u64 {
+    fn examine_file(scratch: &mut Scratch; file: u64) -> u64 {
         let file = File::<false>(file);
         let inode = file.inode();
         let is_kernels = magic::is_kernels(inode.filesystem().magic());
         match inode.mode() & FILE_TYPE {
-            SOCKET => return network::examine_socket(case, file.private(), 0),
+            SOCKET => return network::examine_socket(scratch, file.private(), 0),
             REGULAR if inode.is_procfs() && is_memory(file) => {
-                case.take_up_other(Object::Process, Task::of_proc(inode).pid().into());
-                case.accuse(Rule::Route, Operation::Trace, case.mark.policies);
+                scratch.take_up_other(Object::Process, Task::of_proc(inode).pid().into());
+                scratch.add_finding(Rule::Route, Operation::Trace, scratch.mark.policies);
                 return 0;
             }
             REGULAR if is_kernels => return 0,
@@ -43,26 +43,26 @@ global! {
             REGULAR | FIFO | CHARACTER_DEVICE | BLOCK_DEVICE => {}
             _ => return 0,
         }
-        case.take_up_file(file);
-        outflow::examine(case)
+        scratch.take_up_file(file);
+        outflow::examine(scratch)
     }
 }
 
 #[inline(always)]
 pub fn write(file: File, mark: &Mark) -> u32 {
-    case::with(|case| {
-        case.mark = *mark;
-        let policies = examine_file(case, file.0);
-        outflow::conclude(case, policies)
+    scratch::with(|scratch| {
+        scratch.mark = *mark;
+        let policies = examine_file(scratch, file.0);
+        outflow::conclude(scratch, policies)
     })
 }
 
 #[inline(always)]
 pub fn read(file: File<true>, key: u64) -> u32 {
     let Some(label) = intake::notable(key) else { return PASS };
-    case::with(|case| {
-        case.take_up_file(file.untyped());
-        intake::read(case, label.own, &label.derived)
+    scratch::with(|scratch| {
+        scratch.take_up_file(file.untyped());
+        intake::read(scratch, label.own, &label.derived)
     })
 }
 
@@ -216,16 +216,16 @@ fn splice_from(file: File) {
     if !is_channel && intake::notable(key).is_none() {
         return;
     }
-    case::with(|case| {
+    scratch::with(|scratch| {
         if kind == SOCKET {
-            network::take_up_socket(case, sock.0, 0);
+            network::take_up_socket(scratch, sock.0, 0);
         } else {
-            case.take_up_file(file)
+            scratch.take_up_file(file)
         }
         let uid = Task::current_untyped().own().uid();
-        let Some(label) = outflow::label_of(case, uid) else { return outflow::unfollowed() };
+        let Some(label) = outflow::label_of(scratch, uid) else { return outflow::unfollowed() };
         exchange(&mut label.is_spliced, is_channel.into());
-        intake::has_read(case, label.own, &label.derived)
+        intake::has_read(scratch, label.own, &label.derived)
     });
 }
 
@@ -252,10 +252,10 @@ fn splice(arguments: Arguments) -> i32 {
         && file.is_for_writing()
         && let Some(taint) = twins::outgoing()
     {
-        case::with(|case| {
-            case.take_up_file(file);
-            case.mark = taint.mark;
-            outflow::has_written(case);
+        scratch::with(|scratch| {
+            scratch.take_up_file(file);
+            scratch.mark = taint.mark;
+            outflow::has_written(scratch);
             PASS
         });
     }

@@ -12,10 +12,10 @@ use crate::kernel::magic;
 use crate::kernel::maps::Hash;
 use crate::kernel::program::{ALLOW, PASS, or_else};
 use crate::kernel::task::{Task, ticks};
-use crate::secrets::case::{self, Case};
 use crate::secrets::marks::{
     LABELS_V1, drop_label, identity, is_holdable, key, own_taint, raise, set_word, word,
 };
+use crate::secrets::scratch::{self, Scratch};
 use crate::secrets::{heirs, intake, naming, steps, views};
 
 map! {
@@ -24,27 +24,27 @@ map! {
 }
 
 global! {
-    fn answer_probe(case: &mut Case;) -> u32 {
+    fn answer_probe(scratch: &mut Scratch;) -> u32 {
         let Some(probe) = PROBES_V1.get(Task::current_untyped().tid()) else { return 0 };
-        let inode = Inode::<false>(case.thing.inner);
-        probe.identity = case.thing.identity;
+        let inode = Inode::<false>(scratch.thing.inner);
+        probe.identity = scratch.thing.identity;
         probe.is_holdable = is_holdable(inode).into();
         if inode.mode() & FILE_TYPE == REGULAR {
-            probe.matched = recognise(case);
-            naming::claim(case, probe.add);
+            probe.matched = recognise(scratch);
+            naming::claim(scratch, probe.add);
         }
         0
     }
 }
 
 global! {
-    /// Labels `case.thing` by its name. Gives the policies that name it there.
-    fn recognise(case: &mut Case;) -> u64 {
-        let added = naming::added_as(case.thing.place.dentry.0);
-        let named = naming::by_path(case) | if added != 0 && naming::may_be_named(case) { added } else { 0 };
-        if naming::claim(case, named) == 0 {
-            (case.mark.secret, case.mark.step) = (case.thing.key, 0);
-            case.accuse(Rule::Quota, Operation::Read, named);
+    /// Labels `scratch.thing` by its name. Gives the policies that name it there.
+    fn recognise(scratch: &mut Scratch;) -> u64 {
+        let added = naming::added_as(scratch.thing.place.dentry.0);
+        let named = naming::by_path(scratch) | if added != 0 && naming::may_be_named(scratch) { added } else { 0 };
+        if naming::claim(scratch, named) == 0 {
+            (scratch.mark.secret, scratch.mark.step) = (scratch.thing.key, 0);
+            scratch.add_finding(Rule::Quota, Operation::Read, named);
         }
         named
     }
@@ -60,23 +60,23 @@ fn open(file: File<true>, task: Task<true>) -> u32 {
         return PASS;
     }
     let has_followed = task.walk().links_followed() != 0;
-    case::with(|case| {
-        case.take_up_file(file.untyped());
-        let (named, owner) = (recognise(case), case.thing.owner);
+    scratch::with(|scratch| {
+        scratch.take_up_file(file.untyped());
+        let (named, owner) = (recognise(scratch), scratch.thing.owner);
         // A user could link their own secret to where a service reads, and so taint that.
-        if case.rule == 0
+        if scratch.rule == 0
             && (named == 0 || has_followed)
             && file.is_for_reading()
             && let Some(label) =
-                intake::news(case.thing.key).filter(|label| label.own != 0 && owner != 0)
-            && intake::would_taint(case, label.own, &Mark::default())
+                intake::news(scratch.thing.key).filter(|label| label.own != 0 && owner != 0)
+            && intake::would_taint(scratch, label.own, &Mark::default())
         {
-            case.rule = 0;
-            if !case.process().may_take(owner) {
-                case.accuse(Rule::Spread, Operation::Read, case.mark.policies);
+            scratch.rule = 0;
+            if !scratch.process().may_take(owner) {
+                scratch.add_finding(Rule::Spread, Operation::Read, scratch.mark.policies);
             }
         }
-        case.judge()
+        scratch.judge()
     })
 }
 
@@ -91,9 +91,9 @@ failing! {
                 if probe.instance != INSTANCE.load() {
                     return PASS;
                 }
-                case::with(|case| {
-                    case.take_up_file(file.untyped());
-                    answer_probe(case)
+                scratch::with(|scratch| {
+                    scratch.take_up_file(file.untyped());
+                    answer_probe(scratch)
                 });
             }
             return PROBED;
@@ -129,20 +129,20 @@ failing! {
 
 global! {
     /// A file that has the name `from` is getting the name `to`, or asks to.
-    fn gets_name(case: &mut Case; from: u64, to: u64, mount: u64, moves: u32) -> u32 {
+    fn gets_name(scratch: &mut Scratch; from: u64, to: u64, mount: u64, moves: u32) -> u32 {
         let inode = Dentry::<false>(from).inode();
-        case::take_up(case, from, mount, inode.0);
-        recognise(case);
+        scratch::take_up(scratch, from, mount, inode.0);
+        recognise(scratch);
         // The kernel has yet to check that the caller may do this.
         let uid = Task::current_untyped().acting().fs_uid();
-        case::take_up(case, to, mount, inode.0);
+        scratch::take_up(scratch, to, mount, inode.0);
         if uid == 0 || uid == inode.uid() {
-            recognise(case);
+            recognise(scratch);
         }
         // A real file that a transaction moves stays where it is until the commit.
-        let stays = case.thing.inner != inode.0 && inode.upper().is_null();
-        if moves != 0 && !stays && intake::is_labelled(case.thing.key) {
-            steps::tell(case, Deed::Moved as u32);
+        let stays = scratch.thing.inner != inode.0 && inode.upper().is_null();
+        if moves != 0 && !stays && intake::is_labelled(scratch.thing.key) {
+            steps::tell(scratch, Deed::Moved as u32);
         }
         PASS
     }
@@ -163,7 +163,7 @@ fn rename_or_link(from: Dentry, to: Dentry, mount: Mount, moves: bool) -> i32 {
                 || naming::added_as(to.0) != 0
                 || intake::is_labelled(key(inode)) =>
         {
-            case::with(|case| gets_name(case, from.0, to.0, mount.0, moves.into()));
+            scratch::with(|scratch| gets_name(scratch, from.0, to.0, mount.0, moves.into()));
         }
         _ => {}
     }

@@ -7,7 +7,7 @@ use crate::control;
 use crate::kernel::program::{ALLOW, PASS, errno, has_backstop};
 use crate::kernel::task::{CLONE_THREAD, Task, now};
 use crate::secrets::marks::{Stock, TAINTS_V1, drop_taint, own_taint, set_word, word};
-use crate::secrets::{agents, case, heirs, intake, mappings, outflow, twins, waiting};
+use crate::secrets::{agents, heirs, intake, mappings, outflow, scratch, twins, waiting};
 
 failing! {
     lsm_task_alloc(arguments) {
@@ -23,11 +23,11 @@ failing! {
             return if control::mode(now()) == Mode::Enforce as u32 { errno::ENOMEM } else { PASS };
         }
         let Some(taint) = own_taint().filter(|taint| !Stock::Taints.has_room(taint.account as u32)) else { return PASS };
-        case::with(|case| {
-            case.take_up_other(Object::Process, 0);
-            case.mark = taint.mark;
-            case.accuse(Rule::Quota, Operation::Write, taint.mark.policies);
-            case.judge()
+        scratch::with(|scratch| {
+            scratch.take_up_other(Object::Process, 0);
+            scratch.mark = taint.mark;
+            scratch.add_finding(Rule::Quota, Operation::Write, taint.mark.policies);
+            scratch.judge()
         })
     }
 }
@@ -75,9 +75,9 @@ program! {
 #[inline(always)]
 pub fn look_into(other: Task) -> u32 {
     let Some(theirs) = TAINTS_V1.get(other.pid()) else { return PASS };
-    case::with(|case| {
-        case.take_up_other(Object::Process, other.pid().into());
-        intake::read(case, 0, &theirs.mark)
+    scratch::with(|scratch| {
+        scratch.take_up_other(Object::Process, other.pid().into());
+        intake::read(scratch, 0, &theirs.mark)
     })
 }
 
@@ -103,11 +103,11 @@ failing! {
         }
         match own_taint().filter(|taint| taint.mark.policies & !theirs != 0) {
             None => look_into(other),
-            Some(taint) => case::with(|case| {
-                case.take_up_other(Object::Process, other.pid().into());
-                case.mark = taint.mark;
-                case.accuse(Rule::Route, Operation::Trace, taint.mark.policies & !theirs);
-                case.judge()
+            Some(taint) => scratch::with(|scratch| {
+                scratch.take_up_other(Object::Process, other.pid().into());
+                scratch.mark = taint.mark;
+                scratch.add_finding(Rule::Route, Operation::Trace, taint.mark.policies & !theirs);
+                scratch.judge()
             }),
         }
     }

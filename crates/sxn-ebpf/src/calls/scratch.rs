@@ -24,22 +24,22 @@ use crate::kernel::text::{Bytes, Text};
 use crate::policy::{self, Query};
 
 map! {
-    pub static CALL_CASES: TaskStorage<Case>;
+    pub static CALL_CASES: TaskStorage<Scratch>;
 }
 
 map! {
-    /// The path of the file that a case's call comes from.
+    /// The path of the file that a scratch's call comes from.
     static SITE_PATHS: TaskStorage<Text>;
 }
 
 /// Also the room for all work that the stack is too small for.
 #[repr(C)]
-pub struct Case {
+pub struct Scratch {
     pub hit: Hit,
     pub verdict: Verdict,
     pub call: Call,
     /// Hashes of the process and of the path.
-    scene: u64,
+    dedup_key: u64,
     pub path_hash: u64,
     /// While binding: the count, needs and stamp so far, the count before, and a bit for each slot
     /// that has turned out stale.
@@ -59,74 +59,74 @@ pub struct Case {
     pub path_bytes: [u8; TEXT_BYTES],
 }
 
-/// A case about the current process and its call, with no path or site yet.
+/// A scratch about the current process and its call, with no path or site yet.
 #[inline(always)]
-pub fn open() -> Option<&'static mut Case> {
-    let Some(case) = CALL_CASES.make(Task::current()) else {
+pub fn open() -> Option<&'static mut Scratch> {
+    let Some(scratch) = CALL_CASES.make(Task::current()) else {
         control::count(Counter::NoStorage);
         return None;
     };
-    (case.query.path, case.path_hash) = (Bytes::NOTHING, 0);
-    set_scene(case);
-    Some(case)
+    (scratch.query.path, scratch.path_hash) = (Bytes::NOTHING, 0);
+    set_dedup_key(scratch);
+    Some(scratch)
 }
 
 global! {
-    fn set_scene(case: &mut Case;) -> u32 {
+    fn set_dedup_key(scratch: &mut Scratch;) -> u32 {
         let task = Task::current();
-        let (registers, header) = (task.registers(), &mut case.hit.header);
+        let (registers, header) = (task.registers(), &mut scratch.hit.header);
         header.call.number = registers.call() as u32;
         header.operation = task.call_index(header.call.number);
         header.call.arguments = registers.arguments(task.in_32_bit_call());
         // Both `syscall` and `int 0x80` take two bytes.
         header.call.address = registers.ip().wrapping_sub(2);
         (header.time, header.victim_uid) = (now(), NO_USER);
-        (case.call, case.query.target) = (Call { index: header.operation, ..Call::default() }, Bytes::NOTHING);
-        case.scene = describe_process(&mut case.hit, &mut case.process);
+        (scratch.call, scratch.query.target) = (Call { index: header.operation, ..Call::default() }, Bytes::NOTHING);
+        scratch.dedup_key = describe_process(&mut scratch.hit, &mut scratch.process);
         0
     }
 }
 
 global! {
-    /// Prepares a case that has a path already for findings against the bindings in `slots`. Gives
+    /// Prepares a scratch that has a path already for findings against the bindings in `slots`. Gives
     /// zero if their policies have just been replaced.
-    pub fn reopen(process: &mut Process, case: &mut Case; slots: u32) -> u32 {
-        set_scene(case);
-        if !case.query.open() {
+    pub fn reopen(process: &mut Process, scratch: &mut Scratch; slots: u32) -> u32 {
+        set_dedup_key(scratch);
+        if !scratch.query.open() {
             return 0;
         }
         let stamp = process.stamp;
-        if case.query.table.generation != process.generation {
-            (case.slots_before, case.newly_stale) = (process.count, 0);
-            scope::bind(process, case, 0);
+        if scratch.query.table.generation != process.generation {
+            (scratch.slots_before, scratch.newly_stale) = (process.count, 0);
+            scope::bind(process, scratch, 0);
         }
         if process.stamp == stamp { slots } else { 0 }
     }
 }
 
 global! {
-    pub fn name_path(case: &mut Case; dentry: u64, mount: u64) -> u32 {
-        case.path.clear();
-        let span = case.path.path(Place { dentry: Dentry(dentry), mount: Mount(mount) });
-        (case.query.path, case.path_hash) = (case.path.bytes(span), dentry);
+    pub fn name_path(scratch: &mut Scratch; dentry: u64, mount: u64) -> u32 {
+        scratch.path.clear();
+        let span = scratch.path.path(Place { dentry: Dentry(dentry), mount: Mount(mount) });
+        (scratch.query.path, scratch.path_hash) = (scratch.path.bytes(span), dentry);
         0
     }
 }
 
 global! {
-    pub fn name_site(case: &mut Case;) -> u32 {
+    pub fn name_site(scratch: &mut Scratch;) -> u32 {
         let Some(text) = SITE_PATHS.make(Task::current()) else {
             control::count(Counter::NoStorage);
             return 0;
         };
         text.clear();
-        let span = text.path(case.site_place);
-        case.query.target = text.bytes(span);
+        let span = text.path(scratch.site_place);
+        scratch.query.target = text.bytes(span);
         0
     }
 }
 
-impl Case {
+impl Scratch {
     /// Copies the path to `path_bytes`, and gives its length.
     #[inline(always)]
     pub fn load_path(&mut self) -> u32 {
@@ -136,26 +136,26 @@ impl Case {
 }
 
 #[inline(always)]
-pub fn begin(case: &mut Case) {
-    (case.verdict, case.hit.header.call.escaped) = (Verdict::default(), 0);
+pub fn begin(scratch: &mut Scratch) {
+    (scratch.verdict, scratch.hit.header.call.escaped) = (Verdict::default(), 0);
 }
 
 /// Adds a violation of a binding's rules.
 #[inline(always)]
-pub fn accuse(case: &mut Case, rule: u32, binding: &Binding) {
+pub fn add_finding(scratch: &mut Scratch, rule: u32, binding: &Binding) {
     const SPARED: u32 = needs::STALE | needs::STALE_AUDITS;
-    let asked = case.query.policy(binding.policy).map_or(0, |policy| policy.call_action);
+    let asked = scratch.query.policy(binding.policy).map_or(0, |policy| policy.call_action);
     let action = if binding.needs & SPARED == SPARED { Action::Audit as u32 } else { asked };
-    accuse_of(case, rule, binding.policy, action);
+    add_finding_of(scratch, rule, binding.policy, action);
 }
 
 global! {
-    pub fn accuse_of(case: &mut Case; rule: u32, policy: u32, action: u32) -> u32 {
-        (case.query.rule, case.query.culprit, case.query.ceiling) = (rule, NO_USER, Action::Kill as u32);
-        policy::decide_by(&mut case.query, &mut case.hit, policy, action);
-        if case.query.verdict.severity() > case.verdict.severity() {
-            (case.verdict, case.hit.header.rule) = (case.query.verdict, rule);
-            case.query.policy_name(&mut case.hit.header.policy);
+    pub fn add_finding_of(scratch: &mut Scratch; rule: u32, policy: u32, action: u32) -> u32 {
+        (scratch.query.rule, scratch.query.culprit, scratch.query.ceiling) = (rule, NO_USER, Action::Kill as u32);
+        policy::decide_by(&mut scratch.query, &mut scratch.hit, policy, action);
+        if scratch.query.verdict.severity() > scratch.verdict.severity() {
+            (scratch.verdict, scratch.hit.header.rule) = (scratch.query.verdict, rule);
+            scratch.query.policy_name(&mut scratch.hit.header.policy);
         }
         0
     }
@@ -163,8 +163,8 @@ global! {
 
 global! {
     /// Reports the verdict, and kills if it says so.
-    pub fn close(case: &mut Case;) -> u32 {
-        let (verdict, hit) = (case.verdict, &mut case.hit);
+    pub fn close(scratch: &mut Scratch;) -> u32 {
+        let (verdict, hit) = (scratch.verdict, &mut scratch.hit);
         if verdict.action == Action::Allow as u32 {
             return 0;
         }
@@ -173,13 +173,13 @@ global! {
         if verdict.action == Action::Kill as u32 && !kill_current() {
             header.action = if header.call.escaped != 0 { Action::Audit } else { Action::Deny } as u32;
         }
-        (header.call.object, header.call.offset) = (case.call.object, case.call.offset);
-        hit.texts[Part::Path as usize] = case.query.path;
-        hit.texts[Part::Target as usize] = case.query.target;
+        (header.call.object, header.call.offset) = (scratch.call.object, scratch.call.offset);
+        hit.texts[Part::Path as usize] = scratch.query.path;
+        hit.texts[Part::Target as usize] = scratch.query.target;
         let finding = verdict.policy << 12 | verdict.severity() << 8 | header.rule;
         let call = u64::from(finding) << 32 | u64::from(header.operation << 1 | header.call.escaped);
         let site = if header.rule == Rule::Stale as u32 { 0 } else { header.call.address };
-        hit.identity = mix(mix(mix(case.scene, call), site), case.path_hash);
+        hit.identity = mix(mix(mix(scratch.dedup_key, call), site), scratch.path_hash);
         events::report(hit)
     }
 }

@@ -20,18 +20,18 @@ use crate::kernel::text::{Bytes, Text};
 use crate::policy::{self, Query};
 
 map! {
-    static CASES: TaskStorage<Case>;
+    static SCRATCH: TaskStorage<Scratch>;
 }
 
 #[repr(C)]
-pub struct Case {
+pub struct Scratch {
     /// Describes the strictest finding so far.
     pub hit: Hit,
     verdict: Verdict,
     /// A hash of the link that the next finding is about.
     link_hash: u32,
     /// A hash of the process, the operation and the object.
-    scene: u64,
+    dedup_key: u64,
     query: Query,
     process: ProcessTexts,
     object: Text,
@@ -56,37 +56,37 @@ impl Outcome {
     }
 }
 
-/// The case of `attempt`, opened at its first finding.
+/// The scratch of `attempt`, opened at its first finding.
 #[inline(always)]
-pub fn open(attempt: &mut Attempt) -> Option<&'static mut Case> {
-    let Some(case) = CASES.make(Task::current()) else {
+pub fn open(attempt: &mut Attempt) -> Option<&'static mut Scratch> {
+    let Some(scratch) = SCRATCH.make(Task::current()) else {
         control::count(Counter::NoStorage);
         return None;
     };
-    if attempt.accused == 0 {
-        attempt.accused = 1;
-        set_scene(case, attempt);
+    if attempt.has_finding == 0 {
+        attempt.has_finding = 1;
+        set_dedup_key(scratch, attempt);
     }
-    Some(case)
+    Some(scratch)
 }
 
 global! {
-    fn set_scene(case: &mut Case, attempt: &mut Attempt;) -> u32 {
-        case.verdict = Verdict::default();
-        let header = &mut case.hit.header;
+    fn set_dedup_key(scratch: &mut Scratch, attempt: &mut Attempt;) -> u32 {
+        scratch.verdict = Verdict::default();
+        let header = &mut scratch.hit.header;
         (header.time, header.operation, header.victim_uid) = (now(), attempt.operation, NO_USER);
         let dentry = if attempt.entry.is_null() { attempt.object.dentry } else { attempt.entry };
-        case.object.clear();
-        let span = case.object.path(Place { dentry, ..attempt.object });
-        case.query.target = case.object.bytes(span);
-        (case.query.path, case.link_hash) = (case.query.target, 0);
-        let process = describe_process(&mut case.hit, &mut case.process);
-        case.scene = mix(mix(mix(process, attempt.operation.into()), dentry.parent().0), dentry.name_hash().into());
+        scratch.object.clear();
+        let span = scratch.object.path(Place { dentry, ..attempt.object });
+        scratch.query.target = scratch.object.bytes(span);
+        (scratch.query.path, scratch.link_hash) = (scratch.query.target, 0);
+        let process = describe_process(&mut scratch.hit, &mut scratch.process);
+        scratch.dedup_key = mix(mix(mix(process, attempt.operation.into()), dentry.parent().0), dentry.name_hash().into());
         0
     }
 }
 
-impl Case {
+impl Scratch {
     /// Says which link the next findings are about. With none, they are about the object.
     #[inline(always)]
     pub fn name_link(&mut self, link: Bytes, hash: u32) {
@@ -108,36 +108,36 @@ impl Case {
 
 global! {
     /// Adds a finding, which can bear at most the action `ceiling`.
-    pub fn accuse(case: &mut Case; rule: u32, culprit: u32, ceiling: u32) -> u32 {
-        (case.query.rule, case.query.culprit, case.query.ceiling) = (rule, culprit, ceiling);
+    pub fn add_finding(scratch: &mut Scratch; rule: u32, culprit: u32, ceiling: u32) -> u32 {
+        (scratch.query.rule, scratch.query.culprit, scratch.query.ceiling) = (rule, culprit, ceiling);
         if culprit != PROOF_USER {
-            policy::decide(&mut case.query, &mut case.hit);
+            policy::decide(&mut scratch.query, &mut scratch.hit);
         } else if control::holds(Word::Prover) && rule <= Rule::Swap as u32 {
-            case.query.verdict = Verdict { action: Action::Deny as u32, would: Action::Deny as u32, policy: 0 };
+            scratch.query.verdict = Verdict { action: Action::Deny as u32, would: Action::Deny as u32, policy: 0 };
         } else {
             return 0;
         }
         // Among equals the earlier rule wins, and then the later link, which is nearer the target.
-        let (new, old) = (case.query.verdict.severity(), case.verdict.severity());
-        if new > old || new == old && case.query.rule <= case.hit.header.rule {
-            adopt(case);
+        let (new, old) = (scratch.query.verdict.severity(), scratch.verdict.severity());
+        if new > old || new == old && scratch.query.rule <= scratch.hit.header.rule {
+            adopt(scratch);
         }
         0
     }
 }
 
 global! {
-    fn adopt(case: &mut Case;) -> u32 {
-        let (query, hit) = (&case.query, &mut case.hit);
-        case.verdict = query.verdict;
+    fn adopt(scratch: &mut Scratch;) -> u32 {
+        let (query, hit) = (&scratch.query, &mut scratch.hit);
+        scratch.verdict = query.verdict;
         (hit.header.rule, hit.header.culprit) = (query.rule, query.culprit);
         (hit.header.action, hit.header.would) = (query.verdict.action, query.verdict.would);
         hit.texts[Part::Path as usize] = query.path;
         hit.texts[Part::Target as usize] = query.target;
         query.policy_name(&mut hit.header.policy);
         let finding = query.verdict.policy << 8 | query.verdict.severity() << 4 | query.rule;
-        let link = u64::from(query.culprit) << 32 | u64::from(case.link_hash);
-        hit.identity = mix(mix(case.scene, link), finding.into());
+        let link = u64::from(query.culprit) << 32 | u64::from(scratch.link_hash);
+        hit.identity = mix(mix(scratch.dedup_key, link), finding.into());
         0
     }
 }
@@ -145,23 +145,23 @@ global! {
 /// What [`close`] will do.
 #[inline(always)]
 pub fn pending_outcome() -> Outcome {
-    CASES.of(Task::current()).map_or(Outcome::PASSED, |case| case.outcome())
+    SCRATCH.of(Task::current()).map_or(Outcome::PASSED, |scratch| scratch.outcome())
 }
 
 global! {
     /// Reports the verdict, kills if it says so, and gives the [`Outcome`]. When `quiet`, only a
     /// refusal is reported.
     pub fn close(; quiet: u32) -> u32 {
-        let Some(case) = CASES.of(Task::current()) else { return 0 };
-        let header = &mut case.hit.header;
-        debug!((), "race rule {} against uid {}: action {}", header.rule, header.culprit, case.verdict.action);
-        if case.verdict.action == Action::Kill as u32 && !kill_current() {
+        let Some(scratch) = SCRATCH.of(Task::current()) else { return 0 };
+        let header = &mut scratch.hit.header;
+        debug!((), "race rule {} against uid {}: action {}", header.rule, header.culprit, scratch.verdict.action);
+        if scratch.verdict.action == Action::Kill as u32 && !kill_current() {
             header.action = Action::Deny as u32;
         }
-        let audits = case.verdict.action != 0 && quiet == 0 && control::holds(Word::Reporter);
-        if header.culprit != PROOF_USER && (audits || case.verdict.refuses()) {
-            events::report(&mut case.hit);
+        let audits = scratch.verdict.action != 0 && quiet == 0 && control::holds(Word::Reporter);
+        if header.culprit != PROOF_USER && (audits || scratch.verdict.refuses()) {
+            events::report(&mut scratch.hit);
         }
-        case.outcome().0
+        scratch.outcome().0
     }
 }

@@ -27,7 +27,7 @@ use crate::kernel::text::{Bytes, Text};
 use crate::policy::Query;
 
 map! {
-    static SECRET_CASES: TaskStorage<Case>;
+    static SECRET_CASES: TaskStorage<Scratch>;
 }
 
 /// What is read or written.
@@ -45,7 +45,7 @@ pub struct Thing {
 }
 
 #[repr(C)]
-pub struct Case {
+pub struct Scratch {
     pub hit: Hit,
     pub query: Query,
     pub thing: Thing,
@@ -61,7 +61,7 @@ pub struct Case {
     /// The number of the [`Rule`] that it would break, or zero; and which of its policies say so.
     pub rule: u32,
     pub operation: u32,
-    pub accused: u64,
+    pub violated: u64,
     pub leak: Leak,
     /// The result of a loop.
     pub bits: u64,
@@ -72,80 +72,80 @@ pub struct Case {
     pub path: Bytes,
     pub matcher: Matcher,
     /// A hash of the process, once it has been described.
-    scene: u64,
+    dedup_key: u64,
     process: ProcessTexts,
     pub text: Text,
 }
 
-/// Does `work` in a fresh case. With no room for one, the call is refused.
+/// Does `work` in a fresh scratch. With no room for one, the call is refused.
 #[inline(always)]
-pub fn with(work: impl FnOnce(&'static mut Case) -> u32) -> u32 {
-    let Some(case) = SECRET_CASES.make(Task::current()) else {
+pub fn with(work: impl FnOnce(&'static mut Scratch) -> u32) -> u32 {
+    let Some(scratch) = SECRET_CASES.make(Task::current()) else {
         control::count(Counter::NoStorage);
         return if control::mode(now()) == Mode::Enforce as u32 { errno::ENOMEM } else { PASS };
     };
-    if reset(case) == 0 { PASS } else { work(case) }
+    if reset(scratch) == 0 { PASS } else { work(scratch) }
 }
 
 global! {
-    fn reset(case: &mut Case;) -> u32 {
-        (case.scene, case.rule, case.path, case.hit.header.time) = (0, 0, Bytes::NOTHING, now());
+    fn reset(scratch: &mut Scratch;) -> u32 {
+        (scratch.dedup_key, scratch.rule, scratch.path, scratch.hit.header.time) = (0, 0, Bytes::NOTHING, now());
         // An address that is not mapped reads as zeros.
-        copy(bytemuck::bytes_of_mut(&mut case.leak), 0);
-        case.query.open().into()
+        copy(bytemuck::bytes_of_mut(&mut scratch.leak), 0);
+        scratch.query.open().into()
     }
 }
 
 /// Inline, since the verifier allows only eight nested calls.
 #[inline(always)]
-pub fn describe(case: &mut Case) {
-    if case.scene == 0 {
-        case.scene = describe_process(&mut case.hit, &mut case.process) | 1;
-        take_own_ids(case);
+pub fn describe(scratch: &mut Scratch) {
+    if scratch.dedup_key == 0 {
+        scratch.dedup_key = describe_process(&mut scratch.hit, &mut scratch.process) | 1;
+        take_own_ids(scratch);
     }
 }
 
 global! {
     /// Behind an overlay a process acts as the one who mounted that.
-    fn take_own_ids(case: &mut Case;) -> u32 {
+    fn take_own_ids(scratch: &mut Scratch;) -> u32 {
         let own = Task::current_untyped().own();
-        (case.hit.header.uid, case.hit.header.euid) = (own.uid(), own.effective_uid());
+        (scratch.hit.header.uid, scratch.hit.header.euid) = (own.uid(), own.effective_uid());
         0
     }
 }
 
-/// The current case once more. Linux 6.1 copies into a map from this, but not from an argument.
+/// The current scratch once more. Linux 6.1 copies into a map from this, but not from an argument.
 #[inline(always)]
-pub fn stored() -> Option<&'static mut Case> {
+pub fn stored() -> Option<&'static mut Scratch> {
     SECRET_CASES.of(Task::current())
 }
 
 global! {
     /// Makes a file, or a pipe, the thing at hand.
-    pub fn take_up(case: &mut Case; dentry: u64, mount: u64, inode: u64) -> u32 {
-        let (thing, inode) = (&mut case.thing, views::real(Inode(inode), Mount(mount)));
+    pub fn take_up(scratch: &mut Scratch; dentry: u64, mount: u64, inode: u64) -> u32 {
+        let (thing, inode) = (&mut scratch.thing, views::real(Inode(inode), Mount(mount)));
         (thing.identity, thing.inner, thing.owner) = (identity(inode), inode.0, inode.uid());
         (thing.key, thing.place) = (thing.identity.key(SEED.load()), Place { dentry: Dentry(dentry), mount: Mount(mount) });
         thing.object = if inode.mode() & FILE_TYPE == FIFO { Object::Pipe } else { Object::File } as u32;
-        case.path = Bytes::NOTHING;
+        scratch.path = Bytes::NOTHING;
         0
     }
 }
 
 global! {
-    /// Sets `case.path`. What has no name has no path.
-    pub fn name(case: &mut Case;) -> u32 {
-        let place = case.thing.place;
-        if case.path.length == 0 && place.dentry.parent() != place.dentry && !place.dentry.is_null() {
-            case.text.clear();
-            let span = case.text.path(place);
-            case.path = case.text.bytes(span);
+    /// Sets `scratch.path`. What has no name has no path.
+    pub fn name(scratch: &mut Scratch;) -> u32 {
+        let place = scratch.thing.place;
+        if scratch.path.length == 0 && place.dentry.parent() != place.dentry && !place.dentry.is_null() {
+            scratch.text.clear();
+            let span = scratch.text.path(place);
+            scratch.path = scratch.text.bytes(span);
         }
         0
     }
 }
 
-impl Case {
+impl Scratch {
     #[inline(always)]
     pub fn take_up_file(&mut self, file: File) {
         let place = views::place_in_view(file).unwrap_or_else(|| file.place());
@@ -173,8 +173,8 @@ impl Case {
     }
 
     #[inline(always)]
-    pub fn accuse(&mut self, rule: Rule, operation: Operation, policies: u64) {
-        (self.rule, self.operation, self.accused) = (rule as u32, operation as u32, policies);
+    pub fn add_finding(&mut self, rule: Rule, operation: Operation, policies: u64) {
+        (self.rule, self.operation, self.violated) = (rule as u32, operation as u32, policies);
     }
 
     #[inline(always)]
@@ -200,7 +200,7 @@ impl Case {
         });
     }
 
-    /// Gives the verdict on what it is accused of, if anything, and reports that.
+    /// Gives the verdict on its finding, if it has one, and reports that.
     #[inline(always)]
     pub fn judge(&mut self) -> u32 {
         if self.rule == 0 {
@@ -209,84 +209,84 @@ impl Case {
         describe(self);
         name(self);
         find_scopes(self, self.rule);
-        vote(self);
+        apply_action(self);
         close(self)
     }
 }
 
 global! {
     /// Finds the scopes and exceptions that apply to the process, which has been described.
-    pub fn find_scopes(case: &mut Case; rule: u32) -> u32 {
-        let query = &mut case.query;
-        (query.rule, query.culprit, query.path, query.target) = (rule, NO_USER, case.path, case.path);
-        query.select(&mut case.hit);
+    pub fn find_scopes(scratch: &mut Scratch; rule: u32) -> u32 {
+        let query = &mut scratch.query;
+        (query.rule, query.culprit, query.path, query.target) = (rule, NO_USER, scratch.path, scratch.path);
+        query.select(&mut scratch.hit);
         0
     }
 }
 
 global! {
-    fn vote(case: &mut Case;) -> u32 {
+    fn apply_action(scratch: &mut Scratch;) -> u32 {
         let (offer, state) = twins::ticketed().map_or((0, 0), |pair| (pair.ticket, pair.state));
         // `mv` would take a shadow in a file for a good copy, and delete the secret.
-        let is_saving = case.thing.object == Object::File as u32 && case.operation != Operation::Read as u32;
-        case.remedies = if case.rule == Rule::Leak as u32 && !is_saving { offer } else { 0 };
-        case.leak.obstacle = match state == State::Paired as u64 {
+        let is_saving = scratch.thing.object == Object::File as u32 && scratch.operation != Operation::Read as u32;
+        scratch.remedies = if scratch.rule == Rule::Leak as u32 && !is_saving { offer } else { 0 };
+        scratch.leak.obstacle = match state == State::Paired as u64 {
             true => Obstacle::Differs as u16,
             false => own_taint().map_or(0, |taint| taint.obstacle as u16),
         };
-        case.each_policy(|case, terms| {
-            if terms.bits & case.accused != 0 {
-                case.query.vote(terms.policy, terms.action.into());
-                case.leak.closes |= u32::from(terms.closes != 0 && case.is_in_force(terms.policy));
-                if case.is_in_force(terms.policy) {
-                    case.remedies &= u64::from(terms.remedies);
+        scratch.each_policy(|scratch, terms| {
+            if terms.bits & scratch.violated != 0 {
+                scratch.query.apply_action(terms.policy, terms.action.into());
+                scratch.leak.closes |= u32::from(terms.closes != 0 && scratch.is_in_force(terms.policy));
+                if scratch.is_in_force(terms.policy) {
+                    scratch.remedies &= u64::from(terms.remedies);
                 }
             }
         });
-        case.query.ceiling = if case.rule == Rule::Leak as u32 { Action::Kill } else { Action::Deny } as u32;
-        case.query.conclude();
+        scratch.query.ceiling = if scratch.rule == Rule::Leak as u32 { Action::Kill } else { Action::Deny } as u32;
+        scratch.query.conclude();
         0
     }
 }
 
 global! {
-    fn close(case: &mut Case;) -> u32 {
-        let (verdict, rule, header) = (case.query.verdict, core::mem::take(&mut case.rule), &mut case.hit.header);
+    fn close(scratch: &mut Scratch;) -> u32 {
+        let (verdict, rule, header) = (scratch.query.verdict, core::mem::take(&mut scratch.rule), &mut scratch.hit.header);
         if verdict.action == Action::Allow as u32 {
             return PASS;
         }
         // A refusal ends the call, but during an upgrade two sets of programs see an audit.
         let reporter = control::word(Word::SecretReporter);
         let is_reporter = reporter == 0 || reporter == INSTANCE.load();
-        if !verdict.refuses() && (!is_reporter || case.query.table.secret_policies == 0) {
+        if !verdict.refuses() && (!is_reporter || scratch.query.table.secret_policies == 0) {
             return PASS;
         }
-        (header.rule, header.operation, header.victim_uid) = (rule, case.operation, NO_USER);
+        (header.rule, header.operation, header.victim_uid) = (rule, scratch.operation, NO_USER);
         (header.action, header.would, header.culprit) = (verdict.action, verdict.would, header.euid);
         if verdict.action == Action::Kill as u32 && !kill_current() {
             header.action = Action::Deny as u32;
         }
-        case.query.policy_name(&mut header.policy);
-        let leak = &mut case.leak;
+        scratch.query.policy_name(&mut header.policy);
+        let leak = &mut scratch.leak;
         leak.closes &= u32::from(rule == Rule::Leak as u32 && leak.family != 0 && verdict.would == Action::Deny as u32);
-        leak.remedy = if verdict.would == Action::Deny as u32 { ticket::remedy(case.remedies) as u16 } else { 0 };
+        leak.remedy = if verdict.would == Action::Deny as u32 { ticket::remedy(scratch.remedies) as u16 } else { 0 };
         if leak.remedy != 0 && verdict.refuses() && let Some(pair) = twins::ticketed() {
             pair.remedy = leak.remedy.into();
         }
-        (leak.from, leak.object, leak.number) = (case.mark, case.thing.object, case.thing.identity.inode);
+        (leak.from, leak.object, leak.number) = (scratch.mark, scratch.thing.object, scratch.thing.identity.inode);
         assign(bytemuck::cast_mut(&mut header.call), leak);
-        (case.hit.texts[Part::Path as usize], case.hit.texts[Part::Target as usize]) = (case.path, Bytes::NOTHING);
+        (scratch.hit.texts[Part::Path as usize], scratch.hit.texts[Part::Target as usize]) = (scratch.path, Bytes::NOTHING);
         // A server that keeps trying with new connections raises one event, unless each is to be closed.
         let destination = match leak.has_address & !leak.closes {
             0 => leak.number,
             _ => mix(leak.address[0], leak.address[1]),
         };
         let finding = u64::from(leak.remedy) << 32 | u64::from(verdict.policy << 16 | verdict.severity() << 8 | rule);
-        case.hit.identity = mix(mix(mix(case.scene, finding), destination), case.mark.secret);
-        events::report(&mut case.hit);
+        scratch.hit.identity = mix(mix(mix(scratch.dedup_key, finding), destination), scratch.mark.secret);
+        events::report(&mut scratch.hit);
         match verdict.refuses() {
             false => PASS,
-            true if case.leak.closes != 0 => errno::ECONNRESET,
+            true if scratch.leak.closes != 0 => errno::ECONNRESET,
             true if rule == Rule::Quota as u32 => errno::EDQUOT,
             true => errno::EACCES,
         }
