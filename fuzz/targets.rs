@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use sxn_api::event::Event;
 use sxn_api::methods::*;
 use sxn_api::text::{escape, printable, unescape};
-use sxn_api::varlink::Call;
+use sxn_api::varlink::MethodCall;
 use sxn_policy::calls::meta::{self, Meta};
 use sxn_policy::compile::{Scheduled, compile};
 use sxn_policy::diagnostic::Diagnostic;
@@ -79,7 +79,7 @@ fn ostia(bytes: &[u8]) {
 fn control(bytes: &[u8]) {
     assert_eq!(unescape(&escape(bytes)), bytes);
     assert_printable(&printable(bytes));
-    let Ok(Call { parameters, .. }) = serde_json::from_slice(bytes) else { return };
+    let Ok(MethodCall { parameters, .. }) = serde_json::from_slice(bytes) else { return };
     macro_rules! each {
         ($($method:ty),+) => { $(_ = serde_json::from_value::<$method>(parameters.clone());)+ };
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use crate::methods::Method;
-use crate::varlink::{Call, INTERFACE, Refusal, Reply, frame};
+use crate::varlink::{INTERFACE, MethodCall, Refusal, Reply, frame};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -46,15 +46,15 @@ impl From<io::Error> for Error {
 pub struct Client(BufReader<UnixStream>);
 
 impl Client {
-    /// `patience` is how long to wait for each reply; `None` is for good.
-    pub fn connect(run_dir: &Path, patience: Option<Duration>) -> Result<Self, Error> {
+    /// `timeout` is how long to wait for each reply; `None` is for good.
+    pub fn connect(run_dir: &Path, timeout: Option<Duration>) -> Result<Self, Error> {
         let path = run_dir.join(crate::SOCKET);
         let stream = UnixStream::connect(&path).map_err(|error| match error.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NotRunning(path),
             _ => error.into(),
         })?;
-        stream.set_read_timeout(patience)?;
-        stream.set_write_timeout(patience)?;
+        stream.set_read_timeout(timeout)?;
+        stream.set_write_timeout(timeout)?;
         Ok(Self(BufReader::new(stream)))
     }
 
@@ -87,8 +87,12 @@ impl Client {
 
     fn send<M: Method>(&mut self, method: &M, more: bool) -> Result<(), Error> {
         let (method, parameters) = (format!("{INTERFACE}.{}", M::NAME), json!(method));
-        match self.0.get_mut().write_all(&frame(&Call { method, parameters, more, oneway: false }))
-        {
+        match self.0.get_mut().write_all(&frame(&MethodCall {
+            method,
+            parameters,
+            more,
+            oneway: false,
+        })) {
             // A daemon that refuses a client says why before it hangs up.
             Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
             sent => Ok(sent?),

@@ -62,7 +62,7 @@ pub struct Event {
     pub culprit: Option<User>,
     /// The system call that broke a call rule.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub call: Option<Call>,
+    pub call: Option<CallDetails>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transaction: Option<crate::tx::Transaction>,
     /// For output about a secret: why no twin has vouched for it.
@@ -108,7 +108,7 @@ pub struct Process {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Call {
+pub struct CallDetails {
     pub name: String,
     pub number: u32,
     /// `x86_64`, `i386` or `x32`.

@@ -11,7 +11,7 @@ pub const SERVICE: &str = "org.varlink.service";
 pub const SERVICE_DESCRIPTION: &str = include_str!("org.varlink.service.varlink");
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Call {
+pub struct MethodCall {
     pub method: String,
     #[serde(default)]
     pub parameters: Value,

@@ -11,9 +11,9 @@ use sxn_api::methods::{Changes, GetEvents, Method};
 use crate::output;
 
 /// After this a daemon counts as hung.
-const PATIENCE: Duration = Duration::from_secs(15);
+const DAEMON_TIMEOUT: Duration = Duration::from_secs(15);
 /// A change may have to wait for the kernel's verifier.
-const CHANGE_PATIENCE: Duration = Duration::from_secs(300);
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Exit {
@@ -56,12 +56,12 @@ pub fn require_root() -> Result<()> {
 }
 
 impl Context {
-    pub fn connect(&self, patience: Option<Duration>) -> Result<Client, client::Error> {
-        Client::connect(&self.run_dir, patience)
+    pub fn connect(&self, timeout: Option<Duration>) -> Result<Client, client::Error> {
+        Client::connect(&self.run_dir, timeout)
     }
 
     pub fn call<M: Method>(&self, method: &M) -> Result<M::Reply, client::Error> {
-        self.connect(Some(PATIENCE))?.call(method)
+        self.connect(Some(DAEMON_TIMEOUT))?.call(method)
     }
 
     /// `None` when no daemon answers.
@@ -74,7 +74,7 @@ impl Context {
 
     /// For what can take long.
     pub fn change<M: Method>(&self, method: &M) -> Result<M::Reply> {
-        Ok(self.connect(Some(CHANGE_PATIENCE))?.call(method)?)
+        Ok(self.connect(Some(CHANGE_TIMEOUT))?.call(method)?)
     }
 
     /// Gives each event to `take`.
@@ -83,8 +83,8 @@ impl Context {
         request: &GetEvents,
         mut take: impl FnMut(Event) -> Result<()>,
     ) -> Result<()> {
-        let patience = (!request.follow).then_some(CHANGE_PATIENCE);
-        for page in self.connect(patience)?.stream(request)? {
+        let timeout = (!request.follow).then_some(CHANGE_TIMEOUT);
+        for page in self.connect(timeout)?.stream(request)? {
             page?.events.into_iter().try_for_each(&mut take)?;
         }
         Ok(())

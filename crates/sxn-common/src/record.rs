@@ -49,19 +49,19 @@ pub struct Header {
     pub cut: u32,
     pub lengths: [u32; PARTS],
     pub policy: [u8; POLICY_NAME_BYTES],
-    pub call: Call,
+    pub call: RawCall,
 }
 
 /// The rest of a record about a system call. The target is the file that holds its site.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Call {
+pub struct RawCall {
     pub number: u32,
     /// Set when nothing is sure to have stopped the call.
     pub escaped: u32,
     pub arguments: [u64; 6],
     pub address: u64,
-    /// As in [`crate::calls::judge::Call`].
+    /// As in [`crate::calls::judge::CallAttempt`].
     pub object: u64,
     pub offset: u64,
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
-use sxn_common::calls::judge::{self, Call, Facts, PASSES};
+use sxn_common::calls::judge::{self, CallAttempt, Facts, PASSES};
 use sxn_common::calls::rows::{self, Binding, Row};
 use sxn_common::calls::{Rule, machines, origin};
 use sxn_policy::calls::compile::{CallTable, identity};
@@ -119,7 +119,7 @@ proptest! {
         let allowed = placed && calls.listed().contains(made) && admits(calls.arguments.get(made), argument);
 
         let (table, binding) = compile(&calls);
-        let call = Call { object, offset, index: made.number };
+        let call = CallAttempt { object, offset, index: made.number };
         let finding = judge::judge(&binding, &call, &Kernel(table, [argument, 0, 0, 0, 0, 0]));
         prop_assert_eq!(finding == PASSES, allowed);
         prop_assert!(denied != Some(made) || finding == Rule::Number as u32 || site.is_some());

@@ -13,7 +13,7 @@ use crate::end::{Outcome, end};
 use crate::hold::{Hold, linger};
 use crate::lockstep::{self, Lockstep};
 use crate::seat::Seat;
-use crate::tracee::{PATIENCE, Stop, Tracee, arguments};
+use crate::tracee::{STOP_TIMEOUT, Stop, Tracee, arguments};
 use crate::{Tracer, scrubber, substitute};
 
 pub async fn run(tracer: Rc<Tracer>, seat: Seat) {
@@ -59,7 +59,7 @@ async fn duplicate(hold: &mut Hold) -> Outcome<Tracee> {
     }
     lockstep::check_memory(original)?;
     original.follow()?;
-    timeout(PATIENCE, original.enter())
+    timeout(STOP_TIMEOUT, original.enter())
         .await
         .or_else(|_| end(Obstacle::Timeout, "it makes no call"))??;
     if hold.parked.iter().any(|thread| thread.is_entering_clock(original)) {
@@ -74,7 +74,7 @@ async fn duplicate(hold: &mut Hold) -> Outcome<Tracee> {
 
 /// The kernel refuses the read and reports it. The process then makes it again, from the shadow.
 async fn swap_at_read(hold: &mut Hold) -> Outcome<State> {
-    hold.seat.prolong(PATIENCE + scrubber::PATIENCE);
+    hold.seat.prolong(STOP_TIMEOUT + scrubber::TIMEOUT);
     let reach = async {
         loop {
             let original = &mut hold.original;
@@ -91,7 +91,7 @@ async fn swap_at_read(hold: &mut Hold) -> Outcome<State> {
             }
         }
     };
-    let touch = timeout(PATIENCE, reach)
+    let touch = timeout(STOP_TIMEOUT, reach)
         .await
         .or_else(|_| end(Obstacle::Timeout, "it does not read"))??;
     let original = &mut hold.original;

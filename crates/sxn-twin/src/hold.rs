@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use crate::Tracer;
 use crate::end::{Outcome, end};
 use crate::seat::{Seat, Touch};
-use crate::tracee::{PATIENCE, Place, Tracee};
+use crate::tracee::{Place, STOP_TIMEOUT, Tracee};
 
 const MOST_THREADS: usize = 256;
 /// For how long a place tells a process that has yet to read its secret that it gets no twin.
@@ -66,7 +66,7 @@ impl Hold {
                 return Ok(());
             }
             for thread in &mut self.parked[known..] {
-                if timeout(PATIENCE, thread.halt()).await.is_err() {
+                if timeout(STOP_TIMEOUT, thread.halt()).await.is_err() {
                     return end(Obstacle::Threads, "a thread does not stop");
                 }
             }

@@ -20,7 +20,7 @@ use crate::hold::let_go;
 use crate::tracee::Tracee;
 
 /// One that takes longer to stop is not waiting for a pipe.
-const PATIENCE: Duration = Duration::from_secs(2);
+const READER_STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub fn is_unix_stream(file: impl AsFd) -> bool {
     sockopt::socket_domain(&file) == Ok(AddressFamily::UNIX)
@@ -70,7 +70,7 @@ pub async fn rouse(tracer: &Rc<Tracer>, writer: i32, stream: &Path) {
                 let_go(reader).await;
                 tracer.roused.borrow_mut().remove(&pid);
             });
-            _ = timeout(PATIENCE, done).await;
+            _ = timeout(READER_STOP_TIMEOUT, done).await;
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::sys;
 
 /// A secret that is larger has no shadow.
 pub const MOST_BYTES: u64 = 64 << 20;
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 /// Neither Debian nor systemd gives this uid to anyone, so no other process can look into a scrubber.
 const NOBODY: u32 = 65533;
 /// Holds the secret's path.
@@ -51,7 +51,7 @@ pub fn run(words: &[String], path: &OsStr, content: &[u8]) -> Result<Vec<u8>> {
     let (status, is_late) = thread::scope(|scope| {
         scope.spawn(move || feed.write_all(content));
         let watch = scope.spawn(move || {
-            let is_late = waiting.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout);
+            let is_late = waiting.recv_timeout(TIMEOUT) == Err(RecvTimeoutError::Timeout);
             _ = sys::send_signal(group, SIGKILL);
             is_late
         });
@@ -60,7 +60,7 @@ pub fn run(words: &[String], path: &OsStr, content: &[u8]) -> Result<Vec<u8>> {
         drop(done);
         (status, watch.join().unwrap_or(true))
     });
-    ensure!(!is_late, "{program} took more than {} seconds", PATIENCE.as_secs());
+    ensure!(!is_late, "{program} took more than {} seconds", TIMEOUT.as_secs());
     ensure!(
         shadow.len() <= content.len(),
         "{program} printed more than the file's {} bytes",

@@ -5,7 +5,7 @@ use super::{Rule, origin};
 
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Call {
+pub struct CallAttempt {
     /// The identity of the code that makes the call, or one of [`origin`].
     pub object: u64,
     /// Of the instruction, in that object's file.
@@ -38,7 +38,7 @@ pub fn admits(key: u64, row: &Row, arguments: &[u64; 6], exists: impl Fn(u64) ->
 }
 
 #[inline(always)]
-pub fn judge(binding: &Binding, call: &Call, facts: &impl Facts) -> u32 {
+pub fn judge(binding: &Binding, call: &CallAttempt, facts: &impl Facts) -> u32 {
     let stale = binding.needs & needs::STALE != 0;
     let mut placed = binding.needs & needs::SITES == 0;
     if !placed && !stale && call.object & origin::OBJECT != 0 {

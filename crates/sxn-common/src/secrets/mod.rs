@@ -196,7 +196,7 @@ pub struct Probe {
     pub is_holdable: u64,
 }
 
-/// The rest of a record about a secret, in place of a [`crate::record::Call`]. The record's path is the
+/// The rest of a record about a secret, in place of a [`crate::record::RawCall`]. The record's path is the
 /// destination, if that has one.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -219,6 +219,6 @@ pub struct Leak {
     pub has_address: u32,
 }
 
-const _: () = assert!(size_of::<Leak>() == size_of::<crate::record::Call>());
+const _: () = assert!(size_of::<Leak>() == size_of::<crate::record::RawCall>());
 const _: () =
     assert!(size_of::<Label>() == 88 && size_of::<Step>() == 96 && size_of::<Taint>() == 56);

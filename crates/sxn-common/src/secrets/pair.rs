@@ -3,7 +3,7 @@
 use crate::limits::PAIR_AREAS;
 
 /// For how many nanoseconds a read waits for the tracer.
-pub const CAPTURE_PATIENCE: u64 = 5_000_000_000;
+pub const CAPTURE_TIMEOUT: u64 = 5_000_000_000;
 
 crate::words! {
     State {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use sxn_api::methods::Right;
-use sxn_api::varlink::{Call, ErrorKind, Reply, frame};
+use sxn_api::varlink::{ErrorKind, MethodCall, Reply, frame};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
@@ -28,7 +28,7 @@ impl Connection {
     }
 
     /// `None` when the client has hung up or is idle. Varlink has no reply without a call.
-    pub async fn receive(&mut self) -> Result<Option<Call>> {
+    pub async fn receive(&mut self) -> Result<Option<MethodCall>> {
         let is_root = self.peer.right == Right::Change;
         let limit = if is_root { ROOT_REQUEST_BYTES } else { USER_REQUEST_BYTES };
         let mut bytes = Vec::new();

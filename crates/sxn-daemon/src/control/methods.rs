@@ -6,7 +6,7 @@ use sxn_api::methods::*;
 use sxn_api::secrets::Secrets;
 use sxn_api::text::printable;
 use sxn_api::varlink::{
-    Call, DESCRIPTION, ErrorKind, INTERFACE, Refusal, Reply, SERVICE, SERVICE_DESCRIPTION,
+    DESCRIPTION, ErrorKind, INTERFACE, MethodCall, Refusal, Reply, SERVICE, SERVICE_DESCRIPTION,
 };
 
 use super::parameters::{self, check_seconds, invalid, quoted};
@@ -22,11 +22,11 @@ fn no_interface(name: &str) -> Refusal {
     ErrorKind::InterfaceNotFound.because(format!("sxnd serves {INTERFACE}")).about(&quoted(name))
 }
 
-fn no_method(call: &Call) -> Refusal {
+fn no_method(call: &MethodCall) -> Refusal {
     ErrorKind::MethodNotFound.because("sxnd has no such method").about(&quoted(&call.method))
 }
 
-pub async fn answer(call: Call, connection: &mut Connection, server: &Server) -> Result<()> {
+pub async fn answer(call: MethodCall, connection: &mut Connection, server: &Server) -> Result<()> {
     let is_oneway = call.oneway;
     let method = call.method.clone();
     let outcome = match method.rsplit_once('.').unwrap_or_default() {
@@ -43,7 +43,7 @@ pub async fn answer(call: Call, connection: &mut Connection, server: &Server) ->
 }
 
 /// The methods that every Varlink service has.
-fn describe(name: &str, call: &Call) -> Result<Value> {
+fn describe(name: &str, call: &MethodCall) -> Result<Value> {
     match name {
         "GetInfo" => Ok(json!({
             "vendor": "sxn",
@@ -64,7 +64,7 @@ fn describe(name: &str, call: &Call) -> Result<Value> {
 
 async fn carry_out(
     name: &str,
-    call: Call,
+    call: MethodCall,
     connection: &mut Connection,
     server: &Server,
 ) -> Result<Value> {

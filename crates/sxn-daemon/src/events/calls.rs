@@ -24,7 +24,7 @@ pub struct BadCall {
     rule: Rule,
     /// Its [`sxn_common::calls::index`].
     index: u32,
-    call: record::Call,
+    call: record::RawCall,
     origin: Origin,
     /// What it was called on, or the stale file.
     path: Option<String>,
@@ -74,7 +74,7 @@ impl BadCall {
         if self.rule == Rule::Stale {
             return self.stale_story(event.prevented);
         }
-        let call = event::Call {
+        let call = event::CallDetails {
             name: ways::name(self.index, self.call.number),
             number: self.call.number,
             abi: ways::abi(self.index).into(),
@@ -100,7 +100,7 @@ impl BadCall {
         }
     }
 
-    fn story(&self, call: &event::Call) -> String {
+    fn story(&self, call: &event::CallDetails) -> String {
         let called = match call.abi.as_str() {
             NATIVE_ABI => format!("{}({})", call.name, call.arguments.join(", ")),
             abi => format!("{} through the {abi} entry", call.name),

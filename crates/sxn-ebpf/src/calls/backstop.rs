@@ -5,7 +5,7 @@
 //! that seems wrong needs the policies, so it is made again: `sys_exit` judges it on its way out, or
 //! `sys_enter` on its way back in. A call that meets no guard is judged by `sys_exit`, once it has run.
 
-use sxn_common::calls::judge::{self, Call, Facts, PASSES, WATCHED};
+use sxn_common::calls::judge::{self, CallAttempt, Facts, PASSES, WATCHED};
 use sxn_common::calls::rows::{Row, needs};
 use sxn_common::control::{Counter, Mode, Word};
 use sxn_common::limits::BINDINGS;
@@ -193,7 +193,7 @@ global! {
     fn seems_wrong(process: &mut Process;) -> u32 {
         let task = Task::current();
         let at = task.registers();
-        let mut call = Call { index: task.call_index(at.call() as u32), ..Call::default() };
+        let mut call = CallAttempt { index: task.call_index(at.call() as u32), ..CallAttempt::default() };
         if process.prover != 0 && levers::is_proof(call.index) {
             return 1;
         }
@@ -267,7 +267,7 @@ pub fn note_end(task: Task<true>, is_restarting: bool) {
 #[repr(C)]
 struct Foreign {
     arguments: [u64; 6],
-    call: Call,
+    call: CallAttempt,
 }
 
 impl Facts for Foreign {
@@ -304,7 +304,7 @@ pub fn has_missed(other: Task<true>) -> bool {
 #[inline(always)]
 pub fn refuses_foreign(other: Task<true>, process: &mut Process) -> bool {
     let at = other.registers();
-    let call = Call { index: other.call_index(at.call() as u32), ..Call::default() };
+    let call = CallAttempt { index: other.call_index(at.call() as u32), ..CallAttempt::default() };
     let mut foreign = Foreign { arguments: at.arguments(other.in_32_bit_call()), call };
     code::locate(process, &mut foreign.call, at.ip().wrapping_sub(2));
     let count = process.count.min(BINDINGS as u32);

@@ -3,7 +3,7 @@
 //! The kernel's own areas cannot be read while another thread changes them, so the ranges that
 //! matter are noted as they are made. The kernel is asked only about a call that seems wrong.
 
-use sxn_common::calls::judge::Call;
+use sxn_common::calls::judge::CallAttempt;
 use sxn_common::calls::origin;
 use sxn_common::calls::rows::{self, needs};
 use sxn_common::control::{Counter, Word};
@@ -25,7 +25,7 @@ const TRIES: u32 = 2048;
 
 global! {
     /// Fills in where the instruction at `address` lies.
-    pub fn locate(process: &mut Process, call: &mut Call; address: u64) -> u32 {
+    pub fn locate(process: &mut Process, call: &mut CallAttempt; address: u64) -> u32 {
         for (index, range) in process.ranges.iter().enumerate() {
             if address < range.end && range.start <= address {
                 (call.object, call.offset) = (range.identity.object, address - range.base);

@@ -1,6 +1,6 @@
 //! Judges each call of a bound process as it enters the kernel.
 
-use sxn_common::calls::judge::{self, Call, Facts, PASSES, WATCHED};
+use sxn_common::calls::judge::{self, CallAttempt, Facts, PASSES, WATCHED};
 use sxn_common::calls::rows::{self, Row, flag, needs};
 use sxn_common::calls::{Rule, index, machines, order, origin};
 use sxn_common::control::{Counter, Mode, Word};
@@ -63,7 +63,7 @@ pub fn enter(task: Task<true>, process: &mut Process, registers: Registers<true>
     if has_backstop() && was_judged && backstop::note_start() == 0 {
         return;
     }
-    let mut call = Call { index: task.call_index(number), ..Call::default() };
+    let mut call = CallAttempt { index: task.call_index(number), ..CallAttempt::default() };
     if process.review | process.armed | process.prover != 0 {
         attend(process, call.index);
         if has_backstop() && !was_judged && process.is_judged() {
@@ -116,13 +116,13 @@ global! {
 }
 
 global! {
-    fn judge_one(process: &mut Process, call: &mut Call; slot: u32) -> u32 {
+    fn judge_one(process: &mut Process, call: &mut CallAttempt; slot: u32) -> u32 {
         judge::judge(process.binding(slot), call, &Kernel)
     }
 }
 
 global! {
-    pub fn judge_all(process: &mut Process, call: &mut Call;) -> u32 {
+    pub fn judge_all(process: &mut Process, call: &mut CallAttempt;) -> u32 {
         let mut findings = PASSES;
         for slot in 0..process.count.min(BINDINGS as u32) {
             findings |= judge_one(process, call, slot);
@@ -136,7 +136,7 @@ pub const VIOLATIONS: u64 = u64::MAX / 0xff * 0xfe;
 
 global! {
     /// For a call that does not simply pass. `suspicion` is above [`WATCHED`] if it seems wrong.
-    fn deliberate(process: &mut Process, call: &mut Call; suspicion: u32) -> u32 {
+    fn deliberate(process: &mut Process, call: &mut CallAttempt; suspicion: u32) -> u32 {
         let mut findings = 0;
         if suspicion == WATCHED {
             findings = settle_all(process, call);
@@ -215,7 +215,7 @@ global! {
 }
 
 global! {
-    pub fn settle_all(process: &mut Process, call: &mut Call;) -> u64 {
+    pub fn settle_all(process: &mut Process, call: &mut CallAttempt;) -> u64 {
         let mut findings = 0;
         for slot in 0..process.count.min(BINDINGS as u32) {
             findings |= u64::from(settle(process, call, slot)) << (8 * slot);
@@ -226,7 +226,7 @@ global! {
 
 global! {
     /// Judges the call for one binding, and moves that binding's order and machines on.
-    fn settle(process: &mut Process, call: &mut Call; slot: u32) -> u32 {
+    fn settle(process: &mut Process, call: &mut CallAttempt; slot: u32) -> u32 {
         let finding = judge_one(process, call, slot);
         if finding != WATCHED {
             return finding;

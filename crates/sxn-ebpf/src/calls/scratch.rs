@@ -2,7 +2,7 @@
 
 use sxn_common::NO_USER;
 use sxn_common::calls::glob::Glob;
-use sxn_common::calls::judge::Call;
+use sxn_common::calls::judge::CallAttempt;
 use sxn_common::calls::rows::{Binding, needs};
 use sxn_common::calls::{NameHasher, Rule};
 use sxn_common::control::Counter;
@@ -37,7 +37,7 @@ map! {
 pub struct Scratch {
     pub hit: Hit,
     pub verdict: Verdict,
-    pub call: Call,
+    pub call: CallAttempt,
     /// Hashes of the process and of the path.
     dedup_key: u64,
     pub path_hash: u64,
@@ -81,7 +81,7 @@ global! {
         // Both `syscall` and `int 0x80` take two bytes.
         header.call.address = registers.ip().wrapping_sub(2);
         (header.time, header.victim_uid) = (now(), NO_USER);
-        (scratch.call, scratch.query.target) = (Call { index: header.operation, ..Call::default() }, Bytes::NOTHING);
+        (scratch.call, scratch.query.target) = (CallAttempt { index: header.operation, ..CallAttempt::default() }, Bytes::NOTHING);
         scratch.dedup_key = describe_process(&mut scratch.hit, &mut scratch.process);
         0
     }

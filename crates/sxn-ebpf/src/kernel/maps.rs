@@ -49,7 +49,7 @@ const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
 pub type Array<V, const ENTRIES: usize> = Map<u32, V, { BPF_MAP_TYPE_ARRAY as usize }, ENTRIES, 0>;
 /// An array that user space can map into its memory.
-pub type Shared<V, const ENTRIES: usize = 1> =
+pub type MappableArray<V, const ENTRIES: usize = 1> =
     Map<u32, V, { BPF_MAP_TYPE_ARRAY as usize }, ENTRIES, { BPF_F_MMAPABLE as usize }>;
 pub type Hash<K, V, const ENTRIES: usize> =
     Map<K, V, { BPF_MAP_TYPE_HASH as usize }, ENTRIES, ON_DEMAND>;

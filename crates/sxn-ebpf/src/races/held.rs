@@ -5,7 +5,7 @@ use sxn_common::control::Counter;
 use sxn_common::hash::mix;
 use sxn_common::limits::{MARKED_FILES, MARKED_FILES_PER_USER};
 
-use super::mark::Mark;
+use super::mark::LinkMark;
 use crate::control::{self, SEED};
 use crate::kernel::filter::TaskFilter;
 use crate::kernel::fs::{File, Filename};
@@ -15,7 +15,7 @@ use crate::kernel::task::Task;
 
 map! {
     /// By the file's address, so a mark travels with the file through dup, fork and sockets.
-    static FILE_MARKS_V1: Hash<u64, Mark, { 2 * MARKED_FILES as usize }>;
+    static FILE_MARKS_V1: Hash<u64, LinkMark, { 2 * MARKED_FILES as usize }>;
 }
 
 map! {
@@ -25,7 +25,7 @@ map! {
 
 map! {
     /// Kept with the first thread, since threads share their working directory.
-    static CWD_MARKS_V1: TaskStorage<Mark>;
+    static CWD_MARKS_V1: TaskStorage<LinkMark>;
 }
 
 map! {
@@ -59,7 +59,7 @@ pub fn may_concern(task: Task<true>) -> bool {
 }
 
 #[inline(always)]
-pub fn mark_at(origin: u64) -> Option<&'static mut Mark> {
+pub fn mark_at(origin: u64) -> Option<&'static mut LinkMark> {
     match origin {
         0 => None,
         WORKING_DIRECTORY => {
@@ -130,7 +130,7 @@ global! {
 
 /// Inline, since 6.1 copies a value into a map only when it sees that it comes from one.
 #[inline(always)]
-pub fn mark_file(mark: &Mark, file: u64) {
+pub fn mark_file(mark: &LinkMark, file: u64) {
     let share = own_share();
     let added = count_file(share, 1) != 0 && FILE_MARKS_V1.add(file, mark);
     match FILE_MARKS_V1.get(file) {
@@ -157,7 +157,7 @@ pub fn unmark_file(file: File) {
 
 /// Gives the process that `leader` leads a marked working directory.
 #[inline(always)]
-pub fn mark_working_directory(leader: Task<true>, mark: &Mark) {
+pub fn mark_working_directory(leader: Task<true>, mark: &LinkMark) {
     match CWD_MARKS_V1.make(leader) {
         Some(stored) => {
             assign(stored, mark);

@@ -5,7 +5,7 @@ use sxn_common::races::reach::Reach;
 use sxn_common::races::{Operation, Rule};
 use sxn_common::verdict::Action;
 
-use super::mark::Mark;
+use super::mark::LinkMark;
 use super::scratch::{self, Outcome};
 use super::walks::{NO_TRAIL, Walker, begin_walk, find_trail};
 use super::{backstop, held, survey};
@@ -206,7 +206,7 @@ pub fn examine<const ADDS_FINDINGS: bool>(walker: &mut Walker) -> u32 {
 
 /// The mark that [`examine`] says to keep.
 #[inline(always)]
-pub fn mark_to_keep(walker: &mut Walker) -> Option<&mut Mark> {
+pub fn mark_to_keep(walker: &mut Walker) -> Option<&mut LinkMark> {
     if walker.attempt.keep != OWN_MARK {
         return held::mark_at(walker.attempt.keep);
     }
@@ -226,20 +226,20 @@ pub fn keep_on_file(walker: &mut Walker, file: File) {
 }
 
 global! {
-    fn weigh_and_report(walker: &mut Walker, mark: &mut Mark;) -> u32 {
+    fn weigh_and_report(walker: &mut Walker, mark: &mut LinkMark;) -> u32 {
         weigh::<true>(walker, mark)
     }
 }
 
 global! {
-    fn weigh_only(walker: &mut Walker, mark: &mut Mark;) -> u32 {
+    fn weigh_only(walker: &mut Walker, mark: &mut LinkMark;) -> u32 {
         weigh::<false>(walker, mark)
     }
 }
 
 /// Gives nonzero when a later operation on the same object could break a rule.
 #[inline(always)]
-fn weigh<const ADDS_FINDINGS: bool>(walker: &mut Walker, mark: &mut Mark) -> u32 {
+fn weigh<const ADDS_FINDINGS: bool>(walker: &mut Walker, mark: &mut LinkMark) -> u32 {
     let mut live = 0;
     for index in 0..SUSPECTS as u32 {
         if index >= mark.count {
@@ -256,7 +256,7 @@ fn weigh<const ADDS_FINDINGS: bool>(walker: &mut Walker, mark: &mut Mark) -> u32
 }
 
 global! {
-    fn add_suspect_finding(walker: &mut Walker, mark: &mut Mark; reach: u32) -> u32 {
+    fn add_suspect_finding(walker: &mut Walker, mark: &mut LinkMark; reach: u32) -> u32 {
         let (suspect, attempt) = (&walker.survey.suspect, &mut walker.attempt);
         let mut rules = Reach(reach).fired(suspect.rules);
         if attempt.overwrites != 0 && mark.base.is_null() {

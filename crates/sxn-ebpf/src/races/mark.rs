@@ -28,7 +28,7 @@ pub struct Suspect {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Mark {
+pub struct LinkMark {
     pub count: u32,
     /// On a descriptor: whose quota the mark uses.
     pub share: u32,
@@ -38,7 +38,7 @@ pub struct Mark {
     pub links: Text,
 }
 
-impl Mark {
+impl LinkMark {
     #[inline(always)]
     pub fn clear(&mut self) {
         (self.count, self.base) = (0, Dentry(0));
@@ -67,7 +67,7 @@ impl Mark {
 
 global! {
     /// Whether the walk has already followed a link of `uid`'s.
-    pub fn has_link_of(mark: &mut Mark; uid: u32) -> u32 {
+    pub fn has_link_of(mark: &mut LinkMark; uid: u32) -> u32 {
         for (index, suspect) in mark.suspects.iter().enumerate() {
             let followed = suspect.uid == uid && suspect.rules & Rule::Symlink.bit() != 0;
             if followed && (index as u32) < mark.count {

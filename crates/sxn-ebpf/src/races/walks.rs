@@ -7,7 +7,7 @@ use sxn_common::control::Counter;
 
 use super::held;
 use super::judge::{Attempt, via};
-use super::mark::Mark;
+use super::mark::LinkMark;
 use super::survey::Survey;
 use crate::control;
 use crate::kernel::fs::{Above, Place};
@@ -45,7 +45,7 @@ pub struct Trail {
     /// The name of a final link in a world-writable directory, which looks missing if it dangles.
     pub final_link: u64,
     pub swap: Swap,
-    pub mark: Mark,
+    pub mark: LinkMark,
 }
 
 /// The state of a thread that has met a foreign link, a swap or a mark.

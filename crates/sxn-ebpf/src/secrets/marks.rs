@@ -10,7 +10,7 @@ use sxn_common::{NO_USER, budget};
 use crate::control::SEED;
 use crate::kernel::fs::Inode;
 use crate::kernel::magic;
-use crate::kernel::maps::{Array, Hash, Shared};
+use crate::kernel::maps::{Array, Hash, MappableArray};
 use crate::kernel::memory::{fetch_add, fetch_or};
 use crate::kernel::net::Sock;
 use crate::kernel::task::Task;
@@ -25,7 +25,7 @@ map! {
 }
 
 map! {
-    static LABEL_SIEVE_V1: Shared<u64, LABEL_FILTER>;
+    static LABEL_SIEVE_V1: MappableArray<u64, LABEL_FILTER>;
 }
 
 map! {

@@ -5,7 +5,7 @@
 use sxn_common::NO_USER;
 use sxn_common::limits::{PAIR_AREAS, PAIRS, POLICIES};
 use sxn_common::secrets::pair::{
-    CAPTURE_PATIENCE, Obstacle, Pair, State, cures, passes, ticket, touch,
+    CAPTURE_TIMEOUT, Obstacle, Pair, State, cures, passes, ticket, touch,
 };
 use sxn_common::secrets::{Object, Operation, Rule, Taint, Word};
 use sxn_common::table::scope_bit;
@@ -13,13 +13,13 @@ use sxn_common::table::scope_bit;
 use super::marks::{LABELS_V1, TAINTS_V1, drop_label, drop_taint, own_taint, raise, word};
 use super::scratch::{self, Scratch};
 use super::{agents, steps};
-use crate::kernel::maps::{RingBuffer, Shared};
+use crate::kernel::maps::{MappableArray, RingBuffer};
 use crate::kernel::memory::{at_most, compare_and_swap, exchange, fetch_or, load};
 use crate::kernel::program::{PASS, repeat};
 use crate::kernel::task::{RESTART, Task, prepare_restart};
 
 map! {
-    static PAIRS_V1: Shared<Pair<u64>, PAIRS>;
+    static PAIRS_V1: MappableArray<Pair<u64>, PAIRS>;
 }
 
 map! {
@@ -142,7 +142,7 @@ fn capture(scratch: &mut Scratch) -> Result<(), Obstacle> {
     if compare_and_swap(&mut pair.thread, 0, task.tid().into()) {
         (pair.call, pair.swaps_at_read) =
             (Task::current().registers().call(), swaps_at_read.into());
-        pair.deadline = scratch.hit.header.time + CAPTURE_PATIENCE;
+        pair.deadline = scratch.hit.header.time + CAPTURE_TIMEOUT;
         exchange(&mut pair.state, State::Capturing as u64);
         CAPTURES_V1.send(&place, size_of::<u32>() as u32);
     }

@@ -7,7 +7,7 @@ use sxn_common::tx::{self, Held, Overlay, STORES, keys};
 use super::{ECANCELED, ESTALE, PASS};
 use crate::kernel::fs::{Dentry, Inode, Name};
 use crate::kernel::magic::{BTRFS, EXT4, OVERLAYFS, TMPFS, XFS};
-use crate::kernel::maps::{Hash, Shared};
+use crate::kernel::maps::{Hash, MappableArray};
 use crate::kernel::memory::{at_most, compare_and_swap, load, probe};
 use crate::kernel::program::repeat;
 
@@ -15,7 +15,7 @@ pub type TransactionTable = tx::TransactionTable<u64>;
 pub type Slot = tx::Slot<u64>;
 
 map! {
-    static BOARD: Shared<TransactionTable>;
+    static BOARD: MappableArray<TransactionTable>;
 }
 
 map! {

@@ -88,7 +88,7 @@ impl Seen {
 }
 
 impl Observed {
-    pub fn add(&mut self, call: &'static Call, made: &recording::Call) {
+    pub fn add(&mut self, call: &'static Call, made: &recording::RecordedCall) {
         let all = self.0.entry(call).or_default();
         for ((seen, argument), value) in all.iter_mut().zip(&call.arguments).zip(&made.values) {
             if seen.values.len() <= VALUES {

@@ -18,7 +18,7 @@ use self::arguments::Observed;
 use self::order::Sequence;
 use crate::Draft;
 use crate::elf::root::{Root, from_bytes};
-use crate::recording::{ANONYMOUS, Call, Line, VDSO};
+use crate::recording::{ANONYMOUS, Line, RecordedCall, VDSO};
 
 /// Takes the lines of any number of recordings, one after another.
 #[derive(Default)]
@@ -117,7 +117,7 @@ impl Learner {
         Ok(())
     }
 
-    fn call(&mut self, made: &Call) {
+    fn call(&mut self, made: &RecordedCall) {
         self.run.calls += 1;
         let Some(site) = made.site.as_ref().filter(|_| self.run.learning.contains(&made.pid))
         else {

@@ -19,7 +19,7 @@ pub enum Line {
         version: u32,
         unit: Option<String>,
     },
-    Call(Box<Call>),
+    Call(Box<RecordedCall>),
     /// A thread starts a program, or is `running` one when the recording starts.
     Program {
         pid: u32,
@@ -63,7 +63,7 @@ pub enum Line {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Call {
+pub struct RecordedCall {
     pub pid: u32,
     pub tid: u32,
     /// Since the first call.

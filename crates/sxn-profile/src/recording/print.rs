@@ -6,7 +6,7 @@ use nix::errno::Errno;
 use serde::Serialize;
 use sxn_syscalls::groups;
 
-use super::{Call, Line};
+use super::{Line, RecordedCall};
 
 /// Lines of any thread but the first begin with its id.
 #[derive(Default)]
@@ -18,11 +18,11 @@ fn seconds(nanoseconds: u64) -> String {
     format!("{:.6}", nanoseconds as f64 / 1e9)
 }
 
-fn name(call: &Call) -> String {
+fn name(call: &RecordedCall) -> String {
     if call.abi == "x86_64" { call.name.clone() } else { format!("{}:{}", call.abi, call.name) }
 }
 
-fn call(call: &Call) -> String {
+fn call(call: &RecordedCall) -> String {
     let result = match (call.result, &call.error) {
         (None, _) => "?".into(),
         (Some(..=-512), Some(error)) => format!("? {error} (To be restarted)"),
@@ -71,7 +71,7 @@ pub struct Total {
 pub struct Summary(BTreeMap<String, Total>);
 
 impl Summary {
-    pub fn add(&mut self, call: &Call) {
+    pub fn add(&mut self, call: &RecordedCall) {
         let total = self.0.entry(name(call)).or_default();
         total.calls += 1;
         total.errors += u64::from(call.error.is_some());

@@ -13,7 +13,7 @@ use sxn_common::calls::trace::{CUT, Kind, Trace, UNREAD};
 use sxn_proc::Area;
 use sxn_syscalls::{constants, ways};
 
-use super::{ANONYMOUS, Call, Line, Site, UNKNOWN, VDSO};
+use super::{ANONYMOUS, Line, RecordedCall, Site, UNKNOWN, VDSO};
 use crate::elf::root::{from_bytes, reopen};
 use crate::elf::{Elf, Symbols};
 
@@ -256,7 +256,7 @@ impl Tracker {
         let result =
             if ways::abi(index) == "i386" { i64::from(values[7] as i32) } else { values[7] as i64 };
         self.calls += 1;
-        Some(Line::Call(Box::new(Call {
+        Some(Line::Call(Box::new(RecordedCall {
             pid,
             tid,
             time_ns: trace.time.saturating_sub(*self.start.get_or_insert(trace.time)),

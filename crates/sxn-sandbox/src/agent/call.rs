@@ -66,7 +66,7 @@ pub fn open_process(pid: i32, flags: u32) -> Result<OwnedFd, Errno> {
     pidfd_open(pid, PidfdFlags::from_bits_retain(flags))
 }
 
-pub struct Call<'a> {
+pub struct Notification<'a> {
     pub agent: &'a Agent,
     pub id: u64,
     pub thread: i32,
@@ -75,7 +75,7 @@ pub struct Call<'a> {
     pub trail: Trail,
 }
 
-impl Call<'_> {
+impl Notification<'_> {
     pub fn int(&self, at: usize) -> i32 {
         self.arguments[at] as i32
     }

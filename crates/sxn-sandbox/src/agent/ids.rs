@@ -11,7 +11,7 @@ use libc::*;
 use rustix::io::Errno;
 
 use super::Handler;
-use super::call::{Call, DONE, Reply, Result, done, fail, field};
+use super::call::{DONE, Notification, Reply, Result, done, fail, field};
 use crate::sys::process::lock_limit;
 use crate::{Engine, locked};
 
@@ -89,16 +89,16 @@ impl Emulation {
     }
 }
 
-fn known<'a>(call: &'a Call) -> Result<&'a Mutex<Vec<Ids>>> {
+fn known<'a>(call: &'a Notification) -> Result<&'a Mutex<Vec<Ids>>> {
     Ok(&call.agent.brief.ids.as_ref().ok_or(Errno::NOSYS)?.known)
 }
 
-fn current(call: &Call) -> Result<Ids> {
+fn current(call: &Notification) -> Result<Ids> {
     let ([number, _], known) = (lock_limit(call.thread, None)?, locked(known(call)?));
     Ok(known.get(number as usize).unwrap_or(&known[0]).clone())
 }
 
-fn store(call: &Call, ids: Ids) -> Result<Reply> {
+fn store(call: &Notification, ids: Ids) -> Result<Reply> {
     let mut known = locked(known(call)?);
     let number = known.iter().position(|one| *one == ids).unwrap_or(known.len());
     match number {
@@ -111,22 +111,22 @@ fn store(call: &Call, ids: Ids) -> Result<Reply> {
     done(lock_limit(call.thread, Some([number as u64, hard])).map(drop))
 }
 
-fn get(call: &Call, which: usize, at: usize) -> Result<Reply> {
+fn get(call: &Notification, which: usize, at: usize) -> Result<Reply> {
     Ok(Reply::Value(current(call)?.own[which][at].into()))
 }
 
-fn get_each(call: &Call, which: usize) -> Result<Reply> {
+fn get_each(call: &Notification, which: usize) -> Result<Reply> {
     let ids = current(call)?.own[which];
     done(ids.iter().zip(call.arguments).try_for_each(|(id, to)| call.write(to, &id.to_ne_bytes())))
 }
 
-fn set(call: &Call, which: usize, change: fn(Three) -> Change) -> Result<Reply> {
+fn set(call: &Notification, which: usize, change: fn(Three) -> Change) -> Result<Reply> {
     let (mut ids, change) = (current(call)?, change([0, 1, 2].map(|at| call.int(at) as u32)));
     ids.own[which] = changed(ids.own[which], change, ids.is_root()).ok_or(Errno::PERM)?;
     store(call, ids)
 }
 
-fn get_groups(call: &Call) -> Result<Reply> {
+fn get_groups(call: &Notification) -> Result<Reply> {
     let groups = current(call)?.groups;
     match call.int(0) {
         0 => {}
@@ -139,7 +139,7 @@ fn get_groups(call: &Call) -> Result<Reply> {
     Ok(Reply::Value(groups.len() as i64))
 }
 
-fn set_groups(call: &Call) -> Result<Reply> {
+fn set_groups(call: &Notification) -> Result<Reply> {
     let count =
         usize::try_from(call.int(0)).ok().filter(|count| *count <= MOST).ok_or(Errno::INVAL)?;
     let (ids, bytes) = (current(call)?, call.read(call.arguments[1], 4 * count)?);
@@ -148,7 +148,7 @@ fn set_groups(call: &Call) -> Result<Reply> {
 }
 
 /// An emulated root may give files away, and they stay the user's.
-fn chown(call: &Call) -> Result<Reply> {
+fn chown(call: &Notification) -> Result<Reply> {
     let duties = &call.agent.brief.duties;
     match super::files::handler(call.number, duties) {
         _ if current(call)?.is_root() => Ok(DONE),

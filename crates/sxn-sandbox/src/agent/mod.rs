@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use libc::c_long;
 use rustix::io::Errno;
 
-use self::call::{Call, Reply, Result};
+use self::call::{Notification, Reply, Result};
 use self::ids::Emulation;
 pub use self::net::dns::Resolver;
 use crate::Engine;
@@ -25,7 +25,7 @@ use crate::plan::names::Name;
 use crate::plan::rules::Rules;
 use crate::sys::seccomp::Listener;
 
-type Handler = fn(&Call) -> Result<Reply>;
+type Handler = fn(&Notification) -> Result<Reply>;
 
 /// What the agent does beyond the network calls, which it always has.
 #[derive(Clone, Copy, Debug)]
@@ -88,7 +88,7 @@ impl Agent {
         Self { brief, listener, reaper, has_other_umask, moving, binding }
     }
 
-    fn perform(&self, call: &Call) -> Result<Reply, Errno> {
+    fn perform(&self, call: &Notification) -> Result<Reply, Errno> {
         let handler = self.brief.duties.handler(call.number).ok_or(Errno::NOSYS)?;
         let takes_nothing = call.number == libc::SYS_socket
             || ids::handler(call.number).is_some() && self.brief.duties.emulates_ids

@@ -11,7 +11,7 @@ use nix::sched::{CloneFlags, unshare};
 use rustix::io::Errno;
 
 use super::Agent;
-use super::call::{Call, Reply};
+use super::call::{Notification, Reply};
 use crate::locked;
 use crate::sys::process::{INTERRUPT, signal_thread};
 
@@ -21,7 +21,7 @@ const WORKERS: usize = 4096;
 const ERESTARTSYS: i32 = 512;
 
 #[derive(Default)]
-struct Seat {
+struct Worker {
     worker: i32,
     /// The id of the call in hand, and its thread.
     call: Option<(u64, i32)>,
@@ -32,7 +32,7 @@ struct Seat {
 
 struct Pool {
     agent: Agent,
-    seats: Mutex<Vec<Arc<Mutex<Seat>>>>,
+    workers: Mutex<Vec<Arc<Mutex<Worker>>>>,
     idle: AtomicUsize,
     received: AtomicU64,
     cpus: usize,
@@ -47,7 +47,7 @@ fn has_signal(thread: i32) -> bool {
 }
 
 impl Pool {
-    fn serve(&self, call: &Call, seat: &Mutex<Seat>) {
+    fn serve(&self, call: &Notification, seat: &Mutex<Worker>) {
         locked(seat).call = Some((call.id, call.thread));
         if self.is_watcher_asleep.load(SeqCst) {
             self.watcher.unpark();
@@ -79,7 +79,7 @@ impl Pool {
     }
 
     /// Starts as one of the idle.
-    fn work(&self, seat: &Mutex<Seat>) {
+    fn work(&self, seat: &Mutex<Worker>) {
         locked(seat).worker = nix::unistd::gettid().as_raw();
         loop {
             let request = match self.agent.listener.receive() {
@@ -91,7 +91,7 @@ impl Pool {
             self.idle.fetch_sub(1, SeqCst);
             self.received.fetch_add(1, SeqCst);
             let (thread, number) = (request.pid as i32, request.data.nr.into());
-            let call = Call {
+            let call = Notification {
                 agent: &self.agent,
                 id: request.id,
                 thread,
@@ -112,8 +112,8 @@ impl Pool {
     }
 
     fn grow(self: &Arc<Self>) {
-        let (pool, seat) = (self.clone(), Arc::<Mutex<Seat>>::default());
-        locked(&self.seats).push(seat.clone());
+        let (pool, seat) = (self.clone(), Arc::<Mutex<Worker>>::default());
+        locked(&self.workers).push(seat.clone());
         self.idle.fetch_add(1, SeqCst);
         let work = move || match unshare(CloneFlags::CLONE_FS) {
             Ok(()) => pool.work(&seat),
@@ -127,9 +127,9 @@ impl Pool {
 
     /// Ends the waits whose callers have died or have a signal to handle. Gives the number of threads.
     fn look(&self) -> usize {
-        let mut seats = locked(&self.seats);
-        seats.retain(|seat| Arc::strong_count(seat) > 1);
-        for seat in seats.iter() {
+        let mut workers = locked(&self.workers);
+        workers.retain(|seat| Arc::strong_count(seat) > 1);
+        for seat in workers.iter() {
             let mut seat = locked(seat);
             let Some((id, thread)) = seat.call else { continue };
             if seat.seen.replace(id) == Some(id)
@@ -139,7 +139,7 @@ impl Pool {
                 _ = signal_thread(std::process::id() as i32, seat.worker, INTERRUPT as i32);
             }
         }
-        seats.len()
+        workers.len()
     }
 }
 
@@ -147,7 +147,7 @@ impl Pool {
 pub fn serve(agent: Agent) {
     let pool = Arc::new(Pool {
         agent,
-        seats: Mutex::default(),
+        workers: Mutex::default(),
         idle: AtomicUsize::new(0),
         received: AtomicU64::new(0),
         cpus: rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize),

@@ -6,7 +6,7 @@ use libc::*;
 use rustix::io::Errno;
 use sxn_proc::Fields;
 
-use super::call::{Call, Reply, Result, done, fail, open_process};
+use super::call::{Notification, Reply, Result, done, fail, open_process};
 use super::{Agent, Duties, Handler};
 use crate::sys::process::{may_trace, signal, signal_pidfd, signal_thread};
 
@@ -35,7 +35,7 @@ fn group_of(pid: i32) -> Option<i32> {
     nix::unistd::getpgid(Some(nix::unistd::Pid::from_raw(pid))).ok().map(nix::unistd::Pid::as_raw)
 }
 
-fn kill(call: &Call) -> Result<Reply> {
+fn kill(call: &Notification) -> Result<Reply> {
     let (agent, target, number, own) = (call.agent, call.int(0), call.int(1), call.process()?);
     match target {
         // Its own number cannot pass to another process while it waits.
@@ -54,18 +54,18 @@ fn kill(call: &Call) -> Result<Reply> {
     }
 }
 
-fn own_process_only(call: &Call) -> Result<Reply> {
+fn own_process_only(call: &Notification) -> Result<Reply> {
     if call.int(0) == call.process()? { Ok(Reply::Run) } else { fail(Errno::PERM) }
 }
 
-fn signal_one_thread(call: &Call, process: i32, thread: i32, number: i32) -> Result<Reply> {
+fn signal_one_thread(call: &Notification, process: i32, thread: i32, number: i32) -> Result<Reply> {
     match call.agent.is_inside(process) {
         true => done(signal_thread(process, thread, number)),
         false => fail(Errno::PERM),
     }
 }
 
-fn signal_through_pidfd(call: &Call) -> Result<Reply> {
+fn signal_through_pidfd(call: &Notification) -> Result<Reply> {
     let process = call.descriptor(call.int(0))?;
     match Fields::of_descriptor(&process)
         .and_then(|info| info.number("Pid"))
@@ -78,7 +78,7 @@ fn signal_through_pidfd(call: &Call) -> Result<Reply> {
 }
 
 /// For calls that tune a process. The verdict is on a register.
-fn inside_only(call: &Call, at: usize, names_a_process: bool) -> Result<Reply> {
+fn inside_only(call: &Notification, at: usize, names_a_process: bool) -> Result<Reply> {
     let is_inside = call.int(at) == 0 || call.agent.is_inside(call.int(at));
     if names_a_process && is_inside { Ok(Reply::Run) } else { fail(Errno::PERM) }
 }

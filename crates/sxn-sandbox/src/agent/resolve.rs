@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use sxn_policy::sandbox::Rights;
 use sxn_proc::link_to;
 
-use super::call::{Call, Failure, Result, fail};
+use super::call::{Failure, Notification, Result, fail};
 use crate::Engine;
 use crate::journal::Need;
 use crate::plan::PROC;
@@ -93,7 +93,7 @@ pub fn rights_of(file: impl AsFd) -> Result<Rights, Errno> {
     })
 }
 
-impl Call<'_> {
+impl Notification<'_> {
     /// The path in an argument, beneath the descriptor in the one before.
     pub fn path_at(&self, at: usize, flags: i32) -> Result<Path> {
         Path::new(self.int(at - 1), self.text(at)?, flags)

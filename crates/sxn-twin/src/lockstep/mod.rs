@@ -21,11 +21,11 @@ use crate::replay::Kind;
 use crate::request::Request;
 use crate::seat::Touch;
 use crate::sys::{Order, Registers};
-use crate::tracee::{PATIENCE, Place, Stop, Tracee, is_restart};
+use crate::tracee::{Place, STOP_TIMEOUT, Stop, Tracee, is_restart};
 
 /// How often it is seen whether a thread has come to wait while the others are parked.
 const GLANCE: Duration = Duration::from_millis(20);
-/// The twin may take so many times as long as its process, and [`PATIENCE`] more.
+/// The twin may take so many times as long as its process, and [`STOP_TIMEOUT`] more.
 const SLOWNESS: u32 = 10;
 
 /// A device and an inode.
@@ -100,7 +100,7 @@ impl Lockstep {
         loop {
             let start = Instant::now();
             self.advance_original().await?;
-            timeout(PATIENCE + SLOWNESS * start.elapsed(), self.advance_twin())
+            timeout(STOP_TIMEOUT + SLOWNESS * start.elapsed(), self.advance_twin())
                 .await
                 .or_else(|_| end(Obstacle::Timeout, "the twin makes no call"))??;
             if let Some(state) = self.take_call().await? {
@@ -113,9 +113,9 @@ impl Lockstep {
     async fn next(&mut self) -> Outcome<Stop> {
         let (start, Hold { original, parked, .. }) = (Instant::now(), &mut self.hold);
         while !parked.is_empty() || original.has_deferred() {
-            if !parked.is_empty() && self.began.elapsed() > PATIENCE {
+            if !parked.is_empty() && self.began.elapsed() > STOP_TIMEOUT {
                 return end(Obstacle::Threads, "its threads have been parked for too long");
-            } else if start.elapsed() > PATIENCE {
+            } else if start.elapsed() > STOP_TIMEOUT {
                 return end(Obstacle::Timeout, "a signal waits for its next call");
             }
             match timeout(GLANCE, original.next()).await {

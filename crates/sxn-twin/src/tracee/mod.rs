@@ -30,7 +30,7 @@ const OPTIONS: i32 = libc::PTRACE_O_TRACESYSGOOD
     | libc::PTRACE_O_TRACEVFORK
     | libc::PTRACE_O_TRACEEXEC;
 /// For what takes a moment unless the thread is stuck in the kernel.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stop {
@@ -140,7 +140,7 @@ impl Tracee {
     pub async fn adopt(&self, pid: i32, is_twin: bool) -> Outcome<Self> {
         let mut child = Self::new(&self.tracer, pid, pid);
         (child.is_twin, child.has_filter) = (is_twin, self.has_filter);
-        child.stop_within(PATIENCE).await?;
+        child.stop_within(STOP_TIMEOUT).await?;
         child.allow(0)?;
         child.open().map(|()| child)
     }

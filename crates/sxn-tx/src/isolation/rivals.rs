@@ -20,8 +20,8 @@ const VERDICT: &str = "verdict";
 /// In that of one that is prepared: what it is going to change.
 const WRITES: &str = "writes";
 /// How long a commit waits for a winner to end. One with a name may stay for days.
-const PATIENCE: Duration = Duration::from_secs(30);
-const PATIENCE_WITH_NAMED: Duration = Duration::from_secs(5);
+const WINNER_TIMEOUT: Duration = Duration::from_secs(30);
+const NAMED_WINNER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a commit changes.
 #[derive(Default)]
@@ -104,7 +104,8 @@ impl Rivals<'_> {
     pub fn outwait(&self) {
         let start = Instant::now();
         while let Some((slot, winner, _)) = self.first_winner() {
-            let patience = if winner.name.is_some() { PATIENCE_WITH_NAMED } else { PATIENCE };
+            let patience =
+                if winner.name.is_some() { NAMED_WINNER_TIMEOUT } else { WINNER_TIMEOUT };
             while name(slot.id.load(SeqCst)) == winner.id
                 && state(slot).can_lose()
                 && start.elapsed() < patience

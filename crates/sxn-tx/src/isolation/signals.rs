@@ -14,7 +14,7 @@ use sxn_proc::Fields;
 use crate::sys;
 
 const DEFERRED: usize = 1024;
-const PATIENCE: Duration = Duration::from_secs(5);
+const SIGNAL_TIMEOUT: Duration = Duration::from_secs(5);
 const CALLS: [i64; 6] = [
     libc::SYS_kill,
     libc::SYS_tkill,
@@ -68,7 +68,9 @@ pub(super) fn complete_call(thread: u32, done: impl FnOnce(bool)) {
         _ = ptrace::interrupt(thread);
         let status = loop {
             match process::waitpid(process::Pid::from_raw(thread.as_raw()), options) {
-                Ok(None) if start.elapsed() < 2 * PATIENCE => sleep(Duration::from_micros(200)),
+                Ok(None) if start.elapsed() < 2 * SIGNAL_TIMEOUT => {
+                    sleep(Duration::from_micros(200))
+                }
                 found => break found.ok().flatten().map(|(_, status)| status),
             }
         };
@@ -82,7 +84,7 @@ pub(super) fn complete_call(thread: u32, done: impl FnOnce(bool)) {
         let waiting = ptrace::getregs(thread).ok();
         let waiting = waiting
             .filter(|at| at.rax as i64 == RESTARTING && CALLS.contains(&(at.orig_rax as i64)));
-        if waiting.is_some() || start.elapsed() >= PATIENCE {
+        if waiting.is_some() || start.elapsed() >= SIGNAL_TIMEOUT {
             done(waiting.is_some_and(|at| {
                 ptrace::setregs(thread, libc::user_regs_struct { rax: 0, ..at }).is_ok()
             }));

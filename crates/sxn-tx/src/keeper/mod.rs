@@ -29,7 +29,7 @@ use crate::users::{self, Caller};
 use crate::view::View;
 use crate::{plan, recovery};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 const CLIENTS: usize = 256;
 /// Between two looks at the space that an ordinary user's transaction takes.
 const ROUNDS: Duration = Duration::from_millis(500);
@@ -80,11 +80,11 @@ struct Keeper {
 /// Gives the index of the first source that is ready, if any is in time.
 fn first_ready<'a>(
     sources: impl IntoIterator<Item = BorrowedFd<'a>>,
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
 ) -> Result<Option<usize>> {
     let mut sources: Vec<_> =
         sources.into_iter().map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
-    match poll(&mut sources, patience.map_or(Ok(PollTimeout::NONE), PollTimeout::try_from)?) {
+    match poll(&mut sources, timeout.map_or(Ok(PollTimeout::NONE), PollTimeout::try_from)?) {
         Err(Errno::EINTR) => Ok(None),
         polled => {
             Ok(polled.map(|_| sources.iter().position(|source| source.any() != Some(false)))?)
@@ -143,10 +143,10 @@ impl Keeper {
         let makes_rounds = self.user.is_some()
             && self.record.transaction.state == State::Active
             && self.failure.is_none();
-        let patience =
+        let timeout =
             makes_rounds.then(|| self.next_round.saturating_duration_since(Instant::now()));
-        let (ready, count) = (first_ready(sources, patience)?, 2 + 2 * self.clients.len());
-        if patience.is_some_and(|_| self.next_round <= Instant::now()) {
+        let (ready, count) = (first_ready(sources, timeout)?, 2 + 2 * self.clients.len());
+        if timeout.is_some_and(|_| self.next_round <= Instant::now()) {
             self.check_space();
         }
         match ready {
@@ -173,7 +173,9 @@ impl Keeper {
         let (stream, _) = listener.accept()?;
         let peer = rustix::net::sockopt::socket_peercred(&stream)?;
         let (pid, uid) = (peer.pid.as_raw_pid() as u32, peer.uid.as_raw());
-        stream.set_read_timeout(Some(PATIENCE)).and(stream.set_write_timeout(Some(PATIENCE)))?;
+        stream
+            .set_read_timeout(Some(CLIENT_TIMEOUT))
+            .and(stream.set_write_timeout(Some(CLIENT_TIMEOUT)))?;
         if uid == 0 || uid == self.record.transaction.uid && self.clients.len() < CLIENTS {
             self.clients.push(Client {
                 channel: Channel::new(stream),

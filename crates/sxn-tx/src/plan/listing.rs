@@ -21,7 +21,7 @@ use crate::standing::is_labelled;
 
 const TEXT_BYTES: u64 = 1 << 20;
 /// After this a diff is still right, but may be longer than it has to be.
-const PATIENCE: Duration = Duration::from_secs(1);
+const DIFF_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Listing<'a> {
     layer: &'a Layer,
@@ -93,7 +93,7 @@ impl<'a> Listing<'a> {
             return Ok(None);
         };
         let [from, to] = sides.map(|side| if side.is_some() { path } else { "/dev/null" });
-        let diff = TextDiff::configure().timeout(PATIENCE).diff_lines(&old, &new);
+        let diff = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(&old, &new);
         Ok(Some(diff.unified_diff().header(from, to).to_string()).filter(|text| !text.is_empty()))
     }
 

@@ -18,7 +18,7 @@ use crate::context::Context;
 use crate::output::{self, NOTABLE, counted};
 
 /// For each answer of sxnd, and for the rest of the reports at the end.
-const PATIENCE: Duration = Duration::from_secs(5);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The latest ones, which are the likeliest cause of a failure.
 const SHOWN: usize = 20;
 
@@ -51,7 +51,7 @@ impl Reporter {
         _ = std::thread::Builder::new().spawn(move || {
             let _busy = busy;
             for report in reports {
-                let sent = Client::connect(&run_dir, Some(PATIENCE))
+                let sent = Client::connect(&run_dir, Some(REPORT_TIMEOUT))
                     .and_then(|mut client| client.call(&report));
                 if matches!(sent, Err(client::Error::NoAnswer)) {
                     return;
@@ -81,7 +81,7 @@ impl Reporter {
             self.courier.lock().ok().and_then(|mut courier| courier.take())
         {
             drop(send);
-            _ = finished.recv_timeout(PATIENCE);
+            _ = finished.recv_timeout(REPORT_TIMEOUT);
         }
     }
 }

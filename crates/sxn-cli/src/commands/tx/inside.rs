@@ -127,11 +127,11 @@ fn watch<'a>(
     let (mut failure, mut was_told) = (None, false);
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let patience =
+        let timeout =
             left.map_or(PollTimeout::NONE, |left| left.try_into().unwrap_or(PollTimeout::MAX));
         let mut sources =
             [ended.as_fd(), signals.as_fd()].map(|source| PollFd::new(source, PollFlags::POLLIN));
-        let has_ended = poll(&mut sources, patience).is_ok() && sources[0].any() == Some(true);
+        let has_ended = poll(&mut sources, timeout).is_ok() && sources[0].any() == Some(true);
         let mut to_send = None;
         if let Some(received) = signals.read_signal()? {
             let signal = Signal::try_from(received.ssi_signo as i32)?;

@@ -13,7 +13,7 @@ use crate::kernel::maps::Hash;
 use crate::kernel::program::{ALLOW, PASS, or_else};
 use crate::kernel::task::{Task, ticks};
 use crate::secrets::marks::{
-    LABELS_V1, drop_label, identity, is_holdable, key, own_taint, raise, set_word, word,
+    LABELS_V1, drop_label, is_holdable, key, own_taint, raise, set_word, word,
 };
 use crate::secrets::scratch::{self, Scratch};
 use crate::secrets::{heirs, intake, naming, steps, views};

@@ -10,11 +10,11 @@ use sxn_policy::sandbox::Rights;
 use sxn_proc::link_to;
 
 use super::looks::XATTR_BYTES;
-use crate::agent::call::{Call, Reply, Result, done, fail, field};
+use crate::agent::call::{Notification, Reply, Result, done, fail, field};
 use crate::agent::resolve::{Path, kind_of};
 
 /// The right to write to a device is not one to change its mode.
-fn changeable(call: &Call, mut path: Path) -> Result<OwnedFd> {
+fn changeable(call: &Notification, mut path: Path) -> Result<OwnedFd> {
     let file = call.object(&mut path, Rights::WRITE)?;
     match kind_of(&file)? {
         FileType::CharacterDevice | FileType::BlockDevice => fail(Errno::PERM),
@@ -22,7 +22,7 @@ fn changeable(call: &Call, mut path: Path) -> Result<OwnedFd> {
     }
 }
 
-pub fn chmod(call: &Call, path: Path, mode: i32) -> Result<Reply> {
+pub fn chmod(call: &Notification, path: Path, mode: i32) -> Result<Reply> {
     let file = changeable(call, path)?;
     if kind_of(&file)? == FileType::Symlink {
         return fail(Errno::OPNOTSUPP);
@@ -31,7 +31,7 @@ pub fn chmod(call: &Call, path: Path, mode: i32) -> Result<Reply> {
 }
 
 /// `at` is the argument that has the user, which the group follows.
-pub fn chown(call: &Call, path: Path, at: usize) -> Result<Reply> {
+pub fn chown(call: &Notification, path: Path, at: usize) -> Result<Reply> {
     let owners = [at, at + 1].map(|at| call.int(at) as u32);
     let owners = call.agent.brief.ids.as_ref().map_or(owners, |ids| ids.real(owners));
     let [user, group] = owners.map(|id| Some(id).filter(|id| *id != u32::MAX));
@@ -44,7 +44,7 @@ pub fn chown(call: &Call, path: Path, at: usize) -> Result<Reply> {
     ))
 }
 
-pub fn truncate(call: &Call) -> Result<Reply> {
+pub fn truncate(call: &Notification) -> Result<Reply> {
     let file = changeable(call, call.path(0, 0)?)?;
     match kind_of(&file)? {
         FileType::RegularFile => {
@@ -64,7 +64,7 @@ pub enum Times {
     Nano,
 }
 
-pub fn set_times(call: &Call, path: Path, at: usize, unit: Times) -> Result<Reply> {
+pub fn set_times(call: &Notification, path: Path, at: usize, unit: Times) -> Result<Reply> {
     let size = if unit == Times::Seconds { 8 } else { 16 };
     let given =
         (call.arguments[at] != 0).then(|| call.read(call.arguments[at], 2 * size)).transpose()?;
@@ -81,14 +81,14 @@ pub fn set_times(call: &Call, path: Path, at: usize, unit: Times) -> Result<Repl
     done(fs::utimensat(changeable(call, path)?, "", &times, AtFlags::EMPTY_PATH))
 }
 
-pub fn set_xattr(call: &Call, path: Path) -> Result<Reply> {
+pub fn set_xattr(call: &Notification, path: Path) -> Result<Reply> {
     let size = usize::try_from(call.arguments[3]).ok().filter(|size| *size <= XATTR_BYTES);
     let (key, value) = (call.text(1)?, call.read(call.arguments[2], size.ok_or(Errno::TOOBIG)?)?);
     let (file, flags) = (changeable(call, path)?, XattrFlags::from_bits_retain(call.int(4) as u32));
     done(fs::setxattr(link_to(&file), &key[..], &value, flags))
 }
 
-pub fn remove_xattr(call: &Call, path: Path) -> Result<Reply> {
+pub fn remove_xattr(call: &Notification, path: Path) -> Result<Reply> {
     let (key, file) = (call.text(1)?, changeable(call, path)?);
     done(fs::removexattr(link_to(&file), &key[..]))
 }

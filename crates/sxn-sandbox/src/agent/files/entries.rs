@@ -5,13 +5,17 @@ use rustix::io::Errno;
 use sxn_policy::sandbox::Rights;
 use sxn_proc::link_to;
 
-use crate::agent::call::{Call, DONE, Failure, Reply, Result, fail};
+use crate::agent::call::{DONE, Failure, Notification, Reply, Result, fail};
 use crate::agent::resolve::{Entry, Path, Place, kind_of, rights_of};
 use crate::journal::Need;
 use crate::locked;
 use crate::plan::names;
 
-fn make(call: &Call, path: &Path, make: impl FnOnce(&Entry) -> Result<()>) -> Result<Reply> {
+fn make(
+    call: &Notification,
+    path: &Path,
+    make: impl FnOnce(&Entry) -> Result<()>,
+) -> Result<Reply> {
     let entry = call.entry(path, |name| {
         // `mkdir -p` tries each directory on its way.
         let exists =
@@ -24,7 +28,7 @@ fn make(call: &Call, path: &Path, make: impl FnOnce(&Entry) -> Result<()>) -> Re
     Ok(DONE)
 }
 
-pub fn mkdir(call: &Call, path: Path, mode: i32) -> Result<Reply> {
+pub fn mkdir(call: &Notification, path: Path, mode: i32) -> Result<Reply> {
     call.adopt_umask()?;
     make(call, &path, |entry| {
         let _moving = locked(&call.agent.moving);
@@ -32,7 +36,7 @@ pub fn mkdir(call: &Call, path: Path, mode: i32) -> Result<Reply> {
     })
 }
 
-pub fn mknod(call: &Call, path: Path, mode: i32) -> Result<Reply> {
+pub fn mknod(call: &Notification, path: Path, mode: i32) -> Result<Reply> {
     let kind = match mode as u32 & libc::S_IFMT {
         0 | libc::S_IFREG => FileType::RegularFile,
         libc::S_IFIFO => FileType::Fifo,
@@ -52,14 +56,18 @@ pub fn mknod(call: &Call, path: Path, mode: i32) -> Result<Reply> {
 }
 
 /// Its caller holds `moving`, so that no name becomes a link between this and the call.
-fn judge_arrival(call: &Call, at: &Entry, kind: impl FnOnce() -> Result<FileType>) -> Result<()> {
+fn judge_arrival(
+    call: &Notification,
+    at: &Entry,
+    kind: impl FnOnce() -> Result<FileType>,
+) -> Result<()> {
     match call.rules().takes_no_link(&at.name) && kind()? == FileType::Symlink {
         true => fail(Errno::PERM),
         false => Ok(()),
     }
 }
 
-pub fn symlink(call: &Call, path: Path) -> Result<Reply> {
+pub fn symlink(call: &Notification, path: Path) -> Result<Reply> {
     let text = call.text(0)?;
     make(call, &path, |entry| {
         let _moving = locked(&call.agent.moving);
@@ -69,12 +77,12 @@ pub fn symlink(call: &Call, path: Path) -> Result<Reply> {
 }
 
 /// For a name that is to lose what it has.
-fn judge_removal(call: &Call, name: &[u8], rights: Rights) -> Result<()> {
+fn judge_removal(call: &Notification, name: &[u8], rights: Rights) -> Result<()> {
     call.judge(name, rights)?;
     if call.rules().is_fixed(name) { fail(Errno::BUSY) } else { Ok(()) }
 }
 
-pub fn unlink(call: &Call, path: Path, flags: i32) -> Result<Reply> {
+pub fn unlink(call: &Notification, path: Path, flags: i32) -> Result<Reply> {
     let entry = call.entry(&path, |name| match names::kind(&call.rules().host(name)) {
         // `rm -f` expects to hear this.
         None if !call.rules().rights(name).has(Rights::UNLINK) => fail(Errno::NOENT),
@@ -86,7 +94,7 @@ pub fn unlink(call: &Call, path: Path, flags: i32) -> Result<Reply> {
 }
 
 /// A move that would give something new rights fails as one between filesystems does, so `mv` copies.
-fn judge_move(call: &Call, from: &Entry, to: &Entry) -> Result<()> {
+fn judge_move(call: &Notification, from: &Entry, to: &Entry) -> Result<()> {
     let rules = call.rules();
     let kind = || {
         let status = fs::statat(&from.directory, &from.last[..], AtFlags::SYMLINK_NOFOLLOW)?;
@@ -101,7 +109,7 @@ fn judge_move(call: &Call, from: &Entry, to: &Entry) -> Result<()> {
     }
 }
 
-pub fn rename(call: &Call, from: Path, to: Path, flags: i32) -> Result<Reply> {
+pub fn rename(call: &Notification, from: Path, to: Path, flags: i32) -> Result<Reply> {
     let mut flags = RenameFlags::from_bits_retain(flags as u32);
     if !(RenameFlags::EXCHANGE | RenameFlags::NOREPLACE).contains(flags) {
         return fail(Errno::INVAL);
@@ -133,7 +141,7 @@ pub fn rename(call: &Call, from: Path, to: Path, flags: i32) -> Result<Reply> {
     Ok(DONE)
 }
 
-pub fn link(call: &Call, from: Path, to: Path) -> Result<Reply> {
+pub fn link(call: &Notification, from: Path, to: Path) -> Result<Reply> {
     let rules = call.rules();
     let (file, name) = call.reach(&from, |place| match place {
         Place::Named(name) => {

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use sxn_policy::sandbox::Rights;
 use sxn_proc::link_to;
 
-use crate::agent::call::{Call, DONE, Reply, Result, done, fail, field};
+use crate::agent::call::{DONE, Notification, Reply, Result, done, fail, field};
 use crate::agent::resolve::{Path, Place, kind_of};
 use crate::plan::PROC;
 use crate::plan::names::{self, within};
@@ -19,7 +19,7 @@ pub const XATTR_BYTES: usize = 65_536;
 const INTERPRETERS: usize = 4;
 
 /// Under emulation, the user's own files belong to the starting ids. `at` is where the uid is.
-fn put_status(call: &Call, address: u64, status: &mut [u8], at: usize) -> Result<Reply> {
+fn put_status(call: &Notification, address: u64, status: &mut [u8], at: usize) -> Result<Reply> {
     if let Some(ids) = &call.agent.brief.ids {
         let owners = ids.shown([at, at + 4].map(|at| u32::from_ne_bytes(field(status, at))));
         status[at..at + 8].copy_from_slice(owners.map(u32::to_ne_bytes).as_flattened());
@@ -27,24 +27,24 @@ fn put_status(call: &Call, address: u64, status: &mut [u8], at: usize) -> Result
     done(call.write(address, status))
 }
 
-pub fn stat(call: &Call, mut path: Path, at: usize) -> Result<Reply> {
+pub fn stat(call: &Notification, mut path: Path, at: usize) -> Result<Reply> {
     let mut status = sys::stat(call.object(&mut path, Rights::NONE)?)?;
     put_status(call, call.arguments[at], &mut status, std::mem::offset_of!(libc::stat, st_uid))
 }
 
-pub fn statx(call: &Call) -> Result<Reply> {
+pub fn statx(call: &Notification) -> Result<Reply> {
     let file = call.object(&mut call.path_at(1, call.int(2))?, Rights::NONE)?;
     let mut status = sys::statx(file, call.int(2), call.int(3) as u32)?;
     put_status(call, call.arguments[4], &mut status, std::mem::offset_of!(libc::statx, stx_uid))
 }
 
-pub fn statfs(call: &Call) -> Result<Reply> {
+pub fn statfs(call: &Notification) -> Result<Reply> {
     let status = sys::statfs(call.object(&mut call.path(0, 0)?, Rights::NONE)?)?;
     done(call.write(call.arguments[1], &status))
 }
 
 /// A question is no attempt, so a lack of rights is not noted as a refusal.
-pub fn access(call: &Call, mut path: Path, mode: i32) -> Result<Reply> {
+pub fn access(call: &Notification, mut path: Path, mode: i32) -> Result<Reply> {
     let (file, mode) =
         (call.object(&mut path, Rights::NONE)?, Access::from_bits_retain(mode as u32));
     if mode.is_empty() {
@@ -67,7 +67,7 @@ pub fn access(call: &Call, mut path: Path, mode: i32) -> Result<Reply> {
 }
 
 /// The path need not have been confirmed.
-pub fn readlink(call: &Call, mut path: Path, at: usize) -> Result<Reply> {
+pub fn readlink(call: &Notification, mut path: Path, at: usize) -> Result<Reply> {
     let room =
         usize::try_from(call.int(at + 1)).ok().filter(|room| *room != 0).ok_or(Errno::INVAL)?;
     // `realpath` asks about every directory on its way. That one is there tells no more than `O_PATH` does.
@@ -98,7 +98,7 @@ pub fn readlink(call: &Call, mut path: Path, at: usize) -> Result<Reply> {
 
 /// `at` is the argument that has the buffer, which its size follows.
 fn fill(
-    call: &Call,
+    call: &Notification,
     at: usize,
     read: impl FnOnce(&mut [u8]) -> Result<usize, Errno>,
 ) -> Result<Reply> {
@@ -112,7 +112,7 @@ fn fill(
     Ok(Reply::Value(length as i64))
 }
 
-pub fn get_xattr(call: &Call, mut path: Path) -> Result<Reply> {
+pub fn get_xattr(call: &Notification, mut path: Path) -> Result<Reply> {
     let key = call.text(1)?;
     // ls asks each file for its ACL and its label, which say no more than its mode does.
     let rights = if key.starts_with(b"user.") { Rights::READ } else { Rights::NONE };
@@ -120,12 +120,12 @@ pub fn get_xattr(call: &Call, mut path: Path) -> Result<Reply> {
     fill(call, 2, |buffer| fs::getxattr(link_to(&file), &key[..], buffer))
 }
 
-pub fn list_xattrs(call: &Call, mut path: Path) -> Result<Reply> {
+pub fn list_xattrs(call: &Notification, mut path: Path) -> Result<Reply> {
     let file = call.object(&mut path, Rights::NONE)?;
     fill(call, 1, |buffer| fs::listxattr(link_to(&file), buffer))
 }
 
-pub fn watch(call: &Call) -> Result<Reply> {
+pub fn watch(call: &Notification) -> Result<Reply> {
     let events = WatchFlags::from_bits_retain(call.int(2) as u32);
     let how = if events.contains(WatchFlags::DONT_FOLLOW) { libc::AT_SYMLINK_NOFOLLOW } else { 0 };
     let file = call.object(&mut call.path(1, how)?, Rights::READ)?;
@@ -137,7 +137,7 @@ pub fn watch(call: &Call) -> Result<Reply> {
     Ok(Reply::Value(watch.into()))
 }
 
-pub fn getcwd(call: &Call) -> Result<Reply> {
+pub fn getcwd(call: &Notification) -> Result<Reply> {
     let text = [names::path(&call.start(libc::AT_FDCWD)?), b"\0"].concat();
     if text.len() as u64 > call.arguments[1] {
         return fail(Errno::RANGE);
@@ -156,7 +156,7 @@ fn interpreter(script: &OwnedFd) -> Option<Vec<u8>> {
 }
 
 /// Only takes notes, for `learn` and for the list of refusals. Landlock decides, whatever is seen here.
-pub fn observe_exec(call: &Call, path: Result<Path>) -> Result<Reply> {
+pub fn observe_exec(call: &Notification, path: Result<Path>) -> Result<Reply> {
     let observe = || {
         let mut path = path?;
         for _ in 0..=INTERPRETERS {

@@ -16,7 +16,7 @@ use self::entries::{link, mkdir, mknod, rename, symlink, unlink};
 use self::looks::{access, get_xattr, list_xattrs, observe_exec, readlink, stat};
 pub use self::open::memory_file;
 use self::open::open;
-use super::call::{Call, Reply, Result};
+use super::call::{Notification, Reply, Result};
 use super::resolve::Path;
 use super::{Duties, Handler};
 
@@ -97,6 +97,6 @@ pub fn handler(number: c_long, duties: &Duties) -> Option<Handler> {
 }
 
 /// For the calls in which a null path stands for the descriptor.
-fn path_or_held(call: &Call, flags: i32) -> Result<Path> {
+fn path_or_held(call: &Notification, flags: i32) -> Result<Path> {
     if call.arguments[1] == 0 { Ok(Path::held(call.int(0))) } else { call.path_at(1, flags) }
 }

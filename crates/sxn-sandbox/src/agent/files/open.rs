@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use sxn_policy::sandbox::Rights;
 use sxn_proc::link_to;
 
-use crate::agent::call::{Call, Failure, Reply, Result, fail};
+use crate::agent::call::{Failure, Notification, Reply, Result, fail};
 use crate::agent::resolve::{Path, Place, rights_of};
 use crate::journal::Need;
 use crate::plan::{SHM, names};
@@ -25,7 +25,7 @@ fn needs(flags: OFlags) -> Rights {
     if flags.contains(OFlags::TRUNC) { access | Rights::WRITE } else { access }
 }
 
-fn open_named(call: &Call, name: &[u8], mut flags: OFlags, mode: Mode) -> Result<OwnedFd> {
+fn open_named(call: &Notification, name: &[u8], mut flags: OFlags, mode: Mode) -> Result<OwnedFd> {
     let (rules, mut rights) = (call.rules(), needs(flags));
     let (real, is_unnamed) = (rules.host(name), flags.bits() as i32 & UNNAMED != 0);
     let is_learning = call.agent.brief.journal.is_learning;
@@ -61,7 +61,7 @@ fn open_named(call: &Call, name: &[u8], mut flags: OFlags, mode: Mode) -> Result
 }
 
 /// As in /dev/stdout. It gives no more than the descriptor has, or than the file's name would.
-fn open_held(call: &Call, file: OwnedFd, flags: OFlags, mode: Mode) -> Result<OwnedFd> {
+fn open_held(call: &Notification, file: OwnedFd, flags: OFlags, mode: Mode) -> Result<OwnedFd> {
     if !rights_of(&file)?.has(needs(flags)) || flags.bits() as i32 & UNNAMED != 0 {
         return open_named(call, &call.name_of(&file).ok_or(Errno::ACCESS)?, flags, mode);
     }
@@ -71,7 +71,7 @@ fn open_held(call: &Call, file: OwnedFd, flags: OFlags, mode: Mode) -> Result<Ow
     }
 }
 
-pub fn open(call: &Call, mut path: Path, flags: i32, mode: i32) -> Result<Reply> {
+pub fn open(call: &Notification, mut path: Path, flags: i32, mode: i32) -> Result<Reply> {
     let mut flags = OFlags::from_bits_retain((flags & KNOWN) as u32) | OFlags::NOCTTY;
     let mode = Mode::from_bits_truncate(mode as u32 & 0o7777);
     path.follows =
@@ -90,7 +90,7 @@ pub fn open(call: &Call, mut path: Path, flags: i32, mode: i32) -> Result<Reply>
 }
 
 /// Landlock would let a memfd be run.
-pub fn memory_file(call: &Call) -> Result<Reply> {
+pub fn memory_file(call: &Notification) -> Result<Reply> {
     let (name, flags) = (call.text(0)?, MemfdFlags::from_bits_retain(call.int(1) as u32));
     if flags.contains(MemfdFlags::EXEC) {
         return fail(Errno::ACCESS);

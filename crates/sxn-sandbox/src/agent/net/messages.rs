@@ -11,7 +11,7 @@ use rustix::net::{RecvFlags, SocketAddrAny, recvfrom};
 use sxn_policy::sandbox::Protocol;
 
 use super::{Route, Socket, address};
-use crate::agent::call::{Call, Reply, Result, fail, field};
+use crate::agent::call::{Notification, Reply, Result, fail, field};
 use crate::sys::process::signal_thread;
 use crate::sys::socket::{self as raw, ADDRESS_BYTES};
 
@@ -35,7 +35,7 @@ fn word(bytes: &[u8], at: usize) -> usize {
     usize::from_ne_bytes(field(bytes, at))
 }
 
-fn read_message(call: &Call, at: u64) -> Result<Message> {
+fn read_message(call: &Notification, at: u64) -> Result<Message> {
     let header = call.read(at, size_of::<msghdr>())?;
     let (count, control_bytes) = (word(&header, 24), word(&header, 40));
     if count > VECTORS || control_bytes > CONTROL_BYTES {
@@ -54,7 +54,7 @@ fn read_message(call: &Call, at: u64) -> Result<Message> {
 }
 
 /// Spells the control messages anew, with the agent's copies of any descriptors, which it also gives.
-fn translate(call: &Call, mut rest: &[u8]) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
+fn translate(call: &Notification, mut rest: &[u8]) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
     let (mut control, mut files) = (Vec::new(), Vec::new());
     while rest.len() >= HEADER {
         let length = word(rest, 0);
@@ -87,7 +87,7 @@ fn translate(call: &Call, mut rest: &[u8]) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
     Ok((control, files))
 }
 
-fn send(call: &Call, socket: &Socket, mut message: Message, flags: i32) -> Result<i64> {
+fn send(call: &Notification, socket: &Socket, mut message: Message, flags: i32) -> Result<i64> {
     // Fast Open would connect. Programs take this error for a kernel without it.
     if flags & MSG_FASTOPEN != 0 {
         return fail(Errno::OPNOTSUPP);
@@ -114,19 +114,19 @@ fn send(call: &Call, socket: &Socket, mut message: Message, flags: i32) -> Resul
     Ok(sent?)
 }
 
-pub fn send_to(call: &Call) -> Result<Reply> {
+pub fn send_to(call: &Notification) -> Result<Reply> {
     let pieces =
         vec![RemoteIoVec { base: call.arguments[1] as usize, len: call.arguments[2] as usize }];
     let message = Message { to: (call.arguments[4], call.int(5)), pieces, ..Message::default() };
     send(call, &call.socket()?, message, call.int(3)).map(Reply::Value)
 }
 
-pub fn send_one(call: &Call) -> Result<Reply> {
+pub fn send_one(call: &Notification) -> Result<Reply> {
     send(call, &call.socket()?, read_message(call, call.arguments[1])?, call.int(2))
         .map(Reply::Value)
 }
 
-pub fn send_many(call: &Call) -> Result<Reply> {
+pub fn send_many(call: &Notification) -> Result<Reply> {
     let (socket, count) = (call.socket()?, (call.int(2) as u32).min(VECTORS as u32));
     for done in 0..u64::from(count) {
         let at = call.arguments[1].wrapping_add(done * size_of::<mmsghdr>() as u64);
@@ -149,7 +149,7 @@ pub fn send_many(call: &Call) -> Result<Reply> {
 }
 
 /// A resolver checks that an answer comes from the server that it asked. Nothing is refused here.
-pub fn receive_from(call: &Call) -> Result<Reply> {
+pub fn receive_from(call: &Notification) -> Result<Reply> {
     let (socket, resolver) = (call.descriptor(call.int(0))?, call.agent.brief.resolver.get());
     let Some((resolver, server)) =
         resolver.and_then(|resolver| Some((resolver, resolver.asked_by(&socket)?)))

@@ -16,7 +16,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use sxn_policy::sandbox::{Endpoint, Host, Inet, Protocol};
 
 use self::address::Address;
-use super::call::{Call, DONE, Failure, Reply, Result, done, fail, field};
+use super::call::{DONE, Failure, Notification, Reply, Result, done, fail, field};
 use super::{Duties, Handler};
 use crate::journal::Need;
 use crate::locked;
@@ -57,7 +57,7 @@ fn exactly(address: SocketAddr) -> Host {
     Host::Network(address.ip().to_canonical().into())
 }
 
-impl Call<'_> {
+impl Notification<'_> {
     fn network(&self) -> &Network {
         &self.agent.brief.plan.network
     }
@@ -151,7 +151,7 @@ impl Call<'_> {
 }
 
 /// The agent makes them, since a view has no network of its own.
-fn create(call: &Call) -> Result<Reply> {
+fn create(call: &Notification) -> Result<Reply> {
     let (family, flags) = (call.int(0), call.int(1) & (SOCK_CLOEXEC | SOCK_NONBLOCK));
     let kind = call.int(1) & !flags;
     match (family, kind, call.int(2)) {
@@ -171,7 +171,7 @@ fn create(call: &Call) -> Result<Reply> {
     Ok(Reply::File(socket, flags & SOCK_CLOEXEC != 0))
 }
 
-fn connect(call: &Call) -> Result<Reply> {
+fn connect(call: &Notification) -> Result<Reply> {
     let socket = call.socket()?;
     let Route(to, _held) = match call.address(call.arguments[1], call.int(2))? {
         Address::None => Route(vec![0; size_of::<sockaddr>()], None),
@@ -180,7 +180,7 @@ fn connect(call: &Call) -> Result<Reply> {
     Ok(Reply::Value(raw::connect(&socket.file, &to)?))
 }
 
-fn bind(call: &Call) -> Result<Reply> {
+fn bind(call: &Notification) -> Result<Reply> {
     let socket = call.socket()?;
     let (protocol, at) = match (socket.protocol, call.address(call.arguments[1], call.int(2))?) {
         (Some(protocol), Address::Inet(at)) => (protocol, at),
@@ -199,13 +199,13 @@ fn bind(call: &Call) -> Result<Reply> {
 }
 
 /// The filter hands over no other option.
-fn set_v6_only(call: &Call) -> Result<Reply> {
+fn set_v6_only(call: &Notification) -> Result<Reply> {
     let is_set = call.read(call.arguments[3], 4)? != [0; 4];
     let (socket, _binding) = (call.socket()?, locked(&call.agent.binding));
     done(sockopt::set_ipv6_v6only(&socket.file, is_set))
 }
 
-fn listen(call: &Call) -> Result<Reply> {
+fn listen(call: &Notification) -> Result<Reply> {
     let (Socket { file, protocol }, _binding) = (call.socket()?, locked(&call.agent.binding));
     let Some(protocol) = protocol else { return done(net::listen(&file, call.int(1))) };
     let judge = || {
@@ -230,7 +230,7 @@ fn listen(call: &Call) -> Result<Reply> {
     done(judge().inspect_err(|_| _ = net::shutdown(&file, net::Shutdown::Both)))
 }
 
-fn accept(call: &Call, flags: i32) -> Result<Reply> {
+fn accept(call: &Notification, flags: i32) -> Result<Reply> {
     let socket = call.socket()?;
     loop {
         let (connection, from) = raw::accept(&socket.file, flags)?;

@@ -9,7 +9,7 @@ use sxn_proc::link_to;
 
 use super::Route;
 use super::address::{self, Address};
-use crate::agent::call::{Call, Failure, Result, fail};
+use crate::agent::call::{Failure, Notification, Result, fail};
 use crate::agent::resolve::{Entry, Path, Place};
 use crate::journal::Need;
 use crate::plan::names;
@@ -18,7 +18,7 @@ use crate::sys::landlock::{self, Ruleset};
 use crate::sys::socket as raw;
 
 fn covering<'a>(
-    call: &'a Call,
+    call: &'a Notification,
     rules: &'a [Endpoint],
     name: &'a [u8],
 ) -> impl Iterator<Item = &'a Pattern> {
@@ -32,7 +32,7 @@ fn named(name: &[u8]) -> Endpoint {
 }
 
 fn judge_abstract(
-    call: &Call,
+    call: &Notification,
     rules: &[Endpoint],
     name: Vec<u8>,
     need: fn(Endpoint) -> Need,
@@ -47,7 +47,7 @@ fn judge_abstract(
     Ok(bytes)
 }
 
-pub fn route(call: &Call, to: Address) -> Result<Route> {
+pub fn route(call: &Notification, to: Address) -> Result<Route> {
     let rules = &call.network().connect;
     let path = match to {
         Address::Abstract(name) => {
@@ -96,7 +96,7 @@ fn bind_in_full(socket: &OwnedFd, entry: &Entry) -> Result<i64, Errno> {
     })
 }
 
-pub fn bind(call: &Call, socket: &OwnedFd, at: Address) -> Result<()> {
+pub fn bind(call: &Notification, socket: &OwnedFd, at: Address) -> Result<()> {
     let rules = &call.network().listen;
     let text = match at {
         Address::Path(text) => text,
