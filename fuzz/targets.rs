@@ -100,8 +100,9 @@ fn control(bytes: &[u8]) {
 }
 
 fn recording(bytes: &[u8]) {
-    let (mut printer, mut summary, mut learner) =
-        (Printer::default(), Summary::default(), Learner::default());
+    let mut printer = Printer::default();
+    let mut summary = Summary::default();
+    let mut learner = Learner::default();
     let read = recording::read(bytes, |line| {
         printer.line(&line);
         if let Line::Call(call) = &line {
@@ -129,7 +130,8 @@ fn elf(bytes: &[u8]) {
 /// The first line is the file's name.
 fn scrubber(bytes: &[u8]) {
     let mut parts = bytes.splitn(2, |byte| *byte == b'\n');
-    let (name, content) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+    let name = parts.next().unwrap_or_default();
+    let content = parts.next().unwrap_or_default();
     let shadow = sxn_shadow::shadow(name, content);
     assert_eq!(shadow.len(), content.len());
     assert_eq!(

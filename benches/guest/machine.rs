@@ -125,7 +125,8 @@ pub struct Memory {
 }
 
 pub fn memory(daemon: &Child) -> Result<Memory> {
-    let (mut maps, mut programs) = (0, 0);
+    let mut maps = 0;
+    let mut programs = 0;
     for map in aya::maps::loaded_maps() {
         maps += Fields::of_descriptor(map?.fd()?)?.number::<u64>("memlock")?;
     }

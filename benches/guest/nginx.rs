@@ -40,7 +40,8 @@ impl Server {
     /// The answer must be a page of `filler`.
     pub fn get(&mut self, request: &[u8], filler: u8) -> Result<()> {
         self.stream.write_all(request)?;
-        let (reply, mut length) = (&mut self.reply, 0);
+        let reply = &mut self.reply;
+        let mut length = 0;
         while length <= PAGE_BYTES || !reply[..length - PAGE_BYTES].ends_with(b"\r\n\r\n") {
             let read = self.stream.read(&mut reply[length..])?;
             ensure!(

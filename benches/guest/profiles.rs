@@ -24,7 +24,8 @@ fn rows(title: &str, before: &[(String, f64)], after: &[(String, f64)]) {
 pub fn run() -> Result<()> {
     println!("\n| | Race rules only | Added |\n| --- | --: | --: |");
     let plain = |part| measure(&[part], Confinement::None);
-    let (calls, tools) = (plain("checks")?, plain("tools")?);
+    let calls = plain("checks")?;
+    let tools = plain("tools")?;
     for (title, runner) in
         [("recorded", "sxnctl record -o /dev/null --"), ("under strace", "strace -o /dev/null")]
     {

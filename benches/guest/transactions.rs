@@ -36,9 +36,12 @@ fn flushes() -> Result<u64> {
 /// The CPUs' busy time, which leaves out the waits for the disk, and the disk's flushes.
 fn cost(work: impl FnOnce() -> Result<()>) -> Result<(u64, u64)> {
     sh("sync")?;
-    let (flushed, before, start) = (flushes()?, idle()?, Instant::now());
+    let flushed = flushes()?;
+    let before = idle()?;
+    let start = Instant::now();
     work()?;
-    let (elapsed, after) = (start.elapsed().as_nanos() as u64, idle()?);
+    let elapsed = start.elapsed().as_nanos() as u64;
+    let after = idle()?;
     let busy =
         before.iter().zip(after).map(|(before, after)| elapsed.saturating_sub(after - before));
     Ok((busy.sum(), flushes()? - flushed))
@@ -56,7 +59,8 @@ fn commit() -> Result<u64> {
     let listing =
         String::from_utf8(Command::new("sxnctl").args(["--json", "tx", "list"]).output()?.stdout)?;
     let keeper = listing.split("\"keeper_pid\":").nth(1).and_then(|rest| rest.split(',').next());
-    let (status, mut peak) = (format!("/proc/{}/status", keeper.context("no keeper")?), 0);
+    let status = format!("/proc/{}/status", keeper.context("no keeper")?);
+    let mut peak = 0;
     let mut client =
         Command::new("sxnctl").args(["tx", "commit", "many"]).stdout(Stdio::null()).spawn()?;
     loop {
@@ -96,7 +100,8 @@ fn for_others(before: &[(String, f64)]) -> Result<()> {
         sh(&format!("for name in $(seq {count}); do sxnctl tx abort $name; done > /dev/null"))
             .map(|()| costs)
     };
-    let (one, eight) = (with_open(1)?, with_open(8)?);
+    let one = with_open(1)?;
+    let eight = with_open(8)?;
     sleep(Duration::from_secs(60));
     let after = calls()?;
     println!(
@@ -113,8 +118,8 @@ pub fn run() -> Result<()> {
     sh(PACKAGE)?;
     let before = calls()?;
     println!("\n| | Busy | Disk flushes |\n| --- | --: | --: |");
-    let (install, purge) =
-        ("dpkg -i /srv/sample.deb > /dev/null", "dpkg -P sample > /dev/null 2>&1");
+    let install = "dpkg -i /srv/sample.deb > /dev/null";
+    let purge = "dpkg -P sample > /dev/null 2>&1";
     let (busy, flushes) = median(|| sh(install), purge)?;
     println!("| dpkg -i | {busy} | {flushes} |");
     let (busy, flushes) = cost(|| sh("sxnctl tx run -- true"))?;

@@ -58,7 +58,8 @@ fn once(name: &str, step: impl FnOnce() -> Result<()>) -> Result<()> {
 
 pub fn pair() -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
-    let (mut stream, mut secret) = (TcpStream::connect(listener.local_addr()?)?, [0; PAGE_BYTES]);
+    let mut stream = TcpStream::connect(listener.local_addr()?)?;
+    let mut secret = [0; PAGE_BYTES];
     let file = File::open(SECRET)?;
     once("a capture and the first read", || Ok(file.read_exact_at(&mut secret, 0)?))?;
     getppid()?;
@@ -69,7 +70,8 @@ pub fn pair() -> Result<()> {
 }
 
 pub fn shadow() -> Result<()> {
-    let (file, mut secret) = (File::open(SECRET)?, [0; PAGE_BYTES]);
+    let file = File::open(SECRET)?;
+    let mut secret = [0; PAGE_BYTES];
     once("a swap at the read", || Ok(file.read_exact_at(&mut secret, 0)?))?;
     ensure!(secret[0] == b'x', "it has not been swapped");
     Ok(())
@@ -88,7 +90,8 @@ pub fn nginx_after_secret() -> Result<()> {
 }
 
 pub fn nginx_with_secrets() -> Result<()> {
-    let (mut server, mut count) = (Server::start()?, 0);
+    let mut server = Server::start()?;
+    let mut count = 0;
     time("one in 100 for a secret", 41, 100, || {
         count += 1;
         if count % 100 == 50 { get_secret(&mut server) } else { server.get_page() }

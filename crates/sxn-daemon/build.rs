@@ -68,7 +68,8 @@ fn without_dwarf(object: &[u8]) -> Vec<u8> {
     }
     // LLVM keeps the names of sections with those of symbols, and this writer wants them apart.
     let names = elf.sections.add();
-    (names.name, names.sh_type) = (b".shstrtab"[..].into(), object::elf::SHT_STRTAB);
+    names.name = b".shstrtab"[..].into();
+    names.sh_type = object::elf::SHT_STRTAB;
     names.data = SectionData::SectionString;
     let mut stripped = Vec::new();
     elf.write(&mut stripped).expect("nothing refers to DWARF");

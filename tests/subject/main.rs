@@ -79,7 +79,8 @@ fn take(step: &[&str]) -> io::Result<()> {
 
 /// Runs `work` while another thread keeps repeating `nuisance`.
 fn beside<T>(nuisance: impl Fn() + Sync, work: impl FnOnce() -> T) -> T {
-    let (started, done) = (AtomicBool::new(false), AtomicBool::new(false));
+    let started = AtomicBool::new(false);
+    let done = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
             while !done.load(Relaxed) {

@@ -66,7 +66,8 @@ fn touch(function: *const u8) -> io::Result<()> {
 
 /// Makes `mkdir` or `lseek`.
 pub fn call(route: &str, number: i64, [a, b, c]: [u64; 3]) -> io::Result<()> {
-    let (mut result, is_mkdir) = (number, number == libc::SYS_mkdir);
+    let mut result = number;
+    let is_mkdir = number == libc::SYS_mkdir;
     // SAFETY: neither call writes memory, and each route changes only the registers that it lists.
     unsafe {
         match route {

@@ -61,7 +61,8 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         }
     }
     if on_host.contains(&"analysis") {
-        let (sxnctl, start) = (programs.join("sxnctl"), Instant::now());
+        let sxnctl = programs.join("sxnctl");
+        let start = Instant::now();
         cmd!(sh, "{sxnctl} profile analyze --root {files} /usr/sbin/nginx -o /dev/null").run()?;
         println!("Analysing nginx took {:.2} s", start.elapsed().as_secs_f64());
     }

@@ -27,7 +27,8 @@ pub fn target(sh: &Shell) -> PathBuf {
 }
 
 pub fn lint(sh: &Shell) -> Result<()> {
-    let (host, directory) = (HOST, target(sh).join("ebpf/clippy"));
+    let host = HOST;
+    let directory = target(sh).join("ebpf/clippy");
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --locked {host...} --all-targets -- -D warnings").run()?;
     cmd!(sh, "cargo clippy -p sxn-ebpf --target bpfel-unknown-none -Zbuild-std=core")
@@ -42,7 +43,8 @@ pub fn lint(sh: &Shell) -> Result<()> {
 
 /// Builds what runs in guests, and gives the directory that holds it.
 pub fn for_guests(sh: &Shell) -> Result<PathBuf> {
-    let (release, directory) = (target(sh).join("release"), target(sh).join("guest/bin"));
+    let release = target(sh).join("release");
+    let directory = target(sh).join("guest/bin");
     let targets = [
         "--exclude",
         "xtask",

@@ -45,8 +45,8 @@ pub fn release(sh: &Shell) -> Result<()> {
     setup::packages(sh, &["gcc", "libc6-dev", "lintian"])?;
     setup::toolchain(sh)?;
     cmd!(sh, "cargo build --release --locked -p sxn-daemon -p sxn-cli -p libsxn").run()?;
-    let (programs, directory) =
-        (build::target(sh).join("release"), build::target(sh).join("debian"));
+    let programs = build::target(sh).join("release");
+    let directory = build::target(sh).join("debian");
     sh.remove_path(&directory)?;
     let package = assemble(sh, &programs, &directory)?;
     lint(sh, &package)?;

@@ -32,7 +32,8 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     if !setup::on_path("cargo-fuzz") {
         cmd!(sh, "cargo install --quiet --locked {CARGO_FUZZ}").run()?;
     }
-    let (directory, mut faulty) = (build::target(sh).join("fuzz"), Vec::new());
+    let directory = build::target(sh).join("fuzz");
+    let mut faulty = Vec::new();
     let is_wanted =
         |name: &str| options.targets.is_empty() || options.targets.iter().any(|one| one == name);
     for (name, seeds) in TARGETS.into_iter().filter(|(name, _)| is_wanted(name)) {
@@ -44,7 +45,8 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
                 cmd!(sh, "cc {small...} {flags} fuzz/seed.c -o {corpus}/{file}").run()?;
             }
         }
-        let (own, seconds) = (format!("fuzz/inputs/{name}"), options.seconds.to_string());
+        let own = format!("fuzz/inputs/{name}");
+        let seconds = options.seconds.to_string();
         let seeds = seeds.iter().copied().chain(sh.path_exists(&own).then_some(&*own));
         // The parsers have no unsafe code for a sanitizer to watch.
         let fuzz = cmd!(

@@ -104,7 +104,8 @@ pub fn recent_qemu(sh: &Shell) -> Result<PathBuf> {
     let directory = cache::entry(sh, "qemu-trixie", |directory| {
         let options =
             ["--quiet", "--variant=extract", "--mode=chrootless", "--include=qemu-system-x86"];
-        let (root, mirror) = (directory.join("root"), archive::MIRROR);
+        let root = directory.join("root");
+        let mirror = archive::MIRROR;
         cmd!(sh, "mmdebstrap {options...} trixie {root} {mirror}").run()?;
         let script = r#"#!/bin/sh
             usr=$(dirname "$0")/root/usr; libraries=$usr/lib/x86_64-linux-gnu

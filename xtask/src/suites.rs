@@ -183,7 +183,8 @@ pub fn in_guests(sh: &Shell, selection: &Selection) -> Result<Results> {
 }
 
 fn side_by_side(jobs: Vec<(String, Job)>) -> Results {
-    let (jobs, results) = (Mutex::new(jobs.into_iter()), Mutex::new(Results::default()));
+    let jobs = Mutex::new(jobs.into_iter());
+    let results = Mutex::new(Results::default());
     let next = || jobs.lock().unwrap().next();
     thread::scope(|scope| {
         for _ in 0..AT_ONCE {

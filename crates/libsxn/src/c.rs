@@ -192,7 +192,8 @@ calls! {
         Ok(tx.open(at(directory, path)?, OFlags::from_bits_retain(flags as u32), mode)?.into_raw_fd())
     }
     sxn_faccessat(tx, directory: c_int, path: *const c_char, mode: c_int, flags: c_int) -> c_int {
-        let (access, flags) = (Access::from_bits_retain(only(mode, 7)? as u32), only(flags, AT_EACCESS | AT_SYMLINK_NOFOLLOW)?);
+        let access = Access::from_bits_retain(only(mode, 7)? as u32);
+        let flags = only(flags, AT_EACCESS | AT_SYMLINK_NOFOLLOW)?;
         tx.check(&at(directory, path)?, access, flags & AT_SYMLINK_NOFOLLOW == 0, flags & AT_EACCESS == 0).map(|()| 0)
     }
     sxn_fstatat(tx, directory: c_int, path: *const c_char, status: *mut libc::stat, flags: c_int) -> c_int {
@@ -201,7 +202,8 @@ calls! {
     }
     sxn_readlinkat(tx, directory: c_int, path: *const c_char, buffer: *mut c_char, size: usize) -> isize {
         let target = tx.read_link(at(directory, path)?)?;
-        let (target, buffer) = (target.as_os_str().as_bytes(), std::ptr::NonNull::new(buffer).ok_or(Errno::EFAULT)?);
+        let target = target.as_os_str().as_bytes();
+        let buffer = std::ptr::NonNull::new(buffer).ok_or(Errno::EFAULT)?;
         buffer.as_ptr().copy_from(target.as_ptr().cast(), target.len().min(size));
         Ok(target.len().min(size) as isize)
     }

@@ -66,12 +66,11 @@ impl Transaction {
                 "a handle sees only its own calls, so it cannot be strict",
             ));
         }
-        let (session, root, nesting) = match thread::is_inside() {
-            true => crate::xbegin(options)
-                .map(|()| (None, None, Some(Nesting(std::thread::current().id()))))?,
-            false => {
-                Session::begin(options, tries).map(|(session, root)| (Some(session), root, None))?
-            }
+        let (session, root, nesting) = if thread::is_inside() {
+            crate::xbegin(options)
+                .map(|()| (None, None, Some(Nesting(std::thread::current().id()))))?
+        } else {
+            Session::begin(options, tries).map(|(session, root)| (Some(session), root, None))?
         };
         let own = || {
             rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
@@ -162,7 +161,8 @@ impl Transaction {
             return check();
         }
         // These two are the thread's own, and hold for the way there too.
-        let (gid, uid) = (setfsgid(getgid()), setfsuid(getuid()));
+        let gid = setfsgid(getgid());
+        let uid = setfsuid(getuid());
         let outcome = check();
         setfsuid(uid);
         setfsgid(gid);
@@ -226,12 +226,14 @@ impl Transaction {
     }
 
     pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> io::Result<()> {
-        let (from, to) = (self.locate(from.as_ref())?, self.locate(to.as_ref())?);
+        let from = self.locate(from.as_ref())?;
+        let to = self.locate(to.as_ref())?;
         Ok(rustix::fs::renameat(from.0, from.1, to.0, to.1)?)
     }
 
     pub fn hard_link(&self, original: impl AsRef<Path>, link: impl AsRef<Path>) -> io::Result<()> {
-        let (original, link) = (self.find(original.as_ref(), false)?, self.locate(link.as_ref())?);
+        let original = self.find(original.as_ref(), false)?;
+        let link = self.locate(link.as_ref())?;
         Ok(rustix::fs::linkat(CWD, link_to(&original), link.0, link.1, AtFlags::SYMLINK_FOLLOW)?)
     }
 

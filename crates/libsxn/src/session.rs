@@ -114,8 +114,8 @@ impl Session {
         let Reply::Ended { transaction, .. } = self.ask(request)? else {
             return Err(Error::new(Errno::EIO, "its keeper has not ended it"));
         };
-        (tries.last, tries.can_go_on) =
-            (Some(transaction.id.clone()), transaction.can_be_retried());
+        tries.last = Some(transaction.id.clone());
+        tries.can_go_on = transaction.can_be_retried();
         Ok(*transaction)
     }
 

@@ -34,7 +34,8 @@ fn enter(view: OwnedFd) -> Result<[OwnedFd; 2], Error> {
     let here = |path| {
         open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(std::io::Error::from)
     };
-    let (home, directory) = ([here("/")?, here(".")?], env::current_dir()?);
+    let home = [here("/")?, here(".")?];
+    let directory = env::current_dir()?;
     unshare(CloneFlags::CLONE_FS).map_err(std::io::Error::from)?;
     if let Err(error) = make_root(view).and_then(|()| env::set_current_dir(directory)) {
         _ = make_root(&home[0]);

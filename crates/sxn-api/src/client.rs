@@ -86,7 +86,8 @@ impl Client {
     }
 
     fn send<M: Method>(&mut self, method: &M, more: bool) -> Result<(), Error> {
-        let (method, parameters) = (format!("{INTERFACE}.{}", M::NAME), json!(method));
+        let parameters = json!(method);
+        let method = format!("{INTERFACE}.{}", M::NAME);
         match self.0.get_mut().write_all(&frame(&MethodCall {
             method,
             parameters,

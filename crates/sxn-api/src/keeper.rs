@@ -182,7 +182,8 @@ impl Channel {
 
     fn read(&mut self) -> io::Result<()> {
         let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
-        let (mut bytes, mut control) = ([0; 4096], RecvAncillaryBuffer::new(&mut room));
+        let mut bytes = [0; 4096];
+        let mut control = RecvAncillaryBuffer::new(&mut room);
         let parts = &mut [IoSliceMut::new(&mut bytes)];
         let length =
             retry_on_intr(|| recvmsg(&self.stream, parts, &mut control, RecvFlags::CMSG_CLOEXEC))?

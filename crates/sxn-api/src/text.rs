@@ -47,7 +47,8 @@ pub fn printable(bytes: impl AsRef<[u8]>) -> String {
 
 /// The reverse of [`escape`]. Any other backslash stands for itself.
 pub fn unescape(text: &str) -> Vec<u8> {
-    let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());
+    let mut bytes = Vec::new();
+    let mut rest = text.as_bytes();
     let digit = |byte: &u8| char::from(*byte).to_digit(16);
     while let [first, tail @ ..] = rest {
         if let [b'\\', b'x', high, low, after @ ..] = rest

@@ -100,7 +100,8 @@ impl Transaction {
 
     /// What became of it.
     pub fn sentence(&self) -> String {
-        let (label, by) = (self.label(), if self.recovered { " by recovery" } else { "" });
+        let label = self.label();
+        let by = if self.recovered { " by recovery" } else { "" };
         match (self.state, &self.cause) {
             (State::Applied, _) => format!("transaction {label} committed{by}: {}", self.changes),
             (State::Aborted, Some(cause)) => format!("transaction {label} aborted{by}: {cause}"),

@@ -38,9 +38,10 @@ impl NotRun {
 /// For the commands that exit as another does: their own failures must not look like that other's.
 pub fn own_failure(error: anyhow::Error) -> anyhow::Error {
     let is_absence = error.downcast_ref().is_some_and(client::Error::is_absence);
-    match is_absence || error.is::<Refusal>() || error.is::<NotRun>() {
-        true => error,
-        false => NotRun { code: OWN_FAILURE, message: format!("{error:#}") }.into(),
+    if is_absence || error.is::<Refusal>() || error.is::<NotRun>() {
+        error
+    } else {
+        NotRun { code: OWN_FAILURE, message: format!("{error:#}") }.into()
     }
 }
 

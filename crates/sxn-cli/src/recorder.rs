@@ -61,7 +61,8 @@ pub fn run(
     let mut replies = Client::connect(&context.run_dir, None)?.stream(&record)?;
     let maps = replies.next().ok_or(client::Error::Stopped)??;
     ensure!(maps.version == trace::VERSION, "sxnd is of another version than sxnctl; restart it");
-    let (mut traces, mut tracker) = (Traces::open(maps.ring, maps.counters)?, Tracker::default());
+    let mut traces = Traces::open(maps.ring, maps.counters)?;
+    let mut tracker = Tracker::default();
     take(Some(Line::Recording { version: VERSION, unit: request.unit.clone() }))?;
 
     let output = if request.needs_stdout { std::io::stderr().into() } else { Stdio::inherit() };
@@ -75,7 +76,8 @@ pub fn run(
     let deadline = request
         .seconds
         .and_then(|seconds| Instant::now().checked_add(Duration::from_secs(seconds)));
-    let (mut code, mut signalled) = (0, false);
+    let mut code = 0;
+    let mut signalled = false;
     started();
     let mut drain = |traces: &mut Traces, limit| {
         let more = traces.drain(limit, |trace, texts| {
@@ -85,7 +87,8 @@ pub fn run(
     };
     loop {
         if let Some(status) = child.as_mut().map(Child::try_wait).transpose()?.flatten() {
-            (code, child) = (child::code(status), None);
+            code = child::code(status);
+            child = None;
         }
         let mut ends =
             deadline.is_some_and(|deadline| Instant::now() >= deadline) || daemon.is_finished();
@@ -115,7 +118,8 @@ pub fn run(
         ));
     }
     // What is lost from here on comes after the end.
-    let (lost, complete) = (traces.lost()?, !daemon.is_finished());
+    let lost = traces.lost()?;
+    let complete = !daemon.is_finished();
     drain(&mut traces, buffer_bytes as usize / size_of::<trace::Trace>())?;
     if request.objects {
         tracker.objects().try_for_each(|line| take(Some(line)))?;

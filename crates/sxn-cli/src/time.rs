@@ -30,7 +30,8 @@ pub fn moment(text: &str) -> Result<Timestamp, String> {
 }
 
 fn moment_at(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
-    let (text, today) = (text.trim(), zone.to_datetime(now).date());
+    let text = text.trim();
+    let today = zone.to_datetime(now).date();
     let local = match text.to_lowercase().as_str() {
         "now" => return Some(now),
         "today" => today.into(),
@@ -65,8 +66,8 @@ mod tests {
 
     #[test]
     fn reads_moments() {
-        let (now, zone) =
-            ("2026-01-05T10:00:00Z".parse().unwrap(), TimeZone::fixed(jiff::tz::offset(2)));
+        let now = "2026-01-05T10:00:00Z".parse().unwrap();
+        let zone = TimeZone::fixed(jiff::tz::offset(2));
         for (typed, meant) in [
             ("90m", Some("2026-01-05T08:30:00Z")),
             ("-1h", Some("2026-01-05T09:00:00Z")),

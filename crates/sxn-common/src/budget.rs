@@ -38,7 +38,8 @@ impl Budget {
         }
         if ring.waiting_bytes > RING_BYTES as u64 / 2 {
             if self.crowded_at != ring.read_position {
-                (self.crowded_at, self.crowded_events) = (ring.read_position, 0);
+                self.crowded_at = ring.read_position;
+                self.crowded_events = 0;
             }
             if self.crowded_events >= BUDGET_WHEN_CROWDED {
                 return false;

@@ -24,7 +24,8 @@ impl Matcher {
     pub fn step(&mut self, pattern: u8, name: u8) -> Option<bool> {
         if pattern == b'*' {
             self.in_pattern += 1;
-            (self.after_star, self.star_end) = (self.in_pattern, self.in_name);
+            self.after_star = self.in_pattern;
+            self.star_end = self.in_name;
         } else if name == 0 {
             return Some(pattern == 0);
         } else if pattern == name || pattern == b'?' {
@@ -32,7 +33,8 @@ impl Matcher {
             self.in_name += 1;
         } else if self.after_star != 0 {
             self.star_end += 1;
-            (self.in_pattern, self.in_name) = (self.after_star, self.star_end);
+            self.in_pattern = self.after_star;
+            self.in_name = self.star_end;
         } else {
             return Some(false);
         }

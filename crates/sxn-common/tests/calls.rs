@@ -21,8 +21,8 @@ fn by_definition(pattern: &[u8], path: &[u8]) -> bool {
 }
 
 fn in_steps(pattern: &str, path: &str) -> Option<bool> {
-    let (mut glob, byte) =
-        (Glob::default(), |text: &str, at| text.as_bytes().get(at as usize).copied());
+    let mut glob = Glob::default();
+    let byte = |text: &str, at| text.as_bytes().get(at as usize).copied();
     let mut step =
         || glob.step(|at| byte(pattern, at).unwrap_or(0), |at| byte(path, at).unwrap_or(0));
     (0..STEPS).find_map(|_| step())
@@ -40,7 +40,8 @@ proptest! {
 proptest! {
     #[test]
     fn a_handler_leaves_no_trace_in_the_order(steps in vec((0..4, 0..8u32, FIRST_CALL..PLACES), 0..60)) {
-        let (mut order, mut model) = (Order::at(START), vec![[START; 8]]);
+        let mut order = Order::at(START);
+        let mut model = vec![[START; 8]];
         for (kind, slot, place) in steps {
             match kind {
                 0 if model.len() < 6 => (order.enter_handler(), model.push([SIGNAL; 8])).1,

@@ -38,7 +38,9 @@ impl Memory {
             account: who.user,
             ..visit.own
         };
-        (visit.now, visit.ticks_per_second, visit.ancestors[0]) = (self.now, 250, who.parent);
+        visit.now = self.now;
+        visit.ticks_per_second = 250;
+        visit.ancestors[0] = who.parent;
         for (head, entry) in self.bucket.heads.iter_mut().zip(&mut self.bucket.entries) {
             if (*head >> 32) as u32 == visit.tag() {
                 match visit.meet(entry, *head as u32) {
@@ -57,7 +59,8 @@ impl Memory {
                 |bucket: &mut Bucket, account, process| bucket.census(account, process, visit.now);
             let free = self.bucket.heads.iter().position(|head| *head == 0);
             let way = free.unwrap_or_else(|| self.bucket.loser(&visit.own, census).oldest_way());
-            (self.bucket.heads[way], self.bucket.entries[way]) = (visit.head(), visit.own);
+            self.bucket.heads[way] = visit.head();
+            self.bucket.entries[way] = visit.own;
         }
     }
 
@@ -150,7 +153,8 @@ proptest! {
 
 #[test]
 fn a_childs_probe_counts_for_its_parent_until_the_parent_looks() {
-    let (mut memory, shell) = (Memory::new(), Process { pid: 9, parent: 0, user: 0 });
+    let mut memory = Memory::new();
+    let shell = Process { pid: 9, parent: 0, user: 0 };
     memory.miss(VICTIM, 0);
     assert_eq!(memory.open(shell, 0, 1).missed, 1);
     memory.see(shell, 0, 1, MALLORY.user);
@@ -159,7 +163,8 @@ fn a_childs_probe_counts_for_its_parent_until_the_parent_looks() {
 
 #[test]
 fn a_busy_process_displaces_its_own_probes_and_not_its_users_others() {
-    let (mut memory, busy) = (Memory::new(), Process { pid: 11, ..VICTIM });
+    let mut memory = Memory::new();
+    let busy = Process { pid: 11, ..VICTIM };
     memory.miss(VICTIM, 0);
     (1..10 * NAME_WAYS as u32).for_each(|name| memory.miss(busy, name));
     assert_eq!(memory.open(VICTIM, 0, 1).missed, 1);

@@ -32,7 +32,8 @@ proptest! {
 
     #[test]
     fn all_waiting_ends_one_patience_after_the_first(patience in 16..200u64, pauses in vec(1..50u64, 1..40)) {
-        let (mut state, mut now) = (State::new(Phase::Open, 0), 1000);
+        let mut state = State::new(Phase::Open, 0);
+        let mut now = 1000;
         for (round, pause) in pauses.into_iter().enumerate() {
             let verdict;
             (verdict, state) = state.meet(Writer::Patient, now, patience);

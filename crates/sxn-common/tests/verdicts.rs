@@ -59,7 +59,8 @@ proptest! {
 
     #[test]
     fn an_override_lasts_until_its_deadline(until in 4..NEVER - 8, now in 0..NEVER - 8) {
-        let (audit, enforce) = (Mode::Audit as u32, Mode::Enforce as u32);
+        let audit = Mode::Audit as u32;
+        let enforce = Mode::Enforce as u32;
         let word = ModeOverride::new(Mode::Audit, until);
         prop_assert_eq!(word.over(enforce, now) == audit, now < word.until().unwrap());
         prop_assert!(until - word.until().unwrap() < 4);
@@ -69,7 +70,9 @@ proptest! {
 
     #[test]
     fn a_budget_allows_its_burst_and_then_its_rate(gaps in vec(0..SECOND / 1000, 6000..7000)) {
-        let (mut budget, mut now, mut spent) = (Budget::default(), SECOND, 0);
+        let mut budget = Budget::default();
+        let mut now = SECOND;
+        let mut spent = 0;
         for gap in gaps {
             now += gap;
             spent += u64::from(budget.spend(now, Ring { waiting_bytes: 0, read_position: 0 }));
@@ -80,7 +83,8 @@ proptest! {
 
     #[test]
     fn unit_patterns_match_as_globs_do(pattern in "[ab*?]{0,7}", name in "[ab]{1,9}") {
-        let (mut matcher, byte) = (Matcher::default(), |text: &str, at: u32| text.as_bytes().get(at as usize).copied().unwrap_or(0));
+        let mut matcher = Matcher::default();
+        let byte = |text: &str, at: u32| text.as_bytes().get(at as usize).copied().unwrap_or(0);
         let matched = (0..STEPS).find_map(|_| matcher.step(byte(&pattern, matcher.in_pattern), byte(&name, matcher.in_name)));
         let mut single_stars: Vec<_> = pattern.chars().collect();
         single_stars.dedup_by(|a, b| *a == '*' && *b == '*');
@@ -112,8 +116,8 @@ proptest! {
 
 #[test]
 fn a_crowded_ring_leaves_room_for_other_budgets() {
-    let (mut budget, mut ring) =
-        (Budget::default(), Ring { waiting_bytes: RING_BYTES as u64 - 1, read_position: 7 });
+    let mut budget = Budget::default();
+    let mut ring = Ring { waiting_bytes: RING_BYTES as u64 - 1, read_position: 7 };
     for _ in 0..2 {
         assert_eq!(
             (0..100).filter(|_| budget.spend(SECOND, ring)).count() as u64,

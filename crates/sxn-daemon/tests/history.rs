@@ -16,7 +16,8 @@ fn add(history: &mut History, item: u32, account: u32) -> bool {
 }
 
 fn all(history: &History) -> Vec<Event> {
-    let (mut events, mut position) = (Vec::new(), 0);
+    let mut events = Vec::new();
+    let mut position = 0;
     while position < history.newest() {
         let page = history.after(position, None).unwrap();
         events.extend(page.events.into_iter().map(|(_, event)| event));

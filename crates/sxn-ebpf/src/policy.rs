@@ -180,7 +180,8 @@ global! {
         let about_a_call = (calls::Rule::Number as u32..=calls::Rule::Stale as u32).contains(&query.rule);
         query.narrow_by_value(Kind::Call, if about_a_call { hit.header.operation } else { u32::MAX });
         query.narrow_by_value(Kind::Culprit, query.culprit);
-        let (program, cgroup) = (&hit.texts[Part::Program as usize], &hit.texts[Part::Cgroup as usize]);
+        let program = &hit.texts[Part::Program as usize];
+        let cgroup = &hit.texts[Part::Cgroup as usize];
         query.narrow(Kind::Program, |query| offer_path(query, Kind::Program, *program));
         query.narrow(Kind::Cgroup, |query| offer_path(query, Kind::Cgroup, *cgroup));
         query.narrow(Kind::Unit, |query| {
@@ -233,7 +234,9 @@ impl Scan {
     #[inline(always)]
     fn load(&mut self, address: u64, length: u32) {
         copy_bytes(&mut self.bytes, length, address);
-        (self.length, self.hash, self.tail) = (length, SEED.load(), 0);
+        self.length = length;
+        self.hash = SEED.load();
+        self.tail = 0;
     }
 
     /// Past the end, a slash closes the last component.
@@ -265,7 +268,8 @@ global! {
     fn accept_unit(query: &mut Query; address: u64, length: u32) -> u32 {
         const SLICE: u64 = u64::from_be_bytes(*b"\0\0.slice");
         query.scan.load(address, length);
-        (query.scan.unit_start, query.scan.unit_end) = (0, 0);
+        query.scan.unit_start = 0;
+        query.scan.unit_end = 0;
         let scan = &mut query.scan;
         repeat(length + 1, move |index| {
             let byte = scan.byte(index);
@@ -273,7 +277,9 @@ global! {
                 scan.hash = mix(scan.hash, byte.into());
                 scan.tail = (scan.tail << 8 | u64::from(byte)) & 0xffff_ffff_ffff;
             } else if index == 0 || scan.tail == SLICE {
-                (scan.hash, scan.tail, scan.unit_start) = (SEED.load(), 0, index + 1);
+                scan.hash = SEED.load();
+                scan.tail = 0;
+                scan.unit_start = index + 1;
             } else {
                 scan.unit_end = index;
                 return false;
@@ -293,7 +299,8 @@ global! {
         let Some(row) = query.row(Kind::UnitPattern as u32, index.into()) else { return 0 };
         let Some(UnitPattern(pattern)) = row.held() else { return 0 };
         let scan = &mut query.scan;
-        (scan.matcher, scan.tail) = (Matcher::default(), 0);
+        scan.matcher = Matcher::default();
+        scan.tail = 0;
         repeat(pattern::STEPS, move |_| {
             let at = scan.unit_start + scan.matcher.in_name;
             let name = if at < scan.unit_end { scan.byte(at) } else { 0 };

@@ -146,7 +146,10 @@ fn note(kind: Kind, task: Task<true>) -> Option<&'static mut Notes> {
         count(LOST, 1);
         return None;
     };
-    let (kind, pid, tid, time) = (kind as u16, task.pid(), task.tid(), monotonic());
+    let kind = kind as u16;
+    let pid = task.pid();
+    let tid = task.tid();
+    let time = monotonic();
     notes.message.trace = Trace { kind, pid, tid, time, ..Trace::default() };
     Some(notes)
 }
@@ -218,15 +221,18 @@ fn start_call(arguments: Arguments, is_backup: bool) -> i32 {
         count(LOST, 1);
     }
     followed.is_mid_call = 0;
-    let (registers, number) =
-        (Registers::<true>(arguments.get::<0>()), arguments.get::<1>() as u32);
+    let registers = Registers::<true>(arguments.get::<0>());
+    let number = arguments.get::<1>() as u32;
     let trace = &mut followed.call.trace;
     let [a, b, c, d, e, f] = registers.arguments(task.in_32_bit_call());
     trace.values = [a, b, c, d, e, f, registers.ip(), 0, 0];
-    (trace.kind, trace.index, trace.number) =
-        (Kind::Call as u16, task.call_index(number) as u16, number.into());
-    (trace.pid, trace.tid, trace.lengths, trace.time) =
-        (task.pid(), task.tid(), [0; 2], monotonic());
+    trace.kind = Kind::Call as u16;
+    trace.index = task.call_index(number) as u16;
+    trace.number = number.into();
+    trace.pid = task.pid();
+    trace.tid = task.tid();
+    trace.lengths = [0; 2];
+    trace.time = monotonic();
     followed.launched = 0;
     ALLOW
 }
@@ -332,8 +338,8 @@ fn announce_child(arguments: Arguments) -> i32 {
         && follow(child)
         && let Some(notes) = note(Kind::Fork, Task::current())
     {
-        (notes.message.trace.values[0], notes.message.trace.values[1]) =
-            (child.pid().into(), child.tid().into());
+        notes.message.trace.values[0] = child.pid().into();
+        notes.message.trace.values[1] = child.tid().into();
         send_note(notes, 0, 0);
     }
     ALLOW
@@ -397,9 +403,13 @@ fn send_mapping(task: Task<true>, area: Area<true>) {
         && recorded(task).is_some()
         && let Some(notes) = note(Kind::Mapping, task)
     {
-        let (area, values) = (area.untyped(), &mut notes.message.trace.values);
-        (values[0], values[1], values[2]) = (area.start(), area.end(), area.offset());
-        (values[3], values[4]) = (area.file().inode().size(), u64::from(area.operations() != 0));
+        let area = area.untyped();
+        let values = &mut notes.message.trace.values;
+        values[0] = area.start();
+        values[1] = area.end();
+        values[2] = area.offset();
+        values[3] = area.file().inode().size();
+        values[4] = u64::from(area.operations() != 0);
         values[5] = area.file().inode().number();
         send_with_file(notes, area.file());
     }
@@ -418,7 +428,8 @@ program! { fentry fentry_backup_perf_event_mmap(arguments) { announce_mapping(ar
 
 program! {
     iter each_task_vma(arguments) {
-        let (task, area) = (Task::<true>(arguments.get::<1>()), Area::<true>(arguments.get::<2>()));
+        let task = Task::<true>(arguments.get::<1>());
+        let area = Area::<true>(arguments.get::<2>());
         if !task.is_null() && !area.is_null() {
             send_mapping(task, area);
         }
@@ -452,7 +463,8 @@ global! {
     /// what lies deeper.
     fn is_in_unit(; task: u64) -> u32 {
         let Some(notes) = NOTES.make(Task::current()) else { return 0 };
-        (notes.node, notes.inside_unit) = (Task::<false>(task).cgroups().unified().node(), 0);
+        notes.node = Task::<false>(task).cgroups().unified().node();
+        notes.inside_unit = 0;
         let inner = &mut *notes;
         repeat(DEPTH, move |_| climb_cgroup(inner) != 0);
         let inside = notes.inside_unit as u32;

@@ -78,8 +78,11 @@ impl<'a> Btf<'a> {
         let mut rest = section(2)?;
         btf.strings.push(section(4)?);
         while !rest.is_empty() {
-            let (name, info, inner) = (word(rest, 0)?, word(rest, 1)?, word(rest, 2)?);
-            let (kind, count) = (info >> 24 & 0x1f, info as usize & 0xffff);
+            let name = word(rest, 0)?;
+            let info = word(rest, 1)?;
+            let inner = word(rest, 2)?;
+            let kind = info >> 24 & 0x1f;
+            let count = info as usize & 0xffff;
             let length = match kind {
                 1 | 14 | 17 => 4,
                 3 => 12,
@@ -100,7 +103,8 @@ impl<'a> Btf<'a> {
     }
 
     fn string(&self, offset: u32) -> Option<&'a [u8]> {
-        let (kernel, offset) = (self.strings.first()?, offset as usize);
+        let kernel = self.strings.first()?;
+        let offset = offset as usize;
         let rest = match offset.checked_sub(kernel.len()) {
             Some(beyond) => self.strings.get(1)?.get(beyond..)?,
             None => &kernel[offset..],
@@ -114,13 +118,15 @@ impl<'a> Btf<'a> {
 
     /// A member's offset in bytes and its type, looking into unnamed unions and structs too.
     fn member(&self, id: u32, name: &str, depth: u32) -> Option<(u32, u32)> {
-        let (outer, depth) = (self.get(id)?, depth.checked_sub(1)?);
+        let outer = self.get(id)?;
+        let depth = depth.checked_sub(1)?;
         if ALIASES.contains(&outer.kind) {
             return self.member(outer.inner, name, depth);
         }
         let members = matches!(outer.kind, STRUCT | UNION).then_some(outer.items)?;
         members.chunks(12).find_map(|member| {
-            let (id, offset) = (word(member, 1)?, (word(member, 2)? & 0xff_ffff) / 8);
+            let id = word(member, 1)?;
+            let offset = (word(member, 2)? & 0xff_ffff) / 8;
             match self.string(word(member, 0)?)? {
                 b"" => self.member(id, name, depth).map(|(inner, id)| (offset + inner, id)),
                 found => (found == name.as_bytes()).then_some((offset, id)),
@@ -201,7 +207,12 @@ mod tests {
     /// and `int f(int a, int c)`.
     fn sample() -> Vec<u8> {
         let strings = b"\0outer\0inner\0a\0b\0c\0f\0";
-        let (outer, inner, a, b, c, f) = (1, 7, 13, 15, 17, 19);
+        let outer = 1;
+        let inner = 7;
+        let a = 13;
+        let b = 15;
+        let c = 17;
+        let f = 19;
         #[rustfmt::skip]
         let types = [
             0, 1 << 24, 4, 32,

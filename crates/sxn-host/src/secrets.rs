@@ -9,8 +9,10 @@ use sxn_common::secrets::{PROBE_FLAGS, PROBED};
 
 /// Only for root, and absolute paths. No link is followed. The unit's `RestrictSUIDSGID` rules out `openat2`.
 pub fn probe(path: &Path) -> io::Result<()> {
-    let (plain, mut names) = (OFlags::NOFOLLOW | OFlags::CLOEXEC, path.components());
-    let (passing, last) = (plain | OFlags::PATH | OFlags::DIRECTORY, names.next_back());
+    let plain = OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let mut names = path.components();
+    let passing = plain | OFlags::PATH | OFlags::DIRECTORY;
+    let last = names.next_back();
     let directory = names.try_fold(open("/", passing, Mode::empty())?, |directory, name| {
         openat(directory, name.as_os_str(), passing, Mode::empty())
     })?;

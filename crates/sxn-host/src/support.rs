@@ -40,7 +40,8 @@ pub struct Gap {
 
 impl fmt::Display for Gap {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (cause, title) = (&self.cause, self.component.title());
+        let cause = &self.cause;
+        let title = self.component.title();
         match self.cost {
             Cost::Speed => write!(f, "{cause}, so {title} rely on their backstop"),
             Cost::Part(part) => write!(f, "{cause}, so {title} do not cover {part}"),
@@ -174,9 +175,8 @@ mod tests {
     use super::*;
 
     fn without(targets: &[&str], field: Option<Field>) -> Support {
-        let check = |hook: &Hook| match targets.contains(&hook.target) {
-            true => Err(format!("no {}", hook.target)),
-            false => Ok(()),
+        let check = |hook: &Hook| {
+            if targets.contains(&hook.target) { Err(format!("no {}", hook.target)) } else { Ok(()) }
         };
         Support::by(|wanted| (Some(wanted) != field).then_some(8), check, false)
     }

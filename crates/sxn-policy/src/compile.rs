@@ -58,9 +58,12 @@ pub fn compile(
     seed: u64,
     boot: Timestamp,
 ) -> Result<Table, String> {
-    let within = |count: usize, limit: usize, what: &str| match count > limit {
-        true => Err(format!("there would be {count} {what} in all; the limit is {limit}")),
-        false => Ok(()),
+    let within = |count: usize, limit: usize, what: &str| {
+        if count > limit {
+            Err(format!("there would be {count} {what} in all; the limit is {limit}"))
+        } else {
+            Ok(())
+        }
     };
     within(policies.len(), POLICIES, "policies")?;
     within(
@@ -111,7 +114,8 @@ struct Compiler<'a, H> {
 
 impl<H: Host> Compiler<'_, H> {
     fn policy(&mut self, entry: &Scheduled) {
-        let (policy, index) = (entry.policy, self.table.header.policies);
+        let policy = entry.policy;
+        let index = self.table.header.policies;
         self.table.header.policies += 1;
         let scope = policy.scope.clone().unwrap_or_default();
         self.selector(scope_bit(index), &scope, scope.applies_in(Containers::Host), None);
@@ -156,7 +160,8 @@ impl<H: Host> Compiler<'_, H> {
     fn exception(&mut self, policy: u32, exception: &Exception, scope: Option<&Selector>) {
         let index = self.table.header.exceptions;
         self.table.header.exceptions += 1;
-        let (bit, selector) = (exception_bit(index), &exception.selector);
+        let bit = exception_bit(index);
+        let selector = &exception.selector;
         // A scope that speaks of containers does so for its exceptions too.
         let said = scope.and_then(|scope| scope.containers);
         let otherwise = if scope.is_some() { Containers::Any } else { Containers::Host };

@@ -48,7 +48,8 @@ impl Diagnostic {
 
     /// Printable lines in the style of a compiler.
     pub fn render(&self, file: &str, text: &str) -> String {
-        let (file, message) = (printable(file), printable(&self.message));
+        let file = printable(file);
+        let message = printable(&self.message);
         let mut out = match self.position(text).zip(self.span.clone()) {
             None => format!("{file}: {message}"),
             Some(((line, column), span)) => {

@@ -115,7 +115,8 @@ fn selector(table: &Table) -> Result<Selector> {
 }
 
 fn races(value: Value) -> Result<Races> {
-    let (table, mut races) = (value.table(RACES)?, Races::default());
+    let table = value.table(RACES)?;
+    let mut races = Races::default();
     let actions: Vec<_> = Action::ALL.iter().map(|action| (action.word(), *action)).collect();
     for (rule, action) in Rule::ALL.iter().zip(&mut races.actions) {
         *action = table.read(rule.word(), |value| value.word(&actions))?.unwrap_or(*action);

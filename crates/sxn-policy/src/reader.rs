@@ -74,9 +74,10 @@ impl<'a> Table<'a> {
         let home = shapes.iter().find(|other| other.keys.contains(&name));
         let home = home.map(|home| format!("`{name}` belongs {}", home.place));
         let hints: Vec<_> = [near, home].into_iter().flatten().collect();
-        let help = match hints.is_empty() {
-            true => format!("the keys here are {}", shape.keys.join(", ")),
-            false => hints.join(" Or "),
+        let help = if hints.is_empty() {
+            format!("the keys here are {}", shape.keys.join(", "))
+        } else {
+            hints.join(" Or ")
         };
         Err(Diagnostic::at(key.span(), format!("unknown key `{}` {}", shorten(name), shape.place))
             .help(help))

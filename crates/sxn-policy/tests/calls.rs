@@ -137,13 +137,16 @@ proptest! {
     ) {
         let idle = Machine(vec![Default::default()]);
         let calls = Calls { machines: vec![idle, Machine(states.clone())], ..Calls::default() };
-        let ((table, binding), mut kernel, mut model) = (compile(&calls), machines::START, 0);
+        let (table, binding) = compile(&calls);
+        let mut kernel = machines::START;
+        let mut model = 0;
         let named: BTreeSet<_> = states.iter().flat_map(|state| state.keys()).collect();
         for call in made.iter().filter(|call| named.contains(call)) {
             let next = machines::step(kernel, &table.rows[&rows::call(binding.profile, call.number)].steps);
             prop_assert_eq!(next == machines::REFUSED, !states[model].contains_key(call));
             if let Some(state) = states[model].get(call) {
-                (kernel, model) = (next, *state);
+                kernel = next;
+                model = *state;
             }
         }
     }

@@ -139,7 +139,9 @@ proptest! {
     fn a_suggested_exception_names_exactly_its_path(name in proptest::collection::vec(1..=255u8, 1..20)) {
         let path = [b"/x", &name[..]].concat().into_iter().enumerate();
         let path: Vec<_> = path.filter(|(at, byte)| *at == 0 || *byte != b'/').map(|(_, byte)| byte).collect();
-        let (rule, user, subject) = ("symlink".into(), "root".into(), Subject::Culprit("1000".into()));
+        let rule = "symlink".into();
+        let user = "root".into();
+        let subject = Subject::Culprit("1000".into());
         let group = Group { rule, program: escape(&path), user, subject, service: None, in_container: false };
         let paths = BTreeSet::from([escape(&path)]);
         let policy = parse(&group.exception(&paths, &paths, "why")).unwrap();

@@ -33,7 +33,8 @@ proptest! {
         pattern in vec(select(&["a", "b", "*", "?", "a*", "**"][..]), 1..5),
         path in vec(select(&["a", "b", "ab"][..]), 1..6),
     ) {
-        let (forms, text) = (Pattern(path_of(&pattern)).forms(), path_of(&path));
+        let forms = Pattern(path_of(&pattern)).forms();
+        let text = path_of(&path);
         let matching: Vec<_> = forms.filter(|form| matches(form, &text)).collect();
         prop_assert_eq!(!matching.is_empty(), covers(&pattern, &path));
         // The kernel skips a directory that matches no form's, so that must never hide a match.

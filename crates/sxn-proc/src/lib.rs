@@ -59,10 +59,7 @@ mod tests {
     proptest! {
         #[test]
         fn a_path_comes_back_from_octal(path in prop::collection::vec(prop::sample::select(b" \t\n\\04a\xff"), 0..20)) {
-            let escape = |byte: &u8| match b" \t\n\\".contains(byte) {
-                true => format!("\\{byte:03o}").into_bytes(),
-                false => vec![*byte],
-            };
+            let escape = |byte: &u8| if b" \t\n\\".contains(byte) { format!("\\{byte:03o}").into_bytes() } else { vec![*byte] };
             prop_assert_eq!(super::from_octal(&path.iter().flat_map(escape).collect::<Vec<_>>()), path);
         }
     }

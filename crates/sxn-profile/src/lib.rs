@@ -37,11 +37,10 @@ impl Draft {
     pub fn text(&self) -> String {
         let notes: String = self.notes.iter().map(|note| format!("# Note: {note}.\n")).collect();
         let programs = write::list(self.programs.iter().map(write::path));
-        let units = match self.units.is_empty() {
-            true => String::new(),
-            false => {
-                format!("units = {}\n", write::list(self.units.iter().map(|unit| quote(unit))))
-            }
+        let units = if self.units.is_empty() {
+            String::new()
+        } else {
+            format!("units = {}\n", write::list(self.units.iter().map(|unit| quote(unit))))
         };
         let calls = write::profile(&self.calls);
         format!("{notes}version = 1\n\n[scope]\nprograms = {programs}\n{units}\n{calls}")

@@ -53,8 +53,9 @@ fn installed(root: &Root, object: &Object) -> Option<PathBuf> {
 /// Each site goes to the instructions that make its call in a function of the same name. Failing
 /// those, it goes to a wrapper of that name, and failing that to wherever the call is made now.
 fn carry(old: &Object, found: &Found) -> Object {
-    let (path, sha256, size) =
-        (bytes(&found.path), found.elf.sha256(), found.elf.bytes.len() as u64);
+    let path = bytes(&found.path);
+    let sha256 = found.elf.sha256();
+    let size = found.elf.bytes.len() as u64;
     if sha256 == old.sha256 {
         return Object { path, ..old.clone() };
     }
@@ -100,7 +101,8 @@ fn change(old: Option<&Object>, new: Option<&Object>) -> Option<Change> {
         let sites = object.into_iter().flat_map(|object| &object.sites);
         sites.map(|((call, _), site)| write::site(call, None, site)).collect()
     };
-    let (before, after) = (rules(old), rules(new));
+    let before = rules(old);
+    let after = rules(new);
     let is_new = |key: &&_| old.is_some_and(|old| !old.sites.contains_key(*key));
     let sites = new.into_iter().flat_map(|new| &new.sites).filter(|(key, _)| is_new(key));
     let moved =
@@ -158,7 +160,8 @@ pub fn rebind(root: &Root, text: &str, calls: &Calls) -> Result<Rebound> {
         document["calls"].as_table_mut().context("write `calls` as a [calls] table first")?;
     table.remove("object");
     let text = format!("{}\n{}", document.to_string().trim_end(), write::objects(&next.objects));
-    let (before, after) = (calls.listed(), next.listed());
+    let before = calls.listed();
+    let after = next.listed();
     let names = |one: &CallSet, other| one.difference(other).map(|call| call.name).collect();
     Ok(Rebound { text, changes, gained: names(&after, &before), lost: names(&before, &after) })
 }

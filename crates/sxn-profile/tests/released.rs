@@ -63,7 +63,8 @@ fn no_gap_goes_unnoticed() {
 
 #[test]
 fn both_exports_allow_the_same_calls() {
-    let (unit, oci) = (export::systemd(&profile()), export::oci(&profile()));
+    let unit = export::systemd(&profile());
+    let oci = export::oci(&profile());
     let filters = unit.lines().filter_map(|line| line.strip_prefix("SystemCallFilter="));
     let names: Vec<_> = filters.flat_map(|line| line.split(' ')).collect();
     assert!(names.contains(&"mkdir") && names.contains(&"execve") && !names.contains(&"rmdir"));

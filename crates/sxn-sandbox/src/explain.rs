@@ -57,7 +57,9 @@ fn endpoint(rule: &Endpoint, verb: &str) -> String {
 }
 
 fn rules(plan: &Plan, way: &Way, is_root: bool) -> Vec<Rule> {
-    let (given, is_view, mut rules) = (&plan.given, way.engine() == Engine::View, Vec::new());
+    let given = &plan.given;
+    let is_view = way.engine() == Engine::View;
+    let mut rules = Vec::new();
     let mut add = |key, value: String, mechanism: &str| {
         rules.push(Rule { key, value, mechanism: mechanism.into() })
     };
@@ -124,7 +126,8 @@ fn rules(plan: &Plan, way: &Way, is_root: bool) -> Vec<Rule> {
 pub fn explain(sandbox: &Sandbox, engine: Option<Engine>) -> Result<Explanation> {
     let is_root = nix::unistd::geteuid().is_root();
     let (plan, way, reason) = launch::rehearse(sandbox, engine)?;
-    let (given, is_view) = (&plan.given, way.engine() == Engine::View);
+    let given = &plan.given;
+    let is_view = way.engine() == Engine::View;
     let only = |lines: &[(bool, &'static str)]| {
         lines.iter().filter(|(holds, _)| *holds).map(|(_, line)| *line).collect()
     };

@@ -126,7 +126,8 @@ impl Journal {
 
     pub fn used(&self, need: impl FnOnce() -> Need, is_new: bool) {
         if self.is_learning {
-            let (need, notes) = (need(), &mut *locked(&self.notes));
+            let need = need();
+            let notes = &mut *locked(&self.notes);
             if notes.uses.len() < USES {
                 *notes.uses.entry(need).or_default() |= is_new;
             } else if !notes.uses.contains_key(&need) {

@@ -110,7 +110,8 @@ impl Setting {
             (Anchor::Home, self.home.as_ref().filter(|home| !home.is_empty())),
         ] {
             if let Some(rest) = directory.and_then(|directory| within(&pattern.root, directory)) {
-                (pattern.root, pattern.anchor) = (rest.to_vec(), anchor);
+                pattern.root = rest.to_vec();
+                pattern.anchor = anchor;
                 break;
             }
         }
@@ -227,7 +228,8 @@ pub fn policy(uses: &BTreeMap<Need, bool>, setting: &Setting, env: &[String]) ->
         );
     }
     draft.listed.retain(|name| names::is_directory(name) || has_led_somewhere(name, uses));
-    let (write, exec) = (setting.gather(draft.write), setting.gather(draft.exec));
+    let write = setting.gather(draft.write);
+    let exec = setting.gather(draft.exec);
     let mut read = setting.gather(draft.read);
     read.retain(|name| !is_covered(&write, name) && !is_covered(&exec, name));
     let trees: Names = [&read, &write, &exec].into_iter().flatten().cloned().collect();

@@ -85,7 +85,8 @@ fn key_length(text: &[u8]) -> Option<usize> {
 
 /// Lines indented deeper than a key belong to its value, even after blank lines and comments.
 fn skip_continuation(text: &[u8], indent: usize) -> &[u8] {
-    let (mut at, mut end) = (0, 0);
+    let mut at = 0;
+    let mut end = 0;
     for line in lines(text) {
         at += line.len();
         if is_remark(line, COMMENT) {

@@ -97,7 +97,8 @@ impl<'a> Parser<'a> {
 
     fn number(&mut self) -> Option<()> {
         let rest = skip_number(self.rest)?;
-        let (start, length) = (self.out.len(), self.rest.len() - rest.len());
+        let start = self.out.len();
+        let length = self.rest.len() - rest.len();
         self.out.resize(start + length, b'1');
         if length > MAX_DIGITS {
             self.out[start + 1] = b'.';

@@ -102,7 +102,8 @@ fn scrub_parts(
     digest: bool,
     out: &mut Vec<u8>,
 ) -> Option<()> {
-    let (mut at, mut start) = (0, 0);
+    let mut at = 0;
+    let mut start = 0;
     for line in lines(text) {
         let end = at;
         at += line.len();

@@ -20,7 +20,8 @@ const HEADERS: &[&str] =
 /// A file with no block is malformed.
 pub fn scrub(text: &[u8], out: &mut Vec<u8>) -> Option<()> {
     let mut lines = lines(text);
-    let (mut at, mut done) = (0, 0);
+    let mut at = 0;
+    let mut done = 0;
     while let Some(line) = lines.next() {
         // A signed message has no end marker: it is text before its signature.
         if let Some(label) = label_of(line, BEGIN).filter(|&label| label != b"PGP SIGNED MESSAGE") {

@@ -98,7 +98,8 @@ impl Set {
     }
 
     pub fn show(&self, value: u32) -> String {
-        let (choice, mut flags) = (value & self.field, value & !self.field);
+        let choice = value & self.field;
+        let mut flags = value & !self.field;
         let mut words = Vec::new();
         match self.values.iter().find(|(_, known)| *known == choice) {
             Some((name, _)) if self.field != FLAGS || value == 0 => words.push(name.to_string()),

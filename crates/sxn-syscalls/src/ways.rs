@@ -33,7 +33,8 @@ static WAYS: LazyLock<Vec<Way>> = LazyLock::new(|| {
     });
     let narrow = lines(include_str!("i386.txt")).map(|line| {
         let words: Vec<_> = line.split(' ').collect();
-        let (number, name) = (words[0].parse::<u32>().expect("a call has a number"), words[1]);
+        let number = words[0].parse::<u32>().expect("a call has a number");
+        let name = words[1];
         let entry = words.get(2).map_or(format!("sys_{name}"), ToString::to_string);
         let native = by_name(words.get(3).unwrap_or(&name)).expect("a native call does the same");
         Way { index: I386 + number, name, entry: format!("__ia32_{entry}"), native }

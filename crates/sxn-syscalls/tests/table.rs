@@ -58,7 +58,8 @@ proptest! {
     #[test]
     fn what_is_shown_reads_back(call in 0..all().len(), value: u64, shift in 0..64) {
         for kind in all()[call].arguments.iter().map(|argument| argument.kind) {
-            let (value, text) = (value >> shift & kind.mask(), kind.show(value >> shift));
+            let text = kind.show(value >> shift);
+            let value = value >> shift & kind.mask();
             prop_assert_eq!(kind.read(&text).map(|read| read & kind.mask()), Ok(value), "{}", text);
         }
     }
@@ -66,7 +67,8 @@ proptest! {
 
 #[test]
 fn a_number_names_a_call_before_and_after_the_table_has_it() {
-    let (known, unknown) = (by_name("syscall_0x1d8").unwrap(), by_name("syscall_0x1f0").unwrap());
+    let known = by_name("syscall_0x1d8").unwrap();
+    let unknown = by_name("syscall_0x1f0").unwrap();
     assert_eq!((known.name, known.is_named()), ("fchroot", true));
     assert_eq!((unknown.number, unknown.is_named()), (496, false));
     assert_eq!(unknown.name, ways::name(496, 496));

@@ -50,7 +50,8 @@ mod tests {
         #[test]
         fn the_gaps_alone_are_cleared(all in prop::collection::vec(prop::collection::vec(1..=255u8, 1..20), 0..6)) {
             let records = |make: fn(&[u8], u8) -> Vec<u8>, gap| all.iter().flat_map(|one| make(one, gap)).collect::<Vec<_>>();
-            let (mut entries, mut controls) = (records(entry, 7), records(control, 7));
+            let mut entries = records(entry, 7);
+            let mut controls = records(control, 7);
             clear_entries(&mut entries);
             clear_controls(&mut controls);
             prop_assert_eq!((entries, controls), (records(entry, 0), records(control, 0)));

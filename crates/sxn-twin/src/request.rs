@@ -114,8 +114,8 @@ impl Request {
     }
 
     fn take(&mut self, tracee: &Tracee, index: usize, argument: Argument) -> Outcome {
-        let (value, next) =
-            (self.arguments[index], self.arguments.get(index + 1).copied().unwrap_or(0));
+        let value = self.arguments[index];
+        let next = self.arguments.get(index + 1).copied().unwrap_or(0);
         match argument {
             Argument::Any => {}
             Argument::Int => self.note(&(value as u32).to_ne_bytes())?,
@@ -197,7 +197,8 @@ impl Request {
     fn take_message(&mut self, tracee: &Tracee, address: u64) -> Outcome<Vec<(u64, u64)>> {
         let header = tracee.read(address, 56)?;
         for (at, length_bytes) in [(0, 4), (32, 8)] {
-            let (place, length_at) = (number(&header, at, 8), address + at as u64 + 8);
+            let place = number(&header, at, 8);
+            let length_at = address + at as u64 + 8;
             let room = if place == 0 { 0 } else { number(&header, at + 8, length_bytes) };
             if self.kind == Kind::Writes {
                 self.note(&tracee.read(place, room)?)?;

@@ -36,7 +36,8 @@ pub fn built_in() -> Result<()> {
 /// Only for root.
 pub fn run(words: &[String], path: &OsStr, content: &[u8]) -> Result<Vec<u8>> {
     let (program, arguments) = words.split_first().context("a scrubber has no command")?;
-    let ((input, mut feed), (result, output)) = (io::pipe()?, io::pipe()?);
+    let (input, mut feed) = io::pipe()?;
+    let (result, output) = io::pipe()?;
     // So that it may open them again as /dev/stdin, and write there even if it has been tainted.
     fchown(&input, Some(NOBODY), None).and(fchown(&output, Some(NOBODY), None))?;
     let mut command = Command::new(program);
@@ -46,7 +47,8 @@ pub fn run(words: &[String], path: &OsStr, content: &[u8]) -> Result<Vec<u8>> {
     sys::isolate(&mut command, NOBODY);
     let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
     drop(command);
-    let (group, (done, waiting)) = (-(child.id() as i32), channel::<()>());
+    let group = -(child.id() as i32);
+    let (done, waiting) = channel::<()>();
     let mut shadow = Vec::new();
     let (status, is_late) = thread::scope(|scope| {
         scope.spawn(move || feed.write_all(content));

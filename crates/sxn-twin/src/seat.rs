@@ -112,9 +112,10 @@ impl Seat {
 
     /// Fails if the kernel has given the pair up.
     pub fn check(&self) -> Outcome {
-        match self.pair.state.load(SeqCst) == State::Diverged as u64 {
-            true => Err(self.kernels_end()),
-            false => Ok(()),
+        if self.pair.state.load(SeqCst) == State::Diverged as u64 {
+            Err(self.kernels_end())
+        } else {
+            Ok(())
         }
     }
 

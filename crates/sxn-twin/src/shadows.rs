@@ -75,7 +75,8 @@ impl Shadows {
         if let Some(shadow) = self.kept.borrow().get(&version) {
             return Ok(shadow.clone());
         }
-        let (file, path) = (file.try_clone()?, name_of(file)?.into_os_string());
+        let path = name_of(file)?.into_os_string();
+        let file = file.try_clone()?;
         let command =
             Scrubber::choose(&self.scrubbers.borrow(), touch.policies, path.as_bytes()).cloned();
         let command = command.unwrap_or_else(|| self.built_in.clone());

@@ -66,7 +66,8 @@ impl Streams {
             let share = if is_whole { write.shadow.len() } else { length.min(write.shadow.len()) };
             shadow.extend(write.shadow.drain(..share));
             write.real.drain(..length);
-            (self.bytes, read) = (self.bytes - length - share, &read[length..]);
+            self.bytes = self.bytes - length - share;
+            read = &read[length..];
             if is_whole {
                 self.remove(index);
             }

@@ -13,7 +13,8 @@ use crate::tracee::Tracee;
 /// The copy has the file's position, mode and times. It is sealed, so that no write seems to succeed.
 pub async fn descriptor(process: &mut Tracee, number: u64, shadow: &[u8]) -> Outcome {
     let mut real = process.descriptor(number)?;
-    let (position, about) = (real.stream_position()?, real.metadata()?);
+    let position = real.stream_position()?;
+    let about = real.metadata()?;
     let ends_at_exec = process.make(libc::SYS_fcntl, &[number, libc::F_GETFD as u64]).await? != 0;
     let flags = (libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING).into();
     let spare = process.make(libc::SYS_memfd_create, &[process.name_address(), flags]).await?;

@@ -140,7 +140,8 @@ pub fn send_signal(pid: i32, signal: i32) -> nix::Result<()> {
 
 /// A tracee of this thread's that has stopped or ended, and its status.
 pub fn next_stop() -> Option<(i32, i32)> {
-    let (mut status, flags) = (0, libc::WNOHANG | libc::__WALL | libc::__WNOTHREAD);
+    let mut status = 0;
+    let flags = libc::WNOHANG | libc::__WALL | libc::__WNOTHREAD;
     // SAFETY: the status is a valid place.
     let tid = unsafe { libc::waitpid(-1, &raw mut status, flags) };
     (tid > 0).then_some((tid, status))

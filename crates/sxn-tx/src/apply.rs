@@ -25,7 +25,8 @@ pub fn apply(
             .with_context(|| format!("cannot take away {}", shown(&*step.path)))?;
         stepped()?;
     }
-    let (mut real, mut stored) = (Cursor::new(root), Cursor::new(store));
+    let mut real = Cursor::new(root);
+    let mut stored = Cursor::new(store);
     for step in &steps.attach {
         attach(step, &mut stored, &mut real, root)
             .with_context(|| format!("cannot put {} in place", shown(&*step.path)))?;
@@ -85,11 +86,12 @@ fn restore_directories(root: &Node, path: &Path) -> io::Result<()> {
 }
 
 fn rewrite(step: &Rewrite, store: &Node, stored: &mut Cursor) -> io::Result<()> {
-    let (file, wanted) = (store.child(&*step.stored)?.ok_or(Errno::NOENT)?, &step.attributes);
+    let file = store.child(&*step.stored)?.ok_or(Errno::NOENT)?;
+    let wanted = &step.attributes;
     if let Some(data) = &step.data {
         // Meanwhile it gives only the rights that it has both before and after.
-        let (mode, owners) =
-            (u32::from(file.stat.stx_mode) & 0o7777, (file.stat.stx_uid, file.stat.stx_gid));
+        let mode = u32::from(file.stat.stx_mode) & 0o7777;
+        let owners = (file.stat.stx_uid, file.stat.stx_gid);
         let common = if owners == (wanted.uid, wanted.gid) { mode & wanted.mode } else { 0 };
         if common != mode {
             chmod(file.link(), Mode::from_raw_mode(common))?;

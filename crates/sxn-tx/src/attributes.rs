@@ -45,7 +45,9 @@ impl Attributes {
     }
 
     pub fn and_marks(node: &Node) -> io::Result<(Self, Marks)> {
-        let (mut xattrs, mut marks, stat) = (BTreeMap::new(), Marks::new(), &node.stat);
+        let mut xattrs = BTreeMap::new();
+        let mut marks = Marks::new();
+        let stat = &node.stat;
         for name in xattr::list_deref(node.link())? {
             let Some(value) = xattr::get_deref(node.link(), &name)? else { continue };
             let name = escape(name.as_bytes());
@@ -54,7 +56,8 @@ impl Attributes {
                 None => _ = xattrs.insert(name, escape(&value)),
             }
         }
-        let (mode, times) = (u32::from(stat.stx_mode) & 0o7777, [stat.stx_atime, stat.stx_mtime]);
+        let mode = u32::from(stat.stx_mode) & 0o7777;
+        let times = [stat.stx_atime, stat.stx_mtime];
         let times = Some(times.map(moment));
         Ok((Self { uid: stat.stx_uid, gid: stat.stx_gid, mode, times, xattrs }, marks))
     }

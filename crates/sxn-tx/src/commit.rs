@@ -53,8 +53,8 @@ fn stage(layer: &Layer, plan: &Plan, progress: &mut Progress) -> Result<()> {
     let room =
         DIRECTORY_BYTES * plan.steps.directories.len() as u64 + NAME_BYTES * plan.steps.count();
     let room = if layer.mount.kind == "tmpfs" { 0 } else { room };
-    let (reserve, mut stored) =
-        (File::create(layer.store.link().join(RESERVE))?, Cursor::new(&layer.store));
+    let reserve = File::create(layer.store.link().join(RESERVE))?;
+    let mut stored = Cursor::new(&layer.store);
     for staging in &plan.staging {
         match staging {
             Staging::Extract(from, to) => {
@@ -218,7 +218,8 @@ impl Staged {
     /// This comes before the commit point, since recovery may run while no label is in the kernel.
     pub fn carry_labels(&self, layers: &[Layer]) -> Result<()> {
         for (layer, steps) in self.parts(layers) {
-            let (mut real, mut stored) = (Cursor::new(&layer.root), Cursor::new(&layer.store));
+            let mut real = Cursor::new(&layer.root);
+            let mut stored = Cursor::new(&layer.store);
             for step in &steps.rewrite {
                 let Some(data) = &step.data else { continue };
                 let file = layer.store.child(&*step.stored)?.ok_or(Errno::NOENT)?;

@@ -55,14 +55,17 @@ pub fn differs(one: &Node, other: &Node) -> io::Result<bool> {
 
 /// Writes over `to`, which a reader so never finds empty. It can be done again after a crash.
 pub fn overwrite(to: &Node, from: &Node) -> io::Result<()> {
-    let (mut source, mut sink) = (from.open(OFlags::RDONLY)?, to.open(OFlags::WRONLY)?);
-    let (size, mut done, old) = (from.stat.stx_size, 0, extents(&sink)?);
+    let mut source = from.open(OFlags::RDONLY)?;
+    let mut sink = to.open(OFlags::WRONLY)?;
+    let size = from.stat.stx_size;
+    let mut done = 0;
+    let old = extents(&sink)?;
     for extent in extents(&source)?.into_iter().chain(std::iter::once(size..size)) {
         // Space that is allocated and unwritten looks like a hole, and has to stay.
         let stale = old[old.partition_point(|old| old.end <= done)..].iter();
         for old in stale.take_while(|old| old.start.max(done) < extent.start) {
-            let (start, punch) =
-                (old.start.max(done), FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE);
+            let start = old.start.max(done);
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             fallocate(&sink, punch, start, old.end.min(extent.start) - start)?;
         }
         source.seek(io::SeekFrom::Start(extent.start))?;

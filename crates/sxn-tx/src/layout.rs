@@ -93,7 +93,8 @@ pub fn lay_out(
 ) -> Result<Vec<Entry>> {
     let usual = PASSTHROUGH.iter().filter_map(|path| Path::new(path).canonicalize().ok());
     let passthrough: Vec<_> = usual.chain(passthrough.iter().cloned()).collect();
-    let (all, mut entries) = (mounts::of("self")?, Vec::new());
+    let all = mounts::of("self")?;
+    let mut entries = Vec::new();
     let visible = |mount: &Mount| {
         let root = Node::at(&mount.path).ok().filter(|root| root.stat.stx_mnt_id == mount.id);
         Some((mount.clone(), root?))

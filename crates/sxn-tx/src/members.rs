@@ -35,7 +35,9 @@ pub fn end(
     grace: Duration,
     mut meanwhile: impl FnMut(),
 ) -> BTreeSet<String> {
-    let (start, mut names, mut asked) = (Instant::now(), BTreeSet::new(), BTreeSet::new());
+    let start = Instant::now();
+    let mut names = BTreeSet::new();
+    let mut asked = BTreeSet::new();
     loop {
         let members = list(id, entrance);
         if members.is_empty() || start.elapsed() > grace + AFTER_TERM + AFTER_KILL {

@@ -41,14 +41,15 @@ impl Node {
 
     /// An absolute path that has no links.
     pub fn at(path: &Path) -> io::Result<Self> {
-        let (path, how) = (Path::new("/").join(path), ResolveFlags::NO_SYMLINKS);
+        let path = Path::new("/").join(path);
+        let how = ResolveFlags::NO_SYMLINKS;
         Self::new(rustix::fs::openat2(CWD, path, HANDLE, Mode::empty(), how)?)
     }
 
     /// A path that has no links, with this directory as its root.
     pub fn beneath(&self, path: &Path) -> io::Result<Self> {
-        let (path, how) =
-            (Path::new("/").join(path), ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS);
+        let path = Path::new("/").join(path);
+        let how = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
         Self::new(rustix::fs::openat2(self, path, HANDLE, Mode::empty(), how)?)
     }
 

@@ -59,7 +59,9 @@ impl<'a> Progress<'a> {
 
     /// A `total` of zero is not known.
     pub fn start(&mut self, work: &'static str, total: u64) {
-        (self.work, self.done, self.total) = (work, 0, total);
+        self.work = work;
+        self.done = 0;
+        self.total = total;
         self.tell();
     }
 

@@ -130,7 +130,8 @@ impl Records {
 
     pub fn write(&self, record: &Record) -> Result<()> {
         let path = self.file(&record.transaction.id, RECORD);
-        let (text, draft) = (serde_json::to_vec(record)?, path.with_extension("new"));
+        let text = serde_json::to_vec(record)?;
+        let draft = path.with_extension("new");
         let written = fs::write(&draft, text).and_then(|()| fs::rename(draft, &path));
         written.with_context(|| format!("cannot write {}", path.display()))
     }

@@ -64,7 +64,8 @@ fn finish(record: &mut Record, records: &Records, isolation: Option<&Isolation>)
     let id = record.transaction.id.clone();
     if is_torn(record, records) {
         let cause = "the machine stopped during a commit with --no-sync, so some of its changes may have been made";
-        (record.transaction.state, record.transaction.cause) = (State::Aborted, Some(cause.into()));
+        record.transaction.state = State::Aborted;
+        record.transaction.cause = Some(cause.into());
     } else if fs::exists(records.file(&id, JOURNAL))? {
         record.transaction.state = State::Committed;
         let replay = || replay(record, records);
@@ -78,10 +79,12 @@ fn finish(record: &mut Record, records: &Records, isolation: Option<&Isolation>)
     members::end(&id, "", Default::default(), || ());
     let transaction = &mut record.transaction;
     if transaction.state == State::Applied || fs::exists(records.file(&id, APPLIED))? {
-        (transaction.state, transaction.cause) = (State::Applied, None);
+        transaction.state = State::Applied;
+        transaction.cause = None;
     } else if transaction.state != State::Aborted {
         let cause = "its keeper or the machine stopped before the commit";
-        (transaction.state, transaction.cause) = (State::Aborted, Some(cause.into()));
+        transaction.state = State::Aborted;
+        transaction.cause = Some(cause.into());
     }
     // What stays takes only space, and is no reason to hold up other transactions.
     for root in roots(record.roots.iter().map(|root| root.0.clone()))? {

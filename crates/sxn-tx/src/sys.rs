@@ -31,7 +31,8 @@ pub fn open_origin(mount: &File, origin: &[u8]) -> io::Result<OwnedFd> {
     };
     let mut handle = Handle { length: bytes.len() as u32, kind: (*kind).into(), bytes: [0; 128] };
     handle.bytes.get_mut(..bytes.len()).ok_or(Errno::EINVAL)?.copy_from_slice(bytes);
-    let (call, flags) = (libc::SYS_open_by_handle_at, libc::O_PATH | libc::O_CLOEXEC);
+    let call = libc::SYS_open_by_handle_at;
+    let flags = libc::O_PATH | libc::O_CLOEXEC;
     // SAFETY: the handle has the kernel's layout and holds `length` bytes, and the descriptor is new.
     unsafe {
         let opened = libc::syscall(call, mount.as_raw_fd(), &raw const handle, flags);
@@ -41,8 +42,10 @@ pub fn open_origin(mount: &File, origin: &[u8]) -> io::Result<OwnedFd> {
 
 /// The generation of a file on Btrfs, which follows two 64-bit numbers in its handle.
 pub fn btrfs_generation(file: impl AsFd) -> io::Result<u32> {
-    let (mut handle, mut mount) = (Handle { length: 128, kind: 0, bytes: [0; 128] }, 0i32);
-    let (call, file) = (libc::SYS_name_to_handle_at, file.as_fd().as_raw_fd());
+    let mut handle = Handle { length: 128, kind: 0, bytes: [0; 128] };
+    let mut mount = 0i32;
+    let call = libc::SYS_name_to_handle_at;
+    let file = file.as_fd().as_raw_fd();
     // SAFETY: the kernel writes one number, and no more of the handle than its `length`.
     Errno::result(unsafe {
         libc::syscall(

@@ -61,7 +61,8 @@ impl View {
         scratch: &Path,
         layers: &mut Vec<Layer>,
     ) -> Result<Self> {
-        let (host, home) = (Host::current()?, File::open("/proc/self/ns/mnt")?);
+        let host = Host::current()?;
+        let home = File::open("/proc/self/ns/mnt")?;
         setns(client, CloneFlags::CLONE_NEWNS).context("cannot join the client's mounts")?;
         let view = passthrough()
             .and_then(|passthrough| layout::lay_out(&claim.name(), &host, &passthrough, layers))
@@ -80,16 +81,19 @@ impl View {
         ensure!(!layers.is_empty(), "no writable ext4, XFS, Btrfs or tmpfs is mounted");
         unshare(CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
         mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
-        let (id, namespace) = (claim.name(), File::open("/proc/self/ns/mnt")?);
+        let id = claim.name();
+        let namespace = File::open("/proc/self/ns/mnt")?;
         mount(Some("tmpfs"), scratch, Some("tmpfs"), MsFlags::empty(), Some("mode=700"))?;
         let place = |name: &str| fs::create_dir(scratch.join(name)).map(|()| scratch.join(name));
         let mut overlays = Vec::new();
         for (index, layer) in layers.iter().enumerate() {
             // overlayfs takes only what is mounted in this namespace.
-            let (lower, target) = (Node::at(&layer.mount.path)?, place(&index.to_string())?);
+            let lower = Node::at(&layer.mount.path)?;
+            let target = place(&index.to_string())?;
             let store = lower.beneath(&Path::new(STORES).join(&id))?;
             ensure!(store.is(&layer.store), "the mounts have changed");
-            let (lower, store) = (shown(lower.link()), shown(store.link()));
+            let lower = shown(lower.link());
+            let store = shown(store.link());
             let options = format!(
                 "lowerdir={lower},upperdir={store}/{UPPER},workdir={store}/{WORK},{OPTIONS}"
             );
@@ -107,7 +111,8 @@ impl View {
         }
         claim.unseal(&overlays[0])?;
         let limits = if claim.rank().uid == 0 { MountFlags::empty() } else { MountFlags::NOSUID };
-        let (top, mut read_only) = (place("view")?, Vec::new());
+        let top = place("view")?;
+        let mut read_only = Vec::new();
         for entry in entries {
             match bind(entry, &overlays, &top, limits) {
                 Ok(true) => {}
@@ -149,7 +154,8 @@ impl View {
 
     /// Returns once the overlays have lost their last users.
     pub fn close(self) -> Result<()> {
-        let (unmounts, mut overlays) = (Inotify::init(InitFlags::IN_CLOEXEC)?, self.overlays.len());
+        let unmounts = Inotify::init(InitFlags::IN_CLOEXEC)?;
+        let mut overlays = self.overlays.len();
         for overlay in &self.overlays {
             unmounts.add_watch(&overlay.link(), AddWatchFlags::IN_DELETE_SELF)?;
         }

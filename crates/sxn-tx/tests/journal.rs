@@ -45,7 +45,8 @@ proptest! {
         }
         let edited = Node::at(&directory.join("root/edited")).unwrap();
         let attributes = &mut steps.rewrite[0].attributes;
-        (attributes.uid, attributes.gid) = (own.uid(), own.gid());
+        attributes.uid = own.uid();
+        attributes.gid = own.gid();
         attributes.xattrs = journal::Attributes::of(&edited).unwrap().xattrs;
 
         let [root, store] = ["root", "store"].map(|name| Node::at(&directory.join(name)).unwrap());
@@ -81,7 +82,8 @@ proptest! {
     #[test]
     fn what_is_committed_is_never_aborted(tries in vec(0..6usize, 0..40)) {
         use State::*;
-        let (mut record, mut path) = (Record::default(), vec![Active]);
+        let mut record = Record::default();
+        let mut path = vec![Active];
         for next in tries.into_iter().map(|at| [Active, Sealed, Prepared, Committed, Applied, Aborted][at]) {
             path.extend(record.advance(next).ok().map(|()| next));
         }

@@ -47,8 +47,8 @@ fn a_running_process_is_taken_hold_of_and_let_go() {
 fn rules_follow_a_move_to_a_unit_and_a_change_of_user() {
     sxnd::load("unit", "scope.units = ['held.service']\ncalls.deny = ['mkdir']");
     sxnd::load("user", "scope.users = ['mallory']\ncalls.deny = ['mkdir']");
-    let (moved, group) =
-        (Paused::before("libc:mkdir:harm"), "/sys/fs/cgroup/system.slice/held.service");
+    let moved = Paused::before("libc:mkdir:harm");
+    let group = "/sys/fs/cgroup/system.slice/held.service";
     must(&format!("mkdir -p {group}; echo {} > {group}/cgroup.procs", moved.pid()));
     assert_eq!(moved.resume(), "EPERM");
     assert!(
@@ -87,7 +87,8 @@ fn the_rules_outlast_the_daemon_and_an_upgrade() {
 /// Each level of logging has its own programs, which use the same maps. An outdated set has its own digests.
 fn slow_an_upgrade_makes_no_library_stale() {
     sxnd::load("subject", &profile().replace("\"numbers\"", "'deny'"));
-    let (steps, all_ok) = ("dlopen:libz.so.1 ".repeat(500), ["ok"; 500].join(" "));
+    let steps = "dlopen:libz.so.1 ".repeat(500);
+    let all_ok = ["ok"; 500].join(" ");
     std::thread::scope(|scope| {
         let upgrades = scope.spawn(|| {
             for (level, is_outdated) in

@@ -46,10 +46,12 @@ fn hold(jobs: &[(&str, &str)]) {
 /// The names of the calls that `program` made from its files.
 fn recorded_by(program: &str) -> BTreeSet<String> {
     let program = fs::canonicalize(program).unwrap();
-    let (mut running, mut names) = (BTreeSet::new(), BTreeSet::new());
+    let mut running = BTreeSet::new();
+    let mut names = BTreeSet::new();
     for line in fs::read_to_string("run.jsonl").unwrap().lines() {
         let line: serde_json::Value = serde_json::from_str(line).unwrap();
-        let (pid, is_own) = (line["pid"].as_u64(), running.contains(&line["pid"].as_u64()));
+        let is_own = running.contains(&line["pid"].as_u64());
+        let pid = line["pid"].as_u64();
         match line["type"].as_str().unwrap() {
             "program" if line["path"].as_str() == program.to_str() => _ = running.insert(pid),
             "program" => _ = running.remove(&pid),

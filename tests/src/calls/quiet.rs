@@ -45,9 +45,8 @@ fn a_thread_that_loops_on_mmap() {
 fn a_restarted_call() {
     hold_to_profile();
     let mut child = subject("sleep:600000").spawn().unwrap();
-    let (pid, file) = (nix::unistd::Pid::from_raw(child.id() as i32), |name| {
-        fs::read_to_string(format!("/proc/{}/{name}", child.id())).unwrap()
-    });
+    let pid = nix::unistd::Pid::from_raw(child.id() as i32);
+    let file = |name| fs::read_to_string(format!("/proc/{}/{name}", child.id())).unwrap();
     quietly(|| {
         eventually("it sleeps in poll", || file("syscall").starts_with("7 0x0 "));
         for _ in 0..2 {

@@ -81,15 +81,16 @@ fn a_file_has_children_threads_and_sites_but_no_data() {
 fn start(arguments: &str) -> Child {
     let mut recorder = command("sxnctl");
     recorder.arg("record").args(arguments.split(' ')).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let (mut recorder, mut line) = (recorder.spawn().unwrap(), String::new());
+    let mut recorder = recorder.spawn().unwrap();
+    let mut line = String::new();
     BufReader::new(recorder.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
     assert!(line.starts_with("recording"), "{line}");
     recorder
 }
 
 fn a_running_process_and_its_summary() {
-    let (recorded, bystander) =
-        (Paused::before("getppid:70 fork getppid:7"), Paused::before("getppid:5"));
+    let recorded = Paused::before("getppid:70 fork getppid:7");
+    let bystander = Paused::before("getppid:5");
     let recorder = start(&format!("--json --summary --pid {}", recorded.pid()));
     assert_eq!([bystander.resume(), recorded.resume()], ["ok", "ok ok ok"]);
     let summary = &sxnd::Run::from(recorder.wait_with_output().unwrap()).exits(0).json()[0];

@@ -28,7 +28,8 @@ const BALLAST: &str = r#"
 
 pub fn ballast() -> &'static str {
     static TEXT: LazyLock<String> = LazyLock::new(|| {
-        let (size, digest) = (metadata("/usr/bin/false").len(), must("sha256sum /usr/bin/false"));
+        let size = metadata("/usr/bin/false").len();
+        let digest = must("sha256sum /usr/bin/false");
         format!("{BALLAST}size = {size}\nsha256 = '{}'\n", &digest[..64])
     });
     &TEXT
@@ -98,7 +99,8 @@ impl Paused {
     /// The command's first step is followed by `wait`.
     pub fn of(command: &mut Command) -> Self {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let (mut output, mut line) = (BufReader::new(child.stdout.take().unwrap()), String::new());
+        let mut output = BufReader::new(child.stdout.take().unwrap());
+        let mut line = String::new();
         output.read_line(&mut line).unwrap();
         assert_eq!(line, "ok\n");
         Self(child, output)

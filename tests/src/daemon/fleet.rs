@@ -30,7 +30,8 @@ fn metric(name: &str) -> Option<u64> {
 /// Has root write through mallory's link to each name, and gives the events' ids.
 fn attack(names: impl Iterator<Item = String>) -> Vec<String> {
     plant_once(MALLORY, "etc", "home/dir");
-    let (events, mut names) = (Events::from_now(), names);
+    let events = Events::from_now();
+    let mut names = names;
     assert!(act(ROOT, || check(
         names.all(|name| fs::write(format!("home/dir/{name}"), "").is_err())
     )));
@@ -40,7 +41,8 @@ fn attack(names: impl Iterator<Item = String>) -> Vec<String> {
 /// Takes requests until one has the event `id`, and answers that with `status` and `body`.
 fn answer(listener: &TcpListener, id: &str, status: u16, body: &str) {
     loop {
-        let (mut stream, mut length) = (BufReader::new(listener.accept().unwrap().0), 0);
+        let mut stream = BufReader::new(listener.accept().unwrap().0);
+        let mut length = 0;
         let header: Vec<_> =
             (&mut stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
         assert_eq!(header[0], "POST /v1/logs HTTP/1.1");
@@ -86,9 +88,8 @@ fn otlp_tries_again_only_where_the_specification_allows() {
 
 /// Tools write a temporary file and rename it, in any order, and may leave a backup or use links.
 fn signed_policies_are_dropped_in() {
-    let (directory, is_loaded) = (sxnd::POLICIES, || {
-        sxnd::call(ListPolicies {}).policies.iter().any(|one| one.name == "site")
-    });
+    let directory = sxnd::POLICIES;
+    let is_loaded = || sxnd::call(ListPolicies {}).policies.iter().any(|one| one.name == "site");
     must(
         "ssh-keygen -q -t ed25519 -N '' -f key; echo \"admin $(cat key.pub)\" > /etc/sxn/allowed_signers
          echo '[[except]]\nusers = [\"root\"]' > site.toml; ssh-keygen -q -Y sign -n sxn -f key site.toml",
@@ -157,7 +158,8 @@ fn slow_a_real_collector_gets_what_waited_for_it() {
     sxnd::configure(&format!("{EXPORTING}events.keep = '256 KiB'"));
     let before = metric("dropped_events_total").unwrap();
     let kept = attack((0..1000).map(|number| format!("b{number}")));
-    let (got, dropped) = (collect(), metric("dropped_events_total").unwrap() - before);
+    let got = collect();
+    let dropped = metric("dropped_events_total").unwrap() - before;
     assert!(dropped != 0 && kept.iter().all(|id| times(&got, id) != 0));
     let targets: BTreeSet<_> = got
         .lines()

@@ -88,7 +88,8 @@ fn stalled_readers_stall_nothing() {
     assert_eq!(events.races().len(), EVENTS);
     sxnctl("status").exits(0);
 
-    let (mut entry, mut received) = (vec![0; 1 << 16], 0);
+    let mut entry = vec![0; 1 << 16];
+    let mut received = 0;
     while received < EVENTS {
         let length = journal.recv(&mut entry).unwrap();
         let entry = std::str::from_utf8(&entry[..length]).unwrap();
@@ -107,7 +108,8 @@ fn stalled_readers_stall_nothing() {
 }
 
 pub fn get(path: &str) -> io::Result<String> {
-    let (mut stream, mut reply) = (TcpStream::connect("127.0.0.1:9477")?, String::new());
+    let mut stream = TcpStream::connect("127.0.0.1:9477")?;
+    let mut reply = String::new();
     stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes())?;
     stream.read_to_string(&mut reply).map(|_| reply)
 }
@@ -117,17 +119,16 @@ fn metrics_are_opt_in() {
     sxnd::configure("[metrics]\nlisten = '127.0.0.1:9477'");
     eventually("the endpoint opens", || get("/metrics").is_ok());
     let denials = || {
-        let (page, name) = (
-            get("/metrics").unwrap(),
-            r#"sxn_events_total{kind="races",rule="symlink",action="denied"} "#,
-        );
+        let page = get("/metrics").unwrap();
+        let name = r#"sxn_events_total{kind="races",rule="symlink",action="denied"} "#;
         assert!(
             page.contains("sxn_protection_proven{protection=\"races\"} 1\n")
                 && !page.contains("home/")
         );
         page.lines().find_map(|line| line.strip_prefix(name)?.parse().ok()).unwrap_or(0u64)
     };
-    let (before, _silent) = (denials(), TcpStream::connect("127.0.0.1:9477").unwrap());
+    let before = denials();
+    let _silent = TcpStream::connect("127.0.0.1:9477").unwrap();
     assert!(!simple_attack());
     eventually("the denial is counted", || denials() == before + 1);
     assert!(get("/").unwrap().starts_with("HTTP/1.1 404"));

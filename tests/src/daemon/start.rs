@@ -136,7 +136,8 @@ fn a_later_store_of_labels_does_not_keep_it_down() {
     };
     ask("pragma user_version = 99");
     sxnd::restart();
-    let (status, left) = (sxnctl("status"), ask("pragma user_version"));
+    let status = sxnctl("status");
+    let left = ask("pragma user_version");
     fs::remove_file(store).unwrap();
     sxnd::stop(Signal::SIGTERM);
     status.says("a test attack was just refused").says("no secret is kept");

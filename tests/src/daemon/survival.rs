@@ -33,7 +33,8 @@ fn events_wait_for_the_next_daemon() {
 }
 
 fn attack_never_succeeds_across_twenty_kills() {
-    let (events, attacker) = (Events::from_now(), Attacker::start());
+    let events = Events::from_now();
+    let attacker = Attacker::start();
     for round in 0..20 {
         sxnd::stop(Signal::SIGKILL);
         if round % 2 == 0 {
@@ -55,7 +56,8 @@ fn pinned_maps() -> String {
 }
 
 fn upgrade() {
-    let (maps, links) = (pinned_maps(), attached_links());
+    let maps = pinned_maps();
+    let links = attached_links();
     sxnd::stop(Signal::SIGTERM);
     pins::make_outdated();
     assert_ne!(pinned_maps(), maps);
@@ -64,7 +66,8 @@ fn upgrade() {
 }
 
 fn slow_upgrade_to_other_map_layouts() {
-    let (events, attacker) = (Events::from_now(), Attacker::start());
+    let events = Events::from_now();
+    let attacker = Attacker::start();
     upgrade();
     let tries = attacker.finish();
     assert_eq!(events.hits(), tries);
@@ -97,7 +100,8 @@ fn slow_upgrade_forgets_no_check() {
 /// An audit ends no call, so both sets of programs see it.
 fn slow_upgrade_in_audit_mode_doubles_no_event() {
     sxnctl("mode audit").exits(0);
-    let (events, attacker) = (Events::from_now(), Attacker::expecting(true));
+    let events = Events::from_now();
+    let attacker = Attacker::expecting(true);
     upgrade();
     let tries = attacker.finish();
     assert_eq!(events.hits(), tries);
@@ -105,7 +109,8 @@ fn slow_upgrade_in_audit_mode_doubles_no_event() {
 
 fn removed_pins_are_put_back() {
     let pins = || must(&format!("find {PINS} 2> /dev/null | sort"));
-    let (before, attacker) = (pins(), Attacker::start());
+    let before = pins();
+    let attacker = Attacker::start();
     for doomed in ["/links-*/lsm_file_open", "/maps/NAMES_V1-*", ""] {
         let events = Events::from_now();
         sxnd::signal(Signal::SIGSTOP);

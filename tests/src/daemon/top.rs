@@ -22,7 +22,8 @@ fn it_counts_hits_and_cost() {
     let expected = [("races symlink", 3), (&program, 2), ("mallory", 3)]
         .map(|(name, hits)| (name.into(), hits.into()));
     assert_eq!(["rules", "programs", "culprits"].map(first), expected, "{frame:#}");
-    let (daemon, races) = (&frame["cost"][0], &frame["cost"][1]);
+    let daemon = &frame["cost"][0];
+    let races = &frame["cost"][1];
     assert!(daemon["part"] == "sxnd" && races["part"] == "races", "{frame:#}");
     let figures = [
         &daemon["cpu_percent"],

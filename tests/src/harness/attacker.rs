@@ -25,7 +25,8 @@ impl Attacker {
     /// Each `attempt` has to give true.
     pub fn repeating(attempt: impl Fn() -> io::Result<bool>) -> Self {
         let process = spawn(ROOT, || {
-            let (mut tries, mut surprises) = (0u64, 0);
+            let mut tries = 0u64;
+            let mut surprises = 0;
             File::create("running")?;
             while exists("running") {
                 surprises += u64::from(!attempt()?);

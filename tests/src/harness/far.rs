@@ -49,7 +49,9 @@ impl Receiver {
 
     /// All bytes that arrive until `sender` has ended, without any header of HTTP's.
     pub fn collect(&self, sender: Process) -> Vec<u8> {
-        let (mut got, mut streams, mut block) = (Vec::new(), Vec::new(), [0; 4096]);
+        let mut got = Vec::new();
+        let mut streams = Vec::new();
+        let mut block = [0; 4096];
         let mut has_ended = false;
         while !has_ended || !streams.is_empty() {
             has_ended = has_ended

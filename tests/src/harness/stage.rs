@@ -143,7 +143,8 @@ pub fn race(
     work: impl FnOnce(&dyn Fn()) -> io::Result<()>,
     meanwhile: impl FnOnce(),
 ) -> bool {
-    let ((mut paused, pausing), (resumed, mut resuming)) = (pipe().unwrap(), pipe().unwrap());
+    let (mut paused, pausing) = pipe().unwrap();
+    let (resumed, mut resuming) = pipe().unwrap();
     let victim = spawn(actor, move || {
         work(&|| (&pausing).write_all(b".").and_then(|()| (&resumed).read_exact(&mut [0])).unwrap())
     });
@@ -160,7 +161,8 @@ pub fn command(program: &str) -> Command {
 }
 
 pub fn command_as(actor: impl Into<Actor>, program: &str) -> Command {
-    let (actor, mut command) = (actor.into(), command(program));
+    let actor = actor.into();
+    let mut command = command(program);
     sys::before_exec(&mut command, move || actor.assume());
     command
 }

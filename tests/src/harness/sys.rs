@@ -89,7 +89,8 @@ pub fn write_to(descriptor: i32, text: &str) -> io::Result<()> {
 /// Mounts `source` at `target` with the new mount calls, with the ids of a user namespace if given.
 pub fn bind_mount(source: &CStr, target: &str, ids: Option<BorrowedFd>) -> io::Result<()> {
     const FOLLOW_TARGET: u32 = libc::MOVE_MOUNT_F_EMPTY_PATH | libc::MOVE_MOUNT_T_SYMLINKS;
-    let (target, here) = (CString::new(target)?, libc::AT_FDCWD);
+    let target = CString::new(target)?;
+    let here = libc::AT_FDCWD;
     // SAFETY: each pointer is a string or a structure that outlives its call, and the descriptor is new.
     unsafe {
         let tree = Errno::result(libc::syscall(
@@ -101,7 +102,8 @@ pub fn bind_mount(source: &CStr, target: &str, ids: Option<BorrowedFd>) -> io::R
         let tree = OwnedFd::from_raw_fd(tree as i32);
         if let Some(ids) = ids {
             let change = [libc::MOUNT_ATTR_IDMAP, 0, 0, ids.as_raw_fd() as u64];
-            let (call, flags) = (libc::SYS_mount_setattr, libc::AT_EMPTY_PATH);
+            let call = libc::SYS_mount_setattr;
+            let flags = libc::AT_EMPTY_PATH;
             Errno::result(libc::syscall(
                 call,
                 tree.as_raw_fd(),
@@ -156,8 +158,8 @@ pub fn file_setattr(path: &CStr) -> io::Result<()> {
 /// Makes ext4 or XFS stop writing at once. With `flush_log`, its metadata still gets to the disk.
 pub fn shut_down(directory: &str, flush_log: bool) {
     const SHUTDOWN: libc::c_ulong = 0x8004_587d;
-    let (directory, how) =
-        (std::fs::File::open(directory).unwrap(), if flush_log { 1u32 } else { 2 });
+    let directory = std::fs::File::open(directory).unwrap();
+    let how = if flush_log { 1u32 } else { 2 };
     // SAFETY: the request reads one number.
     assert_eq!(unsafe { libc::ioctl(directory.as_raw_fd(), SHUTDOWN, &raw const how) }, 0);
 }

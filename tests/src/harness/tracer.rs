@@ -34,8 +34,8 @@ impl Tracer {
                 _ => continue,
             }
             let registers = ptrace::getregs(self.0).unwrap();
-            let (call, is_entry) =
-                (registers.orig_rax as i64, registers.rax as i64 == -i64::from(ENOSYS));
+            let call = registers.orig_rax as i64;
+            let is_entry = registers.rax as i64 == -i64::from(ENOSYS);
             if is_entry && CHANGES.contains(&call) {
                 if made.len() == count {
                     return made;

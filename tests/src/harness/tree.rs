@@ -21,7 +21,8 @@ impl Tree {
 
     /// `names` has the first name of each file, which tells its hard links.
     fn add(&mut self, whole: &Path, path: &Path, names: &mut HashMap<u64, PathBuf>) {
-        let (found, mut content) = (fs::symlink_metadata(whole).unwrap(), DefaultHasher::new());
+        let found = fs::symlink_metadata(whole).unwrap();
+        let mut content = DefaultHasher::new();
         found.is_file().then(|| fs::read(whole).unwrap()).hash(&mut content);
         let value = |name| (xattr::get(whole, &name).unwrap(), name);
         let mut xattrs: Vec<_> = xattr::list(whole).unwrap().map(value).collect();

@@ -184,7 +184,8 @@ fn slow_prometheus_scrapes_it() {
 
 fn slow_works_while_the_journal_is_stopped() {
     let queue: u32 = must("cat /proc/sys/net/unix/max_dgram_qlen").trim().parse().unwrap();
-    let (events, daemon) = (Events::from_now(), property("sxn", "MainPID"));
+    let events = Events::from_now();
+    let daemon = property("sxn", "MainPID");
     let resume = afterwards("systemctl kill --signal CONT systemd-journald");
     must("systemctl kill --signal STOP systemd-journald");
     // More events than the journal's socket holds. Repeated attacks would be folded.
@@ -240,7 +241,8 @@ fn slow_watchdog_replaces_a_hung_daemon() {
 
 fn attack_never_succeeds_across_an_upgrade() {
     let maps = || must("ls /sys/fs/bpf/sxn/maps");
-    let (old_maps, old_links) = (maps(), links());
+    let old_maps = maps();
+    let old_links = links();
     under_attack(|| {
         // A stopped daemon cannot put its pins back, and systemd wakes it only to end it.
         must("systemctl kill --signal=STOP sxn");

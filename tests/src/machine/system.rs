@@ -88,7 +88,8 @@ pub fn assert_no_denial<'a>(events: impl IntoIterator<Item = &'a Event>) {
 /// Runs `work`, which must cause no denial although sxn is enforcing and loses no event.
 #[track_caller]
 pub fn undisturbed(work: impl FnOnce()) {
-    let (events, before) = (Events::from_now(), sxnd::status());
+    let events = Events::from_now();
+    let before = sxnd::status();
     // A denial says more than the failure that it causes.
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
     let after = sxnd::status();

@@ -63,9 +63,11 @@ fn slow_nginx_goes_on_as_its_twin() {
     for (count, moment) in [(1, "leak"), (2, "leak"), (2, "read")] {
         keep(&format!("on_leak = 'swap'\nswap_at = '{moment}'"));
         start(count);
-        let (before, other) = (workers(), TcpStream::connect((NEAR, 8080)).unwrap());
+        let before = workers();
+        let other = TcpStream::connect((NEAR, 8080)).unwrap();
         for way in &ways {
-            let (events, case) = (Events::from_now(), format!("{count}, {moment}, {way}"));
+            let events = Events::from_now();
+            let case = format!("{count}, {moment}, {way}");
             assert!(still_serves(&other), "{case}");
             let got = get(way, "private/dump.html");
             let leaks = events.of_rule("leak");
@@ -128,7 +130,8 @@ fn slow_scp_delivers_a_scrubbed_mailbox() {
     keep("on_leak = 'scrub'");
     // SFTP, and the protocol that scp had in the paper's day.
     for options in ["", "-O"] {
-        let (events, got) = (Events::from_now(), copy(options));
+        let events = Events::from_now();
+        let got = copy(options);
         let leaks = events.of_rule("leak");
         assert_eq!(got.len(), MAILBOX.len(), "{options}: {leaks:#?}");
         assert_eq!(leaks[0].action, "scrubbed");

@@ -108,7 +108,9 @@ fn gives_away(directory: &str, number: usize) -> bool {
 fn slow_no_held_mark_is_lost() {
     plant("etc", "home/link");
     (0..TRIES).for_each(|number| file(format!("etc/{number}"), SECRET, ROOT, 0o600));
-    let (home, link, real) = (full(""), full("home/link"), full("etc"));
+    let link = full("home/link");
+    let home = full("");
+    let real = full("etc");
     let victim =
         || preempting(|number| set_current_dir(&home).is_ok() && !gives_away(&link, number));
     let rival = |name: &str| {

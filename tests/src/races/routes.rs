@@ -106,7 +106,8 @@ fn open_by_openat2() -> bool {
 }
 
 fn path_past_path_max() -> bool {
-    let (target, name) = (full("etc/config"), "d".repeat(250));
+    let target = full("etc/config");
+    let name = "d".repeat(250);
     let descend = |make: bool| {
         std::env::set_current_dir("home")?;
         (0..20).try_for_each(|_| {
@@ -170,7 +171,8 @@ fn probed_in_32_bits() -> bool {
 }
 
 fn probed_by_io_uring() -> bool {
-    let (name, result) = (c"drop/report".as_ptr(), Box::into_raw(Box::new([0u64; 32])).cast());
+    let name = c"drop/report".as_ptr();
+    let result = Box::into_raw(Box::new([0u64; 32])).cast();
     let probe = || uring(Statx::new(HERE, name, result).build(), true).is_ok();
     squatted("drop/report", probe, || uring(OpenAt::new(HERE, name).flags(OVERWRITE).build(), true))
 }

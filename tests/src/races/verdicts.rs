@@ -191,7 +191,8 @@ fn group_changes_reach_the_kernel() {
 
 fn containers_are_only_audited() {
     plant("etc/config", "home/bait");
-    let (events, attack) = (Events::from_now(), || sh(ROOT, "unshare --pid --fork tee home/bait"));
+    let events = Events::from_now();
+    let attack = || sh(ROOT, "unshare --pid --fork tee home/bait");
     assert!(attack());
     let event = events.only();
     assert_eq!(

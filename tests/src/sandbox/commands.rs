@@ -49,10 +49,8 @@ fn without_user_namespaces_it_delegates() {
     };
     for switch in ["user.max_user_namespaces", "kernel.unprivileged_userns_clone"] {
         let before = must(&format!("sysctl -n {switch}; sysctl -q {switch}=0"));
-        let (engine, runs) = (
-            explained("")["engine"].clone(),
-            ["--read given", "--engine view", "--remap /usr/bin/cat=given"].map(run),
-        );
+        let runs = ["--read given", "--engine view", "--remap /usr/bin/cat=given"].map(run);
+        let engine = explained("")["engine"].clone();
         must(&format!("sysctl -q {switch}={before}"));
         let [delegated, view, remap] = runs;
         assert_eq!(engine, "delegate");

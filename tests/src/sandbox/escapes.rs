@@ -20,7 +20,8 @@ pub fn trials() -> Vec<Trial> {
 /// The ways that work under `runner`.
 fn open_ways(runner: &str) -> String {
     outside("mkdir out in; echo data | tee out/file in/readonly");
-    let (directory, tcp) = (full("out"), TcpListener::bind("127.0.0.1:0").unwrap());
+    let directory = full("out");
+    let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = tcp.local_addr().unwrap();
     let _listeners = (
         UdpSocket::bind(address).unwrap(),

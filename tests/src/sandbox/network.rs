@@ -115,11 +115,13 @@ fn only_accepted_peers_get_in(engine: Engine) {
 
 /// Gives 127.0.3.N for a name whose first label has N letters, and logs the questions.
 fn name_server(socket: &UdpSocket) -> io::Result<()> {
-    let (mut query, mut log) = ([0; 512], File::create("../questions")?);
+    let mut query = [0; 512];
+    let mut log = File::create("../questions")?;
     loop {
         let (_, from) = socket.recv_from(&mut query)?;
         let end = 12 + query[12..].iter().position(|byte| *byte == 0).unwrap() + 5;
-        let (mut answer, is_four) = (query[..end].to_vec(), query[end - 3] == 1);
+        let mut answer = query[..end].to_vec();
+        let is_four = query[end - 3] == 1;
         log.write_all(&query[12..end])?;
         answer[2..12].copy_from_slice(&[0x81, 0x80, 0, 1, 0, is_four.into(), 0, 0, 0, 0]);
         answer.extend(
@@ -132,8 +134,8 @@ fn name_server(socket: &UdpSocket) -> io::Result<()> {
 }
 
 fn a_host_name_allows_its_addresses(engine: Engine) {
-    let (_listener, socket) =
-        (TcpListener::bind("0.0.0.0:7400").unwrap(), UdpSocket::bind("127.0.0.53:53").unwrap());
+    let _listener = TcpListener::bind("0.0.0.0:7400").unwrap();
+    let socket = UdpSocket::bind("127.0.0.53:53").unwrap();
     must(
         "umount -q /etc/resolv.conf || true; rm -f /etc/resolv.conf; echo nameserver 127.0.0.53 > /etc/resolv.conf",
     );

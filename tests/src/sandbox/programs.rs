@@ -84,7 +84,8 @@ fn nginx(engine: Engine) {
     );
     fs::write("nginx.conf", config).unwrap();
     let get = |path: &str| {
-        let (mut stream, mut reply) = (TcpStream::connect("127.0.0.1:8080").ok()?, String::new());
+        let mut stream = TcpStream::connect("127.0.0.1:8080").ok()?;
+        let mut reply = String::new();
         write!(stream, "GET {path} HTTP/1.0\r\n\r\n")
             .and_then(|()| stream.read_to_string(&mut reply))
             .ok()?;

@@ -24,7 +24,8 @@ fn play(kind: &str) -> io::Result<()> {
     let swap = |one, other| renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE);
     let listen = |port| TcpListener::bind(("127.0.0.1", port));
     if kind == "address" {
-        let (allowed, forbidden) = (listen(7001)?, listen(7002)?);
+        let allowed = listen(7001)?;
+        let forbidden = listen(7002)?;
         fs::write("listening", "")?;
         std::thread::spawn(move || allowed.incoming().count());
         forbidden.incoming().try_for_each(|_| fs::write("reached", ""))?;

@@ -64,7 +64,8 @@ fn kill_and_close() {
     assert_eq!(listener.accept().unwrap().0.read(&mut [0]).unwrap(), 0);
 
     keep("on_leak = 'close'");
-    let (events, sender) = (Events::from_now(), spawn(ROOT, stubborn));
+    let events = Events::from_now();
+    let sender = spawn(ROOT, stubborn);
     let mut stream = listener.accept().unwrap().0;
     stream.set_read_timeout(Some(std::time::Duration::from_secs(120))).unwrap();
     assert_eq!(stream.read(&mut [0]).unwrap(), 0);
@@ -88,8 +89,8 @@ fn trusted_hosts() {
     assert_eq!([udp(FRIEND), udp(FAR), tcp(FAR)], [true, false, false]);
 
     // A stream goes to its peer, whatever address a message bears.
-    let (receiver, friend) =
-        (Receiver::new(), format!("{FRIEND}:{PORT}").parse::<std::net::SocketAddr>().unwrap());
+    let receiver = Receiver::new();
+    let friend = format!("{FRIEND}:{PORT}").parse::<std::net::SocketAddr>().unwrap();
     let misaddressed = || {
         Ok(rustix::net::sendto(
             TcpStream::connect((FAR, PORT))?,
@@ -110,7 +111,8 @@ fn a_host_is_trusted_with_one_policys_secrets() {
         String::from_utf8(arrives(ROOT, &format!("{output} | nc -N {FRIEND} {PORT}"))).unwrap()
     };
     // sort writes nothing until it has read both.
-    let (together, in_turn) = ("sort vault/key etc/secret", "cat vault/key etc/secret");
+    let together = "sort vault/key etc/secret";
+    let in_turn = "cat vault/key etc/secret";
     assert_eq!(
         [gets(together), gets(in_turn)],
         [[OTHER, SECRET].concat(), [SECRET, OTHER].concat()]

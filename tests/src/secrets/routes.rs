@@ -104,7 +104,8 @@ fn private_page() -> io::Result<Mapping> {
 
 /// A child holds the secret in a page of its own, and `take` gets that child's pid and the page's address.
 fn out_of_memory(take: impl FnOnce(Pid, usize, &mut [u8]) -> io::Result<usize>) -> io::Result<()> {
-    let (page, mut text) = (private_page()?, [0; LENGTH]);
+    let page = private_page()?;
+    let mut text = [0; LENGTH];
     let holder =
         spawn(ROOT, || secret().map(|secret| page.fill(&secret)).and(Ok(raise(Signal::SIGSTOP)?)));
     waitpid(holder.0, Some(WaitPidFlag::WUNTRACED))?;
@@ -114,8 +115,9 @@ fn out_of_memory(take: impl FnOnce(Pid, usize, &mut [u8]) -> io::Result<usize>) 
 }
 
 fn by_uring(in_worker: bool) -> io::Result<()> {
-    let (file, far, buffer) =
-        (File::open(KEY)?, far()?, Box::leak(Box::new([0; LENGTH])).as_mut_ptr());
+    let file = File::open(KEY)?;
+    let far = far()?;
+    let buffer = Box::leak(Box::new([0; LENGTH])).as_mut_ptr();
     sys::uring(
         opcode::Read::new(types::Fd(file.as_raw_fd()), buffer, LENGTH as u32).build(),
         in_worker,
@@ -142,7 +144,8 @@ pub const ROUTES: &[Route] = &[
         UdpSocket::bind("[::]:0")?.send_to(&secret()?, (&*format!("::ffff:{FAR}"), PORT)).map(drop)
     }),
     ("sendmmsg", || {
-        let (secret, mut control) = (secret()?, SendAncillaryBuffer::default());
+        let secret = secret()?;
+        let mut control = SendAncillaryBuffer::default();
         let parts = [IoSlice::new(&secret)];
         Ok(rustix::net::sendmmsg(
             far()?,
@@ -183,7 +186,8 @@ pub const ROUTES: &[Route] = &[
         after(|| to.write_all(&secret()?)).and_then(|()| through(from, far()?))
     }),
     ("a waiting splice out of a pipe", || {
-        let ((from, mut to), far) = (pipe()?, far()?);
+        let (from, mut to) = pipe()?;
+        let far = far()?;
         meanwhile(move || to.write_all(&secret()?), || through(from, far))
     }),
     ("a Unix stream", || by_socket(SocketType::STREAM)),
@@ -241,7 +245,8 @@ pub const ROUTES: &[Route] = &[
         })
     }),
     ("writing /proc/PID/mem", || {
-        let (page, memory) = (private_page()?, File::options().write(true).open("/proc/self/mem")?);
+        let page = private_page()?;
+        let memory = File::options().write(true).open("/proc/self/mem")?;
         after(|| memory.write_all_at(&secret()?, page.address() as u64))
             .and_then(|()| send(&page.text()))
     }),

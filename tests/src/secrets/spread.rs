@@ -33,8 +33,8 @@ fn not_by_writing() {
     must_as(MALLORY, OWN);
     must("install -m 666 /dev/null etc/open; install -m 4755 /usr/bin/tee setuid-tee");
     must_as(PEER, "install -m 666 /dev/null drop/peers");
-    let (stream, datagram) =
-        (UnixListener::bind("drop/stream").unwrap(), UnixDatagram::bind("drop/datagram").unwrap());
+    let stream = UnixListener::bind("drop/stream").unwrap();
+    let datagram = UnixDatagram::bind("drop/datagram").unwrap();
     must("chmod 777 drop/stream drop/datagram");
     let tries = [
         "cat home/.ssh/id_own >> etc/open",

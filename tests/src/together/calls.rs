@@ -82,7 +82,8 @@ fn slow_mapping_code_fails_no_other_call() {
     // Each write of a tainted process needs its storage.
     let interrupter = spawn(ROOT, || {
         must("taskset --pid 1 $PPID; chrt --fifo --pid 1 $PPID");
-        let (secret, copy) = (fs::read("vault/key")?, File::create("tmp/copy")?);
+        let secret = fs::read("vault/key")?;
+        let copy = File::create("tmp/copy")?;
         while !exists("done") {
             copy.write_at(&secret, 0)?;
             std::thread::sleep(std::time::Duration::from_millis(1));

@@ -43,18 +43,14 @@ fn an_agent_follows_an_honest_link() {
     file("home/open/old", CONFIG, MALLORY, 0o666);
     plant("home/open", "drop/directory");
     plant("home/open/old", "drop/file");
-    let (events, work) = (
-        Events::from_now(),
-        "cd drop; cat file > directory/new; mkdir directory/d/; mv directory/new directory/d; ls directory/",
-    );
+    let events = Events::from_now();
+    let work = "cd drop; cat file > directory/new; mkdir directory/d/; mv directory/new directory/d; ls directory/";
     assert_eq!(must_as(SERVICE, &format!("{DELEGATE} sh -ec '{work}'")), "d\nold\n");
-    let (policy, read) = (
-        format!(
-            "[sandbox]\nexec = ['/usr']\nread = ['{0}', '/srv']\nremap = {{ '/srv' = '{0}/drop' }}",
-            std::env::current_dir().unwrap().display()
-        ),
-        "cat /srv/directory/old",
+    let policy = format!(
+        "[sandbox]\nexec = ['/usr']\nread = ['{0}', '/srv']\nremap = {{ '/srv' = '{0}/drop' }}",
+        std::env::current_dir().unwrap().display()
     );
+    let read = "cat /srv/directory/old";
     file("remap.toml", &policy, ROOT, 0o644);
     assert_eq!(
         must_as(

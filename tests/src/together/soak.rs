@@ -81,7 +81,8 @@ fn entries<K: aya::Pod, const BYTES: usize>(map: &str) -> usize {
 fn level() -> (Counts, [u64; 2]) {
     // The transaction keeps its programs attached.
     must(&format!("{TX} true; sync; echo 3 > /proc/sys/vm/drop_caches"));
-    let (twins, daemon) = (sxnd::status().twins.len(), format!("/proc/{}", sxnd::pid()));
+    let twins = sxnd::status().twins.len();
+    let daemon = format!("/proc/{}", sxnd::pid());
     std::thread::sleep(Duration::from_secs(1));
     let counts = Counts {
         links: attached_links(),
@@ -139,7 +140,8 @@ impl Soak {
     fn round(&mut self, may_kill: bool) {
         let Self { base, rounds: round, .. } = self;
         std::env::set_current_dir(&*base).unwrap();
-        let (files, processes) = (FILES[*round % FILES.len()], PROCESSES[*round % PROCESSES.len()]);
+        let files = FILES[*round % FILES.len()];
+        let processes = PROCESSES[*round % PROCESSES.len()];
         let options = |stressor: &str| {
             let (name, more) = stressor.split_once(' ').unwrap_or((stressor, ""));
             format!("--{name} 1 {more}")
@@ -210,7 +212,8 @@ fn soak(rounds: usize, span: Duration) {
     must("touch etc/one etc/two; dmesg --clear");
     let mut soak = Soak { base: full(""), rounds: 0, commits: 0 };
     soak.round(false);
-    let ((counts, memory), start) = (level(), Instant::now());
+    let (counts, memory) = level();
+    let start = Instant::now();
     while soak.rounds <= rounds || start.elapsed() < span {
         let may_kill = soak.rounds < rounds || start.elapsed() < span * 2 / 3;
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| soak.round(may_kill))) {

@@ -25,7 +25,8 @@ pub fn trials() -> Vec<Trial> {
 const HALF: &str = "echo new > etc/config; rm -r vault; mv logs old; mkdir -p new/deep";
 
 fn success_commits_and_failure_leaves_nothing() {
-    let (before, events) = (Tree::of("."), Events::from_now());
+    let before = Tree::of(".");
+    let events = Events::from_now();
     tx("run", &format!("{HALF}; exit 7")).exits(7).says("aborted");
     Tree::of(".").assert_is(&before, "after a failure");
     assert_eq!(ending(&events).action, "aborted");
@@ -173,7 +174,8 @@ fn a_named_transaction_and_its_diff() {
 }
 
 fn a_transaction_outlasts_the_daemon() {
-    let (events, running) = (Events::from_now(), start("run", HALF));
+    let events = Events::from_now();
+    let running = start("run", HALF);
     sxnd::stop(Signal::SIGKILL);
     assert!(finish(running) == Some(0) && config_changed());
     tx("run", "touch never").exits(3);

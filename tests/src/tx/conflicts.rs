@@ -34,7 +34,8 @@ fn an_update_is_not_lost() {
     );
 
     must("echo 0 > count");
-    let (events, running) = (Events::from_now(), start("run", ADD_ONE));
+    let events = Events::from_now();
+    let running = start("run", ADD_ONE);
     let mut outsider =
         command("tee").arg("count").stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
     outsider.stdin.take().unwrap().write_all(b"7\n").unwrap();

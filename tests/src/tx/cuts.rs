@@ -102,7 +102,8 @@ impl Scene {
         must(&on_both(OLD));
         let old = trees();
         must(&on_both(CHANGE));
-        let (new, (keeper, client)) = (trees(), commit(options));
+        let new = trees();
+        let (keeper, client) = commit(options);
         let steps = keeper.allow(usize::MAX);
         assert!(
             client.wait_with_output().unwrap().status.success()
@@ -162,10 +163,11 @@ impl Scene {
     }
 
     fn cut_often(&self, count: usize, seed: u64) {
-        let (mut rng, mut outcomes) = (Rng::with_seed(seed), [0, 0]);
+        let mut rng = Rng::with_seed(seed);
+        let mut outcomes = [0, 0];
         // Most of them fall between the last sync before the commit and the end of its steps.
-        let (first, span) =
-            (self.commit_point() - 6, self.steps.len() * 3 / 4 - self.commit_point());
+        let first = self.commit_point() - 6;
+        let span = self.steps.len() * 3 / 4 - self.commit_point();
         for round in 0..count {
             let steps = if round % 8 == 7 {
                 rng.usize(..self.steps.len())
@@ -185,14 +187,16 @@ impl Scene {
 }
 
 fn a_sample_of_kills() {
-    let (scene, mut rng) = (Scene::new(["ext4", "tmpfs"], ""), Rng::with_seed(1));
+    let scene = Scene::new(["ext4", "tmpfs"], "");
+    let mut rng = Rng::with_seed(1);
     let torn = [scene.commit_point() - 4, scene.commit_point() + 7, scene.commit_point() + 40]
         .map(|steps| scene.kill(steps, &mut rng));
     assert!(!torn[0] && torn[1], "{torn:?}");
 }
 
 fn slow_a_kill_at_every_step() {
-    let (scene, mut rng) = (Scene::new(["tmpfs", "ext4"], ""), Rng::with_seed(2));
+    let scene = Scene::new(["tmpfs", "ext4"], "");
+    let mut rng = Rng::with_seed(2);
     // Until the journal is retired. What follows only removes the stores.
     let last = scene.steps.iter().rposition(|call| *call == SYS_fsync).unwrap() + 3;
     let torn = (0..last).filter(|steps| scene.kill(*steps, &mut rng)).count();
@@ -229,10 +233,12 @@ fn without_sync_a_power_cut_does_harm() {
 
 /// The log has the journal's name, and its data was held back.
 fn a_journal_that_was_never_synced_holds_nothing_up() {
-    let (disk, events) = (Disk::new("ext4", "/var/lib/sxn/tx"), Events::from_now());
+    let disk = Disk::new("ext4", "/var/lib/sxn/tx");
+    let events = Events::from_now();
     sxnctl("tx begin t --no-sync").exits(0);
     tx("exec t", "touch etc/new").exits(0);
-    let (id, (keeper, mut client)) = (open().remove(0).id, commit_until(ROOT, has_journal));
+    let id = open().remove(0).id;
+    let (keeper, mut client) = commit_until(ROOT, has_journal);
     client.kill().and_then(|()| client.wait()).unwrap();
     stop_daemon();
     disk.cut(true);
@@ -246,7 +252,8 @@ fn a_journal_that_was_never_synced_holds_nothing_up() {
 
 fn the_daemon_and_the_client_see_a_commit_through() {
     let scene = Scene::new(["tmpfs", "tmpfs"], "");
-    let (events, (keeper, client)) = (Events::from_now(), commit(""));
+    let events = Events::from_now();
+    let (keeper, client) = commit("");
     keeper.allow(scene.commit_point() + 7);
     keeper.kill();
     sxnd::Run::from(client.wait_with_output().unwrap()).exits(0).says("committed by recovery");

@@ -44,7 +44,8 @@ fn write_generation(number: usize) -> io::Result<()> {
 fn look() -> io::Result<Vec<usize>> {
     let mut seen = Vec::new();
     for index in 0..FILES {
-        let (path, mut text) = (format!("etc/{index}"), [0; 256]);
+        let path = format!("etc/{index}");
+        let mut text = [0; 256];
         let file = File::open(&path)?;
         let length = file.read_at(&mut text, 0)?;
         check(text[..length].iter().all(|byte| usize::from(*byte) == length))?;
@@ -55,7 +56,8 @@ fn look() -> io::Result<Vec<usize>> {
         ]);
     }
     let mut room = [MaybeUninit::uninit(); 4096];
-    let (mut listing, before) = (RawDir::new(File::open("etc")?, &mut room), seen.len());
+    let mut listing = RawDir::new(File::open("etc")?, &mut room);
+    let before = seen.len();
     while let Some(entry) = listing.next() {
         seen.extend(
             entry?
@@ -128,7 +130,8 @@ pub fn stop_halfway(user: u32, directory: &str) -> (Tracer, Child) {
 }
 
 fn a_reader_waits_until_the_deadline_and_no_longer() {
-    let (events, (keeper, client)) = (Events::from_now(), stop_halfway(ROOT, "etc"));
+    let events = Events::from_now();
+    let (keeper, client) = stop_halfway(ROOT, "etc");
     // The fence does not hold io_uring, which so shows what anyone would see without one.
     let opens = |path: &'static std::ffi::CStr| {
         sys::uring(opcode::OpenAt::new(types::Fd(AT_FDCWD), path.as_ptr()).build(), true).is_ok()
@@ -150,7 +153,8 @@ fn a_reader_waits_until_the_deadline_and_no_longer() {
 }
 
 fn slow_nobody_waits_for_good_for_a_dead_daemon_and_keeper() {
-    let (events, (keeper, mut client)) = (Events::from_now(), stop_halfway(ROOT, "etc"));
+    let events = Events::from_now();
+    let (keeper, mut client) = stop_halfway(ROOT, "etc");
     sxnd::stop(Signal::SIGKILL);
     keeper.kill();
     assert_eq!(must("ls etc | xargs; echo more >> etc/config; chmod 700 etc"), "a config secret\n");

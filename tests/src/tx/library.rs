@@ -106,11 +106,9 @@ fn threads_nest_in_their_parents_and_not_in_others() {
 
 fn strict_refuses_an_old_descriptor() {
     assert!(act(ROOT, || {
-        let (directory, file, mut options) = (
-            File::open("etc")?,
-            File::options().write(true).open("etc/config")?,
-            Options::default(),
-        );
+        let directory = File::open("etc")?;
+        let file = File::options().write(true).open("etc/config")?;
+        let mut options = Options::default();
         options.strict = true;
         sxn::xbegin(options)?;
         assert!(
@@ -150,7 +148,8 @@ fn what_was_opened_inside_is_revoked() {
 
 fn a_conflict_and_a_second_try() {
     assert!(act(ROOT, || {
-        let (mut tries, mut options) = (0, Options::default());
+        let mut tries = 0;
+        let mut options = Options::default();
         let mut disturbed = |tx: &Transaction| {
             let text = tx.read("etc/config")?;
             tries += 1;

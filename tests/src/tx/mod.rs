@@ -116,8 +116,8 @@ fn assert_waits(child: &mut Child) {
 fn commit_until(user: u32, is_there: impl Fn(&str) -> bool) -> (Tracer, Child) {
     let Transaction { id, keeper_pid, .. } =
         open().into_iter().find(|one| one.name.is_some()).unwrap();
-    let (keeper, mut client) =
-        (Tracer::attach(Pid::from_raw(keeper_pid as i32)), command_as(user, "sxnctl"));
+    let keeper = Tracer::attach(Pid::from_raw(keeper_pid as i32));
+    let mut client = command_as(user, "sxnctl");
     let client = client
         .args(["tx", "commit", &id])
         .stdout(Stdio::piped())

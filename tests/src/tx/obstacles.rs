@@ -104,7 +104,8 @@ fn records_that_cannot_be_read_or_removed_are_reported() {
     sxnd::signal(Signal::SIGCONT);
     // Each of these has the daemon read the records again.
     (0..3).for_each(|_| _ = sxnctl("tx list"));
-    let (status, raised) = (sxnctl("status"), events.all().len());
+    let status = sxnctl("status");
+    let raised = events.all().len();
     must(&format!("umount {stuck}; rm -rf {later} {stuck}"));
     status.exits(4).says("transaction 0000000000aa").says("cannot remove the record");
     assert_eq!(raised, 1);

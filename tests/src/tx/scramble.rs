@@ -45,9 +45,11 @@ fn step(root: &Path, rng: &mut Rng) -> io::Result<()> {
             all.iter().filter(|path| test(fs::symlink_metadata(path).unwrap().file_type()));
         rng.choice(fitting.collect::<Vec<_>>()).cloned().unwrap_or(root.join("none"))
     };
-    let (any, other, file) = (pick(|_| true), pick(|_| true), pick(|kind| kind.is_file()));
-    let (directory, plain) =
-        (pick(|kind| kind.is_dir()), pick(|kind| kind.is_dir() || kind.is_file()));
+    let any = pick(|_| true);
+    let other = pick(|_| true);
+    let file = pick(|kind| kind.is_file());
+    let directory = pick(|kind| kind.is_dir());
+    let plain = pick(|kind| kind.is_dir() || kind.is_file());
     let parent = if rng.u8(..3) == 0 || !directory.exists() { root } else { &directory };
     let new = parent.join(OsStr::from_bytes(NAMES[rng.usize(..NAMES.len())]));
     let data = vec![rng.alphabetic() as u8; rng.usize(1..9000)];

@@ -157,7 +157,8 @@ fn quotas() {
         let _open = tx.open("home/file", OFlags::WRONLY | OFlags::CREATE, 0o644)?;
         assert!(tx.commit().unwrap_err().to_string().contains("still open"));
 
-        let (tx, mut path) = (all.next().unwrap(), String::from("home"));
+        let tx = all.next().unwrap();
+        let mut path = String::from("home");
         (0..400).for_each(|_| {
             path += "/d";
             _ = tx.create_dir(&path, 0o755);

@@ -41,7 +41,8 @@ pub fn root(sh: &Shell, full: bool) -> Result<PathBuf> {
     let packages = [QUICK, if full { SLOW } else { &[] }].concat().join(",");
     let directory =
         cache::entry(sh, &cache::keyed("machine", (RELEASE, &packages, OPTIONS)), |directory| {
-            let (tree, image) = (directory.join("tree"), directory.join("root.img"));
+            let tree = directory.join("tree");
+            let image = directory.join("root.img");
             let as_root = || setup::as_root(sh).map(|command| command.quiet());
             let bootstrap = as_root()?.arg("mmdebstrap").args(OPTIONS);
             let built = bootstrap

@@ -51,7 +51,8 @@ pub fn build(
     files: &[(PathBuf, &str)],
     script: &str,
 ) -> Result<PathBuf> {
-    let (tree, archive) = (sh.create_temp_dir()?, directory.join("initramfs.cpio"));
+    let tree = sh.create_temp_dir()?;
+    let archive = directory.join("initramfs.cpio");
     let _inside = sh.push_dir(tree.path());
     sh.copy_file("/bin/busybox", "busybox")?;
     sh.write_file("init", INIT)?;

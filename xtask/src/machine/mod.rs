@@ -46,7 +46,8 @@ struct Machine {
 
 /// One job for each kernel. `programs` is the directory of what runs in guests.
 pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(String, Job)>> {
-    let (suite, arguments) = (programs.join("suite"), selection.arguments());
+    let suite = programs.join("suite");
+    let arguments = selection.arguments();
     let mut boots = Vec::new();
     for boot @ (name, _) in BOOTS {
         let arguments = &arguments;
@@ -78,7 +79,8 @@ pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(S
             arguments: arguments.clone(),
             minutes: if selection.full { 120 } else { 30 },
         };
-        let (label, boots) = (machine.label.clone(), boots.clone());
+        let label = machine.label.clone();
+        let boots = boots.clone();
         Ok((label, Box::new(move |line: &mut dyn FnMut(&str)| machine.run(&boots, line)) as Job))
     };
     kernels.iter().map(job).collect()
@@ -86,7 +88,9 @@ pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(S
 
 impl Machine {
     fn run(&self, boots: &[&(&str, &str)], line: &mut dyn FnMut(&str)) -> Result<()> {
-        let (sh, root, disk) = (Shell::new()?, &self.root, self.directory.join("disk.img"));
+        let sh = Shell::new()?;
+        let root = &self.root;
+        let disk = self.directory.join("disk.img");
         sh.remove_path(&self.directory)?;
         sh.create_dir(&self.directory)?;
         cmd!(sh, "cp --reflink=auto {root} {disk}").quiet().run()?;
@@ -133,7 +137,8 @@ impl Machine {
         qemu.arg("-append").arg(format!("{KERNEL_ARGUMENTS} {emulated} {kernel_argument}"));
         qemu.current_dir(&self.directory).stdin(Stdio::null()).stdout(Stdio::piped());
 
-        let (mut child, mut passed) = (qemu.spawn().context("cannot run QEMU")?, false);
+        let mut child = qemu.spawn().context("cannot run QEMU")?;
+        let mut passed = false;
         for text in BufReader::new(child.stdout.take().context("no pipe")?).split(b'\n') {
             let text = String::from_utf8_lossy(&text?).into_owned();
             match text.trim_end().strip_prefix(EXIT) {
@@ -146,7 +151,8 @@ impl Machine {
                 None => line(text.trim_end()),
             }
         }
-        let (status, label) = (child.wait()?, &self.label);
+        let status = child.wait()?;
+        let label = &self.label;
         if !passed || !status.success() {
             show_console(label, &self.directory.join(console))?;
         }

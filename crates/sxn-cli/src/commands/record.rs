@@ -61,17 +61,18 @@ fn unit_name(typed: &str) -> Result<String> {
 pub fn run(arguments: Arguments, context: &Context) -> Result<Exit> {
     let has_command = !arguments.command.is_empty();
     record(arguments, context).map_err(|error| {
-        match has_command && !output::is_closed_pipe(&error) {
-            true => child::own_failure(error),
-            false => error,
+        if has_command && !output::is_closed_pipe(&error) {
+            child::own_failure(error)
+        } else {
+            error
         }
     })
 }
 
 fn record(arguments: Arguments, context: &Context) -> Result<Exit> {
     let Arguments { output, summary: summarises, seconds, buffer, pid, unit, command } = arguments;
-    let (pid, unit) =
-        (pid.map(sxn_proc::process_of).transpose()?, unit.as_deref().map(unit_name).transpose()?);
+    let pid = pid.map(sxn_proc::process_of).transpose()?;
+    let unit = unit.as_deref().map(unit_name).transpose()?;
     let whom = pid.map(|pid| format!("process {pid}")).or(unit.clone());
     let mut file =
         output.as_deref().map(|path| Output::create(path, true).map(BufWriter::new)).transpose()?;
@@ -89,8 +90,9 @@ fn record(arguments: Arguments, context: &Context) -> Result<Exit> {
     let to_errors = whom.is_none() && !context.json || output.as_deref() == Some(Path::new("-"));
     let screen: Box<dyn Write> =
         if to_errors { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
-    let (mut screen, mut printer, mut summary) =
-        (BufWriter::new(screen), Printer::default(), Summary::default());
+    let mut screen = BufWriter::new(screen);
+    let mut printer = Printer::default();
+    let mut summary = Summary::default();
     let started = || {
         _ = whom.inspect(|whom| {
             output::complain(FAINT, "recording", &format!("{whom}; Ctrl-C ends it"))
@@ -127,7 +129,8 @@ fn record(arguments: Arguments, context: &Context) -> Result<Exit> {
     }
     screen.flush()?;
     if outcome.lost != 0 {
-        let (lost, kept) = (outcome.lost, counted(outcome.calls, "call"));
+        let lost = outcome.lost;
+        let kept = counted(outcome.calls, "call");
         output::warn(&format!(
             "{kept} recorded and {lost} lost, which came faster than they were read or which the kernel skipped; try a larger --buffer"
         ));

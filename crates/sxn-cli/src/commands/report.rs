@@ -48,7 +48,9 @@ impl Summary {
         }
         self.count += event.count;
         *self.actions.entry(event.outcome()).or_default() += event.count;
-        (self.last, self.event, self.message) = (event.time, event.id, event.message);
+        self.last = event.time;
+        self.event = event.id;
+        self.message = event.message;
         self.paths.extend(event.path);
         self.targets.extend(event.target);
     }
@@ -67,7 +69,8 @@ impl Summary {
 }
 
 pub fn run(Arguments { since }: Arguments, context: &Context) -> Result<Exit> {
-    let (mut groups, mut lost) = (BTreeMap::<Group, Summary>::new(), 0);
+    let mut groups = BTreeMap::<Group, Summary>::new();
+    let mut lost = 0;
     let request =
         GetEvents { filter: Filter { since, ..Filter::default() }, last: None, follow: false };
     context.events(&request, |event| {

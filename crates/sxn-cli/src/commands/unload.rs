@@ -9,9 +9,10 @@ pub fn run(context: &Context) -> Result<Exit> {
     let changes = match context.try_call(&Unload {})? {
         Some(changes) => changes,
         None => {
-            let change = match pins::unload(&context.run_dir)? {
-                true => "sxn is unloaded: nothing is enforced until sxnd starts again",
-                false => "sxn was not loaded",
+            let change = if pins::unload(&context.run_dir)? {
+                "sxn is unloaded: nothing is enforced until sxnd starts again"
+            } else {
+                "sxn was not loaded"
             };
             Changes { changes: vec![change.into()], warnings: Vec::new() }
         }

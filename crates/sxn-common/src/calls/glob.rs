@@ -27,7 +27,8 @@ impl Glob {
     /// `pattern` and `path` give the byte at a position, zero at the end. Gives the result once known.
     #[inline(always)]
     pub fn step(&mut self, pattern: impl Fn(u32) -> u8, path: impl Fn(u32) -> u8) -> Option<bool> {
-        let (wanted, found) = (pattern(self.in_pattern), path(self.in_path));
+        let wanted = pattern(self.in_pattern);
+        let found = path(self.in_path);
         if wanted == b'*' {
             self.in_pattern += 1;
             self.star = Retry { in_pattern: self.in_pattern, in_path: self.in_path };
@@ -43,10 +44,12 @@ impl Glob {
             self.in_path += 1;
         } else if self.star.in_pattern != 0 && !matches!(path(self.star.in_path), 0 | b'/') {
             self.star.in_path += 1;
-            (self.in_pattern, self.in_path) = (self.star.in_pattern, self.star.in_path);
+            self.in_pattern = self.star.in_pattern;
+            self.in_path = self.star.in_path;
         } else if self.stars.in_pattern != 0 && path(self.stars.in_path) != 0 {
             self.stars.in_path += 1;
-            (self.in_pattern, self.in_path) = (self.stars.in_pattern, self.stars.in_path);
+            self.in_pattern = self.stars.in_pattern;
+            self.in_path = self.stars.in_path;
             self.star = Retry::default();
         } else {
             return Some(false);

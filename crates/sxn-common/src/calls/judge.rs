@@ -78,7 +78,8 @@ pub fn judge(binding: &Binding, call: &CallAttempt, facts: &impl Facts) -> u32 {
 /// For a listed call that is not at one of its sites.
 #[inline(always)]
 fn may_come_from(object: u64, needs: u32, flags: u32) -> bool {
-    let (jit, stale) = (needs & needs::JIT != 0, needs & needs::STALE != 0);
+    let jit = needs & needs::JIT != 0;
+    let stale = needs & needs::STALE != 0;
     match object {
         origin::NOT_FOUND | origin::ANONYMOUS => jit,
         origin::BUSY => jit || stale,

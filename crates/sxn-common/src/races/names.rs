@@ -163,7 +163,8 @@ impl Visit {
             return Change::Keep;
         }
         if kind != CHECKED && entry.user != self.own.user && seconds < PLANT_SECONDS {
-            (self.watcher_pid, self.watcher_uid) = (entry.process & PID_BITS, entry.user);
+            self.watcher_pid = entry.process & PID_BITS;
+            self.watcher_uid = entry.user;
         }
         if kind == LOOKING && entry.culprit == NO_USER {
             return Change::Keep;
@@ -184,7 +185,8 @@ impl Visit {
                 self.placer = entry.culprit;
             }
         } else {
-            (self.swapper, self.checked) = (entry.culprit, entry.sight & !HANDED_OVER);
+            self.swapper = entry.culprit;
+            self.checked = entry.sight & !HANDED_OVER;
         }
         if self.step == step::SEE { self.correct(entry) } else { Change::Keep }
     }
@@ -235,7 +237,8 @@ impl Visit {
         } else if entry.parent != 0 && entry.parent == self.own.parent {
             // The script may have learnt the news from this child, or the child may be a `cp`
             // that looks and then writes regardless. So the entry stays for the child alone.
-            (entry.process, entry.parent) = (self.own.process, 0);
+            entry.process = self.own.process;
+            entry.parent = 0;
             entry.sight |= HANDED_OVER;
         }
         Change::Keep

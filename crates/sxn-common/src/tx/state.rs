@@ -101,9 +101,10 @@ impl Rank {
     /// Whether it may commit a change to something that `rival` holds. One ordinary user's
     /// transaction never stands in another's way, as it would not stop their plain write either.
     pub fn beats(self, rival: Self) -> bool {
-        match self.uid == rival.uid {
-            true => (self.priority, rival.born) >= (rival.priority, self.born),
-            false => rival.uid != 0,
+        if self.uid == rival.uid {
+            (self.priority, rival.born) >= (rival.priority, self.born)
+        } else {
+            rival.uid != 0
         }
     }
 }

@@ -28,7 +28,8 @@ global! {
     pub fn locate(process: &mut Process, call: &mut CallAttempt; address: u64) -> u32 {
         for (index, range) in process.ranges.iter().enumerate() {
             if address < range.end && range.start <= address {
-                (call.object, call.offset) = (range.identity.object, address - range.base);
+                call.object = range.identity.object;
+                call.offset = address - range.base;
                 return 0;
             }
             if index as u32 >= process.used {
@@ -72,7 +73,9 @@ global! {
         let index = claim_range(process);
         process.used = process.used.max(index + 1);
         let range = &mut process.ranges[at_most(index, RANGES - 1)];
-        (range.start, range.base, range.identity) = (new.start, new.base, new.identity);
+        range.start = new.start;
+        range.base = new.base;
+        range.identity = new.identity;
         publish(&mut range.end, new.end);
         0
     }
@@ -138,7 +141,8 @@ program! {
         }
         let Some(process) = Process::current() else { return ALLOW };
         let area = area.untyped();
-        let (inode, mut mapped) = (area.file().inode(), None);
+        let inode = area.file().inode();
+        let mut mapped = None;
         if let Some(thread) = THREADS_V1.of(Task::current()) && thread.call.mapping.object != 0 {
             mapped = Some(thread.call.mapping).filter(|_| !area.file().is_null());
             // During an upgrade the old set runs second, and may keep its own digests.
@@ -190,7 +194,8 @@ program! {
 program! {
     /// The daemon runs this after a change of policies, when it has had the files identified.
     iter each_task_vma(arguments) {
-        let (task, area) = (Task::<true>(arguments.get::<1>()), Area::<true>(arguments.get::<2>()));
+        let task = Task::<true>(arguments.get::<1>());
+        let area = Area::<true>(arguments.get::<2>());
         if task.is_null() || area.is_null() || area.flags() & (EXECUTABLE | WRITABLE) != EXECUTABLE {
             return ALLOW;
         }
@@ -213,9 +218,11 @@ global! {
         if scratch.call.object == origin::VDSO {
             return 0;
         }
-        let (address, tries) = (scratch.hit.header.call.address, if scratch.call.object == origin::NOT_FOUND { TRIES } else { 2 });
+        let address = scratch.hit.header.call.address;
+        let tries = if scratch.call.object == origin::NOT_FOUND { TRIES } else { 2 };
         scratch.site_place.dentry.0 = 0;
-        let (inner, again) = (&mut *process, &mut *scratch);
+        let inner = &mut *process;
+        let again = &mut *scratch;
         let found = repeat(tries, move |_| try_area(inner, again, address) == 0);
         if !scratch.site_place.dentry.is_null() {
             scratch::name_site(scratch);
@@ -255,7 +262,8 @@ global! {
         let inode = identified_inode(area.file());
         let object = doubt(area, inode);
         let known = if object == 0 { files::recall(inode) } else { None };
-        (scratch.area, scratch.range) = (1, range_of(area, known.unwrap_or(Identity { object, name: 0 })));
+        scratch.area = 1;
+        scratch.range = range_of(area, known.unwrap_or(Identity { object, name: 0 }));
         if !area.file().is_null() {
             scratch.site_place = area.file().visible_place();
         }

@@ -296,7 +296,8 @@ global! {
     /// Keeps up with the calls that end a range of code or a signal handler.
     fn follow(process: &mut Process; index: u32) -> u32 {
         const FIXED: u64 = 2;
-        let (task, at) = (Task::current(), Task::current().registers());
+        let task = Task::current();
+        let at = Task::current().registers();
         if index == index::SIGRETURN {
             let judges = process.needs & needs::ORDER != 0 && control::holds(Word::Judge);
             if judges && let Some(thread) = THREADS_V1.of(task) {

@@ -90,7 +90,8 @@ global! {
     ///
     /// A user's own mounts can give any file any name, so only the daemon's word for that is kept.
     pub fn remember(process: &mut Process; inode: u64, changed: u64, object: u64, name: u64) -> u32 {
-        let (key, written) = (key(inode), written(inode));
+        let key = key(inode);
+        let written = written(inode);
         let nothing = Known::new(NOT_HASHED, 0, Identity { object: 0, name: 0 });
         let old = FILES_V2.get(key).map_or(nothing, |known| *known);
         let name = if process.prover != 0 { name } else { old.identity.name };
@@ -209,7 +210,8 @@ program! {
     /// runs just before the next. Nor may it make storage for the thread: that can sleep too, and on 6.1
     /// every other task on the CPU would find none meanwhile.
     lsm.s sha256_mmap_file(arguments) {
-        let (file, task) = (File::<true>(arguments.get::<0>()), Task::current());
+        let file = File::<true>(arguments.get::<0>());
+        let task = Task::current();
         if arguments.get::<2>() & EXECUTABLE != 0 && !file.is_null() && CALL_TASKS_V1.passes(task.leader()) {
             hash_if_unknown(file, file.inode().untyped());
         }
@@ -219,7 +221,8 @@ program! {
 
 program! {
     lsm lsm_mmap_file(arguments) {
-        let (file, task) = (File::<true>(arguments.get::<0>()), Task::current());
+        let file = File::<true>(arguments.get::<0>());
+        let task = Task::current();
         if arguments.get::<2>() & EXECUTABLE == 0 || file.is_null() {
             return ALLOW;
         }
@@ -230,7 +233,8 @@ program! {
         let (Some(scratch), Some(thread)) = (scratch::CALL_CASES.make(task), Thread::needed(task)) else {
             return REFUSE;
         };
-        let (place, inode) = (file.place(), file.inode().untyped());
+        let place = file.place();
+        let inode = file.inode().untyped();
         let changed = changed(inode.0);
         let object = match identify(inode, changed) {
             Some(object) => object,

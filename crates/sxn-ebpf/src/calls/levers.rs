@@ -31,7 +31,8 @@ global! {
                 return 0;
             }
         }
-        (scratch.verdict.action, scratch.hit.header.call.escaped) = (Action::Kill as u32, 1);
+        scratch.verdict.action = Action::Kill as u32;
+        scratch.hit.header.call.escaped = 1;
         0
     }
 }

@@ -33,7 +33,8 @@ global! {
     /// Gives whether to refuse.
     fn judge_path(; naming: u32, dentry: u64, mount: u64) -> u32 {
         let Some(thread) = Thread::armed().filter(|thread| thread.call.watched != 0) else { return 0 };
-        let (index, path) = (thread.call.watched - 1, naming & naming::SECOND);
+        let index = thread.call.watched - 1;
+        let path = naming & naming::SECOND;
         if naming == naming::PROGRAM {
             thread.call.watched = 0;
         }
@@ -125,7 +126,8 @@ global! {
         scratch.glob = Glob::default();
         let inner = &mut *scratch;
         repeat(glob::STEPS, move |_| {
-            let (bytes, length) = (&inner.path_bytes, inner.query.path.length);
+            let bytes = &inner.path_bytes;
+            let length = inner.query.path.length;
             let path = |at| if at < length { bytes[at_most(at, TEXT_BYTES - 1)] } else { 0 };
             let result = inner.glob.step(|at| pattern[at_most(at, NAME_BYTES - 1)], path);
             inner.matched = u64::from(result == Some(true));

@@ -24,17 +24,21 @@ global! {
             scratch.hit.header.container = process.container;
         }
         process.container = scratch.hit.header.container;
-        (scratch.query.rule, scratch.query.culprit) = (NO_USER, NO_USER);
+        scratch.query.rule = NO_USER;
+        scratch.query.culprit = NO_USER;
         scratch.query.select(&mut scratch.hit);
         scratch.bound = Binding::default();
-        let (inner, again) = (&mut *process, &mut *scratch);
+        let inner = &mut *process;
+        let again = &mut *scratch;
         repeat(again.query.table.policies.min(POLICIES as u32), move |index| {
             !again.query.selects(scope_bit(index)) || bind_policy(inner, again, index, fresh) == 0
         });
         // Other threads go on reading meanwhile, so the count comes last.
-        (process.needs, process.count) = (scratch.bound.needs, scratch.bound.policy);
+        process.needs = scratch.bound.needs;
+        process.count = scratch.bound.policy;
         process.adopted |= u32::from(fresh == 0 && process.stamp != scratch.bound.profile);
-        (process.stamp, process.generation) = (scratch.bound.profile, scratch.query.table.generation);
+        process.stamp = scratch.bound.profile;
+        process.generation = scratch.query.table.generation;
         0
     }
 }
@@ -42,11 +46,15 @@ global! {
 global! {
     fn bind_policy(process: &mut Process, scratch: &mut Scratch; index: u32, fresh: u32) -> u32 {
         let Some(policy) = scratch.query.policy(index).filter(|policy| policy.profile != 0) else { return 0 };
-        let (mut profile, mut needs, mut slot) = (policy.profile, policy.call_needs, scratch.bound.policy);
+        let mut profile = policy.profile;
+        let mut needs = policy.call_needs;
+        let mut slot = scratch.bound.policy;
         if slot >= BINDINGS as u32 {
             // With no rows, this refuses every call.
             control::count(Counter::TooManyPolicies);
-            (profile, needs, slot) = (!profile, needs::CLOSED, BINDINGS as u32 - 1);
+            profile = !profile;
+            needs = needs::CLOSED;
+            slot = BINDINGS as u32 - 1;
         }
         if needs & needs::SITES != 0 && runs_other_builds(process, profile) != 0 {
             needs |= needs::STALE;
@@ -86,7 +94,8 @@ global! {
 pub fn review(process: &mut Process, fresh: bool) -> Option<&'static mut Scratch> {
     let scratch = scratch::open()?;
     publish(&mut process.review, 0);
-    (scratch.slots_before, scratch.newly_stale) = (process.count, 0);
+    scratch.slots_before = process.count;
+    scratch.newly_stale = 0;
     if scratch.query.open() {
         bind(process, scratch, fresh.into());
     }
@@ -118,7 +127,9 @@ program! {
     lsm lsm_bprm_committed_creds(_arguments) {
         let task = Task::current();
         let Some(process) = Process::marked(task) else { return ALLOW };
-        (process.used, process.adopted, process.prover) = (0, 0, 0);
+        process.used = 0;
+        process.adopted = 0;
+        process.prover = 0;
         process.ranges.iter_mut().for_each(|range| range.end = 0);
         if review(process, true).is_none() {
             return ALLOW;
@@ -134,7 +145,8 @@ program! {
 program! {
     lsm lsm_task_alloc(arguments) {
         const NEW_PIDS_OR_CGROUP: u64 = 0x2000_0000 | 0x2_0000_0000;
-        let (child, flags) = (Task::<true>(arguments.get::<0>()), arguments.get::<1>());
+        let child = Task::<true>(arguments.get::<0>());
+        let flags = arguments.get::<1>();
         let Some(parent) = Process::current() else {
             if flags & NEW_PIDS_OR_CGROUP != 0 && flags & CLONE_THREAD == 0 {
                 Process::marked(child);
@@ -145,7 +157,8 @@ program! {
         if flags & CLONE_THREAD == 0 {
             let Some(copy) = Process::marked(child) else { return failure };
             assign(copy, parent);
-            (copy.armed, copy.prover) = (0, 0);
+            copy.armed = 0;
+            copy.prover = 0;
             copy.review |= flags & NEW_PIDS_OR_CGROUP | u64::from(copy.count == 0);
         }
         if parent.count != 0 {

@@ -66,7 +66,8 @@ pub fn open() -> Option<&'static mut Scratch> {
         control::count(Counter::NoStorage);
         return None;
     };
-    (scratch.query.path, scratch.path_hash) = (Bytes::NOTHING, 0);
+    scratch.query.path = Bytes::NOTHING;
+    scratch.path_hash = 0;
     set_dedup_key(scratch);
     Some(scratch)
 }
@@ -74,14 +75,17 @@ pub fn open() -> Option<&'static mut Scratch> {
 global! {
     fn set_dedup_key(scratch: &mut Scratch;) -> u32 {
         let task = Task::current();
-        let (registers, header) = (task.registers(), &mut scratch.hit.header);
+        let registers = task.registers();
+        let header = &mut scratch.hit.header;
         header.call.number = registers.call() as u32;
         header.operation = task.call_index(header.call.number);
         header.call.arguments = registers.arguments(task.in_32_bit_call());
         // Both `syscall` and `int 0x80` take two bytes.
         header.call.address = registers.ip().wrapping_sub(2);
-        (header.time, header.victim_uid) = (now(), NO_USER);
-        (scratch.call, scratch.query.target) = (CallAttempt { index: header.operation, ..CallAttempt::default() }, Bytes::NOTHING);
+        header.time = now();
+        header.victim_uid = NO_USER;
+        scratch.call = CallAttempt { index: header.operation, ..CallAttempt::default() };
+        scratch.query.target = Bytes::NOTHING;
         scratch.dedup_key = describe_process(&mut scratch.hit, &mut scratch.process);
         0
     }
@@ -97,7 +101,8 @@ global! {
         }
         let stamp = process.stamp;
         if scratch.query.table.generation != process.generation {
-            (scratch.slots_before, scratch.newly_stale) = (process.count, 0);
+            scratch.slots_before = process.count;
+            scratch.newly_stale = 0;
             scope::bind(process, scratch, 0);
         }
         if process.stamp == stamp { slots } else { 0 }
@@ -108,7 +113,8 @@ global! {
     pub fn name_path(scratch: &mut Scratch; dentry: u64, mount: u64) -> u32 {
         scratch.path.clear();
         let span = scratch.path.path(Place { dentry: Dentry(dentry), mount: Mount(mount) });
-        (scratch.query.path, scratch.path_hash) = (scratch.path.bytes(span), dentry);
+        scratch.query.path = scratch.path.bytes(span);
+        scratch.path_hash = dentry;
         0
     }
 }
@@ -137,7 +143,8 @@ impl Scratch {
 
 #[inline(always)]
 pub fn begin(scratch: &mut Scratch) {
-    (scratch.verdict, scratch.hit.header.call.escaped) = (Verdict::default(), 0);
+    scratch.verdict = Verdict::default();
+    scratch.hit.header.call.escaped = 0;
 }
 
 /// Adds a violation of a binding's rules.
@@ -151,10 +158,13 @@ pub fn add_finding(scratch: &mut Scratch, rule: u32, binding: &Binding) {
 
 global! {
     pub fn add_finding_of(scratch: &mut Scratch; rule: u32, policy: u32, action: u32) -> u32 {
-        (scratch.query.rule, scratch.query.culprit, scratch.query.ceiling) = (rule, NO_USER, Action::Kill as u32);
+        scratch.query.rule = rule;
+        scratch.query.culprit = NO_USER;
+        scratch.query.ceiling = Action::Kill as u32;
         policy::decide_by(&mut scratch.query, &mut scratch.hit, policy, action);
         if scratch.query.verdict.severity() > scratch.verdict.severity() {
-            (scratch.verdict, scratch.hit.header.rule) = (scratch.query.verdict, rule);
+            scratch.verdict = scratch.query.verdict;
+            scratch.hit.header.rule = rule;
             scratch.query.policy_name(&mut scratch.hit.header.policy);
         }
         0
@@ -164,16 +174,20 @@ global! {
 global! {
     /// Reports the verdict, and kills if it says so.
     pub fn close(scratch: &mut Scratch;) -> u32 {
-        let (verdict, hit) = (scratch.verdict, &mut scratch.hit);
+        let verdict = scratch.verdict;
+        let hit = &mut scratch.hit;
         if verdict.action == Action::Allow as u32 {
             return 0;
         }
         let header = &mut hit.header;
-        (header.action, header.would, header.culprit) = (verdict.action, verdict.would, header.euid);
+        header.action = verdict.action;
+        header.would = verdict.would;
+        header.culprit = header.euid;
         if verdict.action == Action::Kill as u32 && !kill_current() {
             header.action = if header.call.escaped != 0 { Action::Audit } else { Action::Deny } as u32;
         }
-        (header.call.object, header.call.offset) = (scratch.call.object, scratch.call.offset);
+        header.call.object = scratch.call.object;
+        header.call.offset = scratch.call.offset;
         hit.texts[Part::Path as usize] = scratch.query.path;
         hit.texts[Part::Target as usize] = scratch.query.target;
         let finding = verdict.policy << 12 | verdict.severity() << 8 | header.rule;

@@ -197,13 +197,15 @@ impl Thread {
 
     #[inline(always)]
     pub fn start_order(&mut self, process: &Process) {
-        (self.stamp, self.order) = (process.stamp, Order::at(order::START));
+        self.stamp = process.stamp;
+        self.order = Order::at(order::START);
     }
 
     #[inline(always)]
     pub fn order(&mut self, process: &Process) -> &mut Order {
         if self.stamp != process.stamp {
-            (self.stamp, self.order) = (process.stamp, Order::at(order::UNKNOWN));
+            self.stamp = process.stamp;
+            self.order = Order::at(order::UNKNOWN);
         }
         &mut self.order
     }

@@ -51,7 +51,8 @@ struct Draft {
 global! {
     pub fn report(hit: &mut Hit;) -> u32 {
         control::count(Counter::Hits);
-        let (now, epoch) = (hit.header.time, control::word(Word::Epoch) as u32);
+        let now = hit.header.time;
+        let epoch = control::word(Word::Epoch) as u32;
         let culprit = account(hit.header.culprit);
         let budget = budget(u64::from(culprit) << 32 | u64::from(account(hit.header.euid)));
         if let Some(budget) = budget {
@@ -118,7 +119,8 @@ global! {
             draft.header.cut |= text.cut << part;
             used += text.length;
         }
-        let (memory, part) = (task.untyped().memory(), Part::Arguments as usize);
+        let memory = task.untyped().memory();
+        let part = Part::Arguments as usize;
         let start = memory.arguments_start();
         let whole = memory.arguments_end().wrapping_sub(start);
         let length = whole.min(TEXT_BYTES as u64) as u32;

@@ -58,7 +58,8 @@ pub fn find_area<F: FnMut(Area)>(address: u64, mut visit: F) -> bool {
         0
     }
     const EBUSY: i64 = -16;
-    let (callback, visit) = (callback::<F> as *mut c_void, (&raw mut visit).cast());
+    let callback = callback::<F> as *mut c_void;
+    let visit = (&raw mut visit).cast();
     // SAFETY: the callback has the signature that the helper calls, and `visit` is on the stack.
     unsafe { bpf_find_vma(Task::current().0 as _, address, callback, visit, 0) != EBUSY }
 }

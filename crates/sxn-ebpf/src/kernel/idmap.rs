@@ -63,7 +63,8 @@ global! {
             return id;
         }
         let count = read::<u32, false>(map, Field::IdMapCount);
-        let (mut at, mut candidates) = (map + offset(Field::IdMapInline), count);
+        let mut at = map + offset(Field::IdMapInline);
+        let mut candidates = count;
         if count > INLINE_EXTENTS {
             // Longer maps are sorted, and hold at most 340 extents.
             at = read::<u64, false>(map, Field::IdMapSorted);

@@ -186,7 +186,8 @@ unsafe impl<const B: usize, const E: usize> Sync for Rings<B, E> {}
 
 impl<const BYTES: usize, const ENTRIES: usize> Rings<BYTES, ENTRIES> {
     pub const fn new() -> Self {
-        let (key, value) = (ptr::null(), ptr::null());
+        let key = ptr::null();
+        let value = ptr::null();
         Self { r#type: ptr::null(), key, value, max_entries: ptr::null(), values: [] }
     }
 

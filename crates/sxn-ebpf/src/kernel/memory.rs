@@ -131,7 +131,8 @@ pub fn publish(place: &mut u64, value: u64) {
 /// Copies a value too large for inline code.
 #[inline(always)]
 pub fn assign<T: Copy>(to: &mut T, from: &T) {
-    let (to, from) = (core::ptr::from_mut(to), core::ptr::from_ref(from));
+    let to = core::ptr::from_mut(to);
+    let from = core::ptr::from_ref(from);
     // SAFETY: both are whole values of a `Copy` type.
     unsafe { bpf_probe_read_kernel(to.cast(), size_of::<T>() as u32, from.cast()) };
 }

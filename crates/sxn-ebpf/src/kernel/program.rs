@@ -157,7 +157,8 @@ pub fn repeat<F: FnMut(u32) -> bool>(limit: u32, mut step: F) -> bool {
         let go_on = unsafe { (*step)(index) };
         super::memory::opaque(u64::from(!go_on)) & 1
     }
-    let (callback, step) = (callback::<F> as *mut c_void, (&raw mut step).cast());
+    let callback = callback::<F> as *mut c_void;
+    let step = (&raw mut step).cast();
     // SAFETY: the callback has the signature that the helper calls, and `step` is on the stack.
     unsafe { bpf_loop(limit, callback, step, 0) < i64::from(limit) }
 }

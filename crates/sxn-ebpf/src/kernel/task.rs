@@ -243,8 +243,10 @@ impl Task<true> {
 
     #[inline(always)]
     pub fn first_argument(self) -> u64 {
-        let (at, compat) = (self.registers(), self.in_32_bit_call());
-        let (native, narrow) = (at.di(), at.bx());
+        let at = self.registers();
+        let compat = self.in_32_bit_call();
+        let native = at.di();
+        let narrow = at.bx();
         if compat { narrow } else { native }
     }
 

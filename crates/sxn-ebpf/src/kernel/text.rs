@@ -127,7 +127,8 @@ impl Text {
             return false;
         }
         self.free -= length + 1;
-        let (start, length) = (at_most(self.free, TEXT_BYTES), at_most(length, NAME_BYTES - 1));
+        let start = at_most(self.free, TEXT_BYTES);
+        let length = at_most(length, NAME_BYTES - 1);
         self.bytes[start] = b'/';
         copy(&mut self.bytes[start + 1..][..length], address);
         true
@@ -177,7 +178,8 @@ global! {
             let length = read_string::<NAME_BYTES>(&mut text.bytes[TEXT_BYTES..], name);
             if length >= text.free {
                 // The head names the unit, so it is the tail that has to go.
-                (text.free, text.cut) = (TEXT_BYTES as u32, 0);
+                text.free = TEXT_BYTES as u32;
+                text.cut = 0;
             }
             text.prepend(name, length)
         });

@@ -257,7 +257,8 @@ fn weigh<const ADDS_FINDINGS: bool>(walker: &mut Walker, mark: &mut LinkMark) ->
 
 global! {
     fn add_suspect_finding(walker: &mut Walker, mark: &mut LinkMark; reach: u32) -> u32 {
-        let (suspect, attempt) = (&walker.survey.suspect, &mut walker.attempt);
+        let suspect = &walker.survey.suspect;
+        let attempt = &mut walker.attempt;
         let mut rules = Reach(reach).fired(suspect.rules);
         if attempt.overwrites != 0 && mark.base.is_null() {
             rules |= suspect.rules & Rule::Tempfile.bit();

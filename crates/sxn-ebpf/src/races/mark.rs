@@ -41,7 +41,8 @@ pub struct LinkMark {
 impl LinkMark {
     #[inline(always)]
     pub fn clear(&mut self) {
-        (self.count, self.base) = (0, Dentry(0));
+        self.count = 0;
+        self.base = Dentry(0);
         self.links.clear();
     }
 
@@ -59,7 +60,9 @@ impl LinkMark {
         }
         let suspect = &mut self.suspects[at_most(self.count, SUSPECTS - 1)];
         self.count += 1;
-        let (gid, directory, link) = (sxn_common::NO_USER, Dentry(0), Span::default());
+        let gid = sxn_common::NO_USER;
+        let directory = Dentry(0);
+        let link = Span::default();
         *suspect = Suspect { uid, gid, rules, link_hash: 0, directory, link };
         Some(suspect)
     }

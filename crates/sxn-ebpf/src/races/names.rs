@@ -157,7 +157,8 @@ global! {
     /// Gives zero when another CPU took the chosen way first.
     fn claim(visit: &mut Visit;) -> u32 {
         let Some(bucket) = bucket(visit) else { return 0 };
-        let (mut way, mut old) = (free_way(bucket), 0);
+        let mut way = free_way(bucket);
+        let mut old = 0;
         if way >= NAME_WAYS as u32 {
             let loser = Census(choose_loser(visit, bucket));
             way = loser.oldest_way() as u32;

@@ -74,12 +74,15 @@ global! {
     fn set_dedup_key(scratch: &mut Scratch, attempt: &mut Attempt;) -> u32 {
         scratch.verdict = Verdict::default();
         let header = &mut scratch.hit.header;
-        (header.time, header.operation, header.victim_uid) = (now(), attempt.operation, NO_USER);
+        header.time = now();
+        header.operation = attempt.operation;
+        header.victim_uid = NO_USER;
         let dentry = if attempt.entry.is_null() { attempt.object.dentry } else { attempt.entry };
         scratch.object.clear();
         let span = scratch.object.path(Place { dentry, ..attempt.object });
         scratch.query.target = scratch.object.bytes(span);
-        (scratch.query.path, scratch.link_hash) = (scratch.query.target, 0);
+        scratch.query.path = scratch.query.target;
+        scratch.link_hash = 0;
         let process = describe_process(&mut scratch.hit, &mut scratch.process);
         scratch.dedup_key = mix(mix(mix(process, attempt.operation.into()), dentry.parent().0), dentry.name_hash().into());
         0
@@ -109,7 +112,9 @@ impl Scratch {
 global! {
     /// Adds a finding, which can bear at most the action `ceiling`.
     pub fn add_finding(scratch: &mut Scratch; rule: u32, culprit: u32, ceiling: u32) -> u32 {
-        (scratch.query.rule, scratch.query.culprit, scratch.query.ceiling) = (rule, culprit, ceiling);
+        scratch.query.rule = rule;
+        scratch.query.culprit = culprit;
+        scratch.query.ceiling = ceiling;
         if culprit != PROOF_USER {
             policy::decide(&mut scratch.query, &mut scratch.hit);
         } else if control::holds(Word::Prover) && rule <= Rule::Swap as u32 {
@@ -118,7 +123,8 @@ global! {
             return 0;
         }
         // Among equals the earlier rule wins, and then the later link, which is nearer the target.
-        let (new, old) = (scratch.query.verdict.severity(), scratch.verdict.severity());
+        let new = scratch.query.verdict.severity();
+        let old = scratch.verdict.severity();
         if new > old || new == old && scratch.query.rule <= scratch.hit.header.rule {
             adopt(scratch);
         }
@@ -128,10 +134,13 @@ global! {
 
 global! {
     fn adopt(scratch: &mut Scratch;) -> u32 {
-        let (query, hit) = (&scratch.query, &mut scratch.hit);
+        let query = &scratch.query;
+        let hit = &mut scratch.hit;
         scratch.verdict = query.verdict;
-        (hit.header.rule, hit.header.culprit) = (query.rule, query.culprit);
-        (hit.header.action, hit.header.would) = (query.verdict.action, query.verdict.would);
+        hit.header.rule = query.rule;
+        hit.header.culprit = query.culprit;
+        hit.header.action = query.verdict.action;
+        hit.header.would = query.verdict.would;
         hit.texts[Part::Path as usize] = query.path;
         hit.texts[Part::Target as usize] = query.target;
         query.policy_name(&mut hit.header.policy);

@@ -37,9 +37,12 @@ global! {
     /// Gives the bits of a [`Reach`] for `survey.suspect`.
     pub fn reach(survey: &mut Survey, attempt: &mut Attempt; base: u64) -> u32 {
         survey.base = Dentry(base);
-        (survey.at, survey.acl) = (attempt.object, Acl(0));
+        survey.at = attempt.object;
+        survey.acl = Acl(0);
         survey.ids = IdMap::of(attempt.object.mount);
-        (survey.found, survey.on_first_mount, survey.needs_search) = (0, 1, 1);
+        survey.found = 0;
+        survey.on_first_mount = 1;
+        survey.needs_search = 1;
         inspect_object(survey, attempt);
         let climber = &mut *survey;
         if !repeat(DEPTH, move |_| climb(climber)) {
@@ -52,8 +55,10 @@ global! {
 global! {
     fn inspect_object(survey: &mut Survey, attempt: &mut Attempt;) -> u32 {
         let inode = attempt.object.dentry.inode();
-        let (mode, owner) = (inode.mode(), survey.ids.uid(inode.uid()));
-        let (suspect, walker) = (survey.suspect.uid, Task::current_untyped().acting().fs_uid());
+        let mode = inode.mode();
+        let owner = survey.ids.uid(inode.uid());
+        let suspect = survey.suspect.uid;
+        let walker = Task::current_untyped().acting().fs_uid();
         // An owner can do everything, after a chmod.
         if owner != suspect {
             require(survey, inode.0, attempt.need);
@@ -66,11 +71,13 @@ global! {
             survey.found |= Reach::TERRITORY;
         }
         let replaced = attempt.entry.inode();
-        let (mut temporary_owner, mut directory_mode) = (owner, 0);
+        let mut temporary_owner = owner;
+        let mut directory_mode = 0;
         if attempt.entry.is_null() {
             directory_mode = attempt.object.dentry.parent().inode().mode();
         } else if !replaced.is_null() {
-            (temporary_owner, directory_mode) = (survey.ids.uid(replaced.uid()), mode);
+            temporary_owner = survey.ids.uid(replaced.uid());
+            directory_mode = mode;
             if mode & STICKY != 0 && owner != suspect && temporary_owner != suspect {
                 survey.found |= Reach::UNABLE;
             }
@@ -108,7 +115,8 @@ global! {
         match survey.at.above() {
             Above::Nothing => return 0,
             Above::MountPoint(covered) => {
-                (survey.at, survey.on_first_mount) = (covered, 0);
+                survey.at = covered;
+                survey.on_first_mount = 0;
                 survey.ids = IdMap::of(covered.mount);
             }
             Above::Parent(parent) => {
@@ -128,7 +136,8 @@ global! {
 impl Survey {
     #[inline(always)]
     fn in_group(&self, gid: u32) -> bool {
-        let (gid, uid) = (self.ids.gid(gid), self.suspect.uid);
+        let gid = self.ids.gid(gid);
+        let uid = self.suspect.uid;
         policy::is_member(uid, gid) || gid == self.suspect.gid && !policy::is_known(uid)
     }
 
@@ -147,8 +156,10 @@ global! {
         let mode = inode.mode();
         // Like the kernel, ignore an ACL whose mask grants nothing.
         if let Some(acl) = inode.acl().filter(|_| mode & 0o070 != 0) {
-            (survey.acl, survey.acl_group) = (acl, inode.gid());
-            (survey.acl_check, survey.acl_index) = (AclCheck::new(mode, need), 0);
+            survey.acl = acl;
+            survey.acl_group = inode.gid();
+            survey.acl_check = AclCheck::new(mode, need);
+            survey.acl_index = 0;
         } else {
             let group_matters = (mode ^ mode >> 3) & need & 7 != 0;
             survey.record(mode_permits(mode, group_matters && survey.in_group(inode.gid()), need));

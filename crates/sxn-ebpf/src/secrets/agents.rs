@@ -22,7 +22,8 @@ pub fn borrowed() -> Option<&'static mut Taint> {
 global! {
     /// Gives whether the current thread looks into `other` as its agent, and now has its taint.
     pub fn serve(; other: u64) -> u32 {
-        let (task, other) = (Task::current(), Task::<false>(other));
+        let task = Task::current();
+        let other = Task::<false>(other);
         if !task.is_reaching() || !other.has_agent() || !other.descends_from(task.pid()) {
             return 0;
         }

@@ -45,7 +45,8 @@ pub fn notable(key: u64) -> Option<&'static Label> {
 /// Whether `scratch.thing`, with this label, would taint the process. `scratch.mark` is then its new taint.
 #[inline(always)]
 pub fn would_taint(scratch: &mut Scratch, own: u64, derived: &Mark) -> bool {
-    (scratch.from, scratch.carried) = (*derived, 0);
+    scratch.from = *derived;
+    scratch.carried = 0;
     if !admit(scratch, own) {
         return false;
     }
@@ -78,7 +79,9 @@ global! {
                 scratch.violated |= terms.bits;
             }
         });
-        let (in_force, out_of_scope, program) = (scratch.bits, scratch.violated, scratch.program());
+        let in_force = scratch.bits;
+        let out_of_scope = scratch.violated;
+        let program = scratch.program();
         let asks = own != 0 && scratch.hit.header.container == 0;
         let trusted = if asks { matching(scratch, List::TrustedPrograms, program) } else { 0 };
         let (known, by) = own_taint().map_or((0, 0), |taint| (taint.mark.policies, taint.mark.by));
@@ -107,14 +110,19 @@ global! {
     /// Adds `scratch.mark` to the taint of the process that `task` is in.
     fn taint(; task: u64) -> u32 {
         let Some(scratch) = scratch::stored() else { return 0 };
-        let (task, mark, draft) = (Task::<false>(task), &scratch.mark, &mut scratch.taint);
-        (draft.mark, draft.started) = (*mark, task.leader().start_time());
+        let task = Task::<false>(task);
+        let mark = &scratch.mark;
+        let draft = &mut scratch.taint;
+        draft.mark = *mark;
+        draft.started = task.leader().start_time();
         draft.account = account(mark.by as u32).into();
         if add_taint(task.pid(), draft) {
             return 0;
         }
         if let Some(taint) = TAINTS_V1.get(task.pid()) {
-            (taint.mark.step, taint.mark.secret, taint.mark.by) = (mark.step, mark.secret, mark.by);
+            taint.mark.step = mark.step;
+            taint.mark.secret = mark.secret;
+            taint.mark.by = mark.by;
             fetch_or(&mut taint.mark.policies, mark.policies);
         } else {
             control::count(Counter::Unfollowed);

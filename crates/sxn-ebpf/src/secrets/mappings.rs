@@ -71,7 +71,8 @@ pub fn is_mapping_data() -> bool {
 /// A private area counts only if it `is_data`, or a process's libraries would take all the places.
 #[inline(always)]
 pub fn note(leader: Task<true>, area: Area<true>, is_data: bool) {
-    let (flags, start) = (area.flags(), area.start());
+    let flags = area.flags();
+    let start = area.start();
     let is_private = flags & MAY_SHARE == 0;
     if is_private && !is_data || area.file().untyped().inode().mode() & FILE_TYPE != REGULAR {
         return;
@@ -113,7 +114,8 @@ pub fn expect(start: u64) {
 
 global! {
     fn remember(mappings: &mut Mappings; start: u64, kind: u32) -> u32 {
-        let (first, count) = (kind * MAPPINGS as u32, mappings.counts[at_most(kind, KINDS - 1)]);
+        let first = kind * MAPPINGS as u32;
+        let count = mappings.counts[at_most(kind, KINDS - 1)];
         let addresses = &mappings.addresses;
         let is_known = repeat(count.min(MAPPINGS as u32) + 1, move |index| {
             index >= count || addresses[at_most(first + index % MAPPINGS as u32, PLACES - 1)] != start
@@ -139,7 +141,8 @@ global! {
     /// The file of a remembered mapping that is still there, or zero, or [`BUSY`].
     fn mapped_file(; index: u32) -> u64 {
         let Some(address) = own().map(|own| own.addresses[at_most(index, PLACES - 1)]).filter(|at| *at != 0) else { return 0 };
-        let (needed, mut file) = (if index < MAPPINGS as u32 { SHARED } else { u64::MAX }, 0);
+        let needed = if index < MAPPINGS as u32 { SHARED } else { u64::MAX };
+        let mut file = 0;
         let has_looked = find_area(address, |area| file = area.file().0 & u64::from(area.flags() & needed != 0).wrapping_neg());
         if has_looked { file } else { BUSY }
     }
@@ -204,7 +207,9 @@ global! {
     /// Gathers in `scratch.label` what the mapped files have that may taint the process, and takes up the
     /// last of those. Gives [`BUSY`], or zero.
     fn survey(scratch: &mut Scratch;) -> u64 {
-        (scratch.bits, scratch.label.own, scratch.label.derived.policies) = (0, 0, 0);
+        scratch.bits = 0;
+        scratch.label.own = 0;
+        scratch.label.derived.policies = 0;
         scratch::describe(scratch);
         let again = &mut *scratch;
         repeat(PLACES as u32, move |index| {
@@ -215,7 +220,8 @@ global! {
                 && again.process().may_take(label.derived.by as u32)
             {
                 let policies = again.label.derived.policies | label.derived.policies & !label.own;
-                (again.label.derived, again.label.own) = (label.derived, again.label.own | label.own);
+                again.label.derived = label.derived;
+                again.label.own = again.label.own | label.own;
                 again.label.derived.policies = policies;
                 again.take_up_file(file);
             }

@@ -50,17 +50,19 @@ global! {
 
 #[inline(always)]
 pub fn may_be_named(scratch: &Scratch) -> bool {
-    let (file, directory) =
-        (Inode::<false>(scratch.thing.inner), scratch.thing.place.dentry.parent().inode());
+    let file = Inode::<false>(scratch.thing.inner);
+    let directory = scratch.thing.place.dentry.parent().inode();
     may_match(file.uid(), file.links(), directory.uid(), directory.mode())
 }
 
 global! {
     /// The policies whose patterns `scratch.thing` matches where it is.
     pub fn by_path(scratch: &mut Scratch;) -> u64 {
-        let (dentry, mount) = (scratch.thing.place.dentry, scratch.thing.place.mount);
+        let dentry = scratch.thing.place.dentry;
+        let mount = scratch.thing.place.mount;
         let directory = key(dentry.parent().inode());
-        let (tag, is_hosts) = (directory_tag(directory, mount.0), Task::current_untyped().container() == 0);
+        let tag = directory_tag(directory, mount.0);
+        let is_hosts = Task::current_untyped().container() == 0;
         // In a namespace of their own, such as a sandbox's, a user could mount anything at any path.
         let is_own = || mount.namespace() != INTERNAL_MOUNT && dentry.parent().inode().uid() == Task::current_untyped().own().uid();
         let is_eligible = mount.is_roots() || is_hosts && is_own();

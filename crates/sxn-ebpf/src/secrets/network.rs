@@ -15,9 +15,14 @@ use crate::kernel::text::Bytes;
 global! {
     /// Makes what waits in a Unix socket the thing at hand.
     pub fn take_up_socket(scratch: &mut Scratch; sock: u64, owner: u32) -> u32 {
-        let (thing, sock) = (&mut scratch.thing, Sock(sock));
-        (thing.identity, thing.key, thing.inner) = (socket_identity(sock), socket_key(sock), sock.0);
-        (thing.place, thing.object, thing.owner) = (sock.bound_place(), Object::Socket as u32, owner);
+        let thing = &mut scratch.thing;
+        let sock = Sock(sock);
+        thing.identity = socket_identity(sock);
+        thing.key = socket_key(sock);
+        thing.inner = sock.0;
+        thing.place = sock.bound_place();
+        thing.object = Object::Socket as u32;
+        thing.owner = owner;
         scratch.path = Bytes::NOTHING;
         if thing.place.dentry.is_null() && sock.abstract_name().length != 0 {
             scratch.text.clear();
@@ -31,9 +36,14 @@ global! {
 global! {
     /// Finds where a message goes, as the kernel will. `message` may be null.
     fn address(scratch: &mut Scratch; socket: u64, message: u64) -> u32 {
-        let (socket, message, leak) = (Socket::<false>(socket), Message::<false>(message), &mut scratch.leak);
-        let (sock, kind, name) = (socket.inner(), socket.kind(), message.name());
-        (leak.family, leak.socket_type) = (sock.family().into(), kind);
+        let socket = Socket::<false>(socket);
+        let message = Message::<false>(message);
+        let leak = &mut scratch.leak;
+        let sock = socket.inner();
+        let kind = socket.kind();
+        let name = message.name();
+        leak.family = sock.family().into();
+        leak.socket_type = kind;
         // A connected stream goes to its peer, whatever the message says.
         let is_named = name != 0 && message.name_length() != 0 && (kind != STREAM || sock.port() == 0);
         let (port, address) = match (sock.family(), is_named.then(|| probe::<u16>(name))) {
@@ -43,7 +53,9 @@ global! {
             (family::INET6, Some(family::INET6)) => (probe(name + 2), [probe(name + 8), probe(name + 16)]),
             _ => return 0,
         };
-        (leak.port, leak.address, leak.has_address) = (u16::from_be(port), address, 1);
+        leak.port = u16::from_be(port);
+        leak.address = address;
+        leak.has_address = 1;
         // Any other kind can bring a header of its own.
         u32::from(kind == STREAM || kind == DATAGRAM)
     }

@@ -31,10 +31,14 @@ pub fn label_of(scratch: &mut Scratch, uid: u32) -> Option<&'static mut Label> {
 global! {
     fn make_label(; uid: u32) -> u32 {
         let Some(scratch) = scratch::stored() else { return 0 };
-        let (thing, draft, account) = (&scratch.thing, &mut scratch.label, account(uid));
+        let thing = &scratch.thing;
+        let draft = &mut scratch.label;
+        let account = account(uid);
         if LABELS_V1.get(thing.key).is_none() && Stock::Labels.has_room(account) {
             copy(bytemuck::bytes_of_mut(draft), 0);
-            (draft.identity, draft.object, draft.account) = (thing.identity, thing.object, account);
+            draft.identity = thing.identity;
+            draft.object = thing.object;
+            draft.account = account;
             add_label(thing.key, draft);
         }
         0
@@ -72,7 +76,8 @@ global! {
         if policies == 0 {
             return 0;
         }
-        let (inode, actor) = (Inode::<false>(scratch.thing.inner), scratch.process().actor(scratch.mark.by as u32));
+        let inode = Inode::<false>(scratch.thing.inner);
+        let actor = scratch.process().actor(scratch.mark.by as u32);
         let is_file = scratch.thing.object == Object::File as u32;
         if is_file && (inode.mode() & FILE_TYPE != REGULAR || !is_holdable(inode)) {
             scratch.add_finding(Rule::Leak, Operation::Write, policies);
@@ -101,7 +106,8 @@ global! {
         let by = scratch.process().actor(scratch.mark.by as u32);
         let Some(label) = label_of(scratch, by) else { return unfollowed() };
         let derived = &mut label.derived;
-        (derived.secret, derived.by) = (scratch.mark.secret, by.into());
+        derived.secret = scratch.mark.secret;
+        derived.by = by.into();
         fetch_or(&mut derived.policies, policies);
         alert_mappers(scratch);
         if scratch.thing.object != Object::File as u32 {

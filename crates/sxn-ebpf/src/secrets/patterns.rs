@@ -30,12 +30,16 @@ pub fn matching(scratch: &mut Scratch, list: List, path: Bytes) -> u64 {
 global! {
     /// One loop runs through all patterns, since the verifier allows only eight nested calls.
     fn match_list(scratch: &mut Scratch; list: u32, address: u64, length: u32) -> u64 {
-        let (count, matcher) = (scratch.query.table.secrets[at_most(list, LISTS - 1)], &mut scratch.matcher);
+        let count = scratch.query.table.secrets[at_most(list, LISTS - 1)];
+        let matcher = &mut scratch.matcher;
         if count == 0 || length == 0 {
             return 0;
         }
         copy_bytes(&mut matcher.bytes, length, address);
-        (matcher.length, matcher.next, matcher.is_busy, matcher.matched) = (length, 0, 0, 0);
+        matcher.length = length;
+        matcher.next = 0;
+        matcher.is_busy = 0;
+        matcher.matched = 0;
         let again = &mut *scratch;
         repeat(STEPS, move |_| {
             if again.matcher.is_busy != 0 {
@@ -47,7 +51,8 @@ global! {
             again.matcher.next += 1;
             if pattern.bits & !again.matcher.matched != 0 && again.is_in_force(pattern.policy as u32) {
                 assign(&mut again.matcher.pattern, pattern);
-                (again.matcher.glob, again.matcher.is_busy) = (Glob::default(), 1);
+                again.matcher.glob = Glob::default();
+                again.matcher.is_busy = 1;
             }
             true
         });

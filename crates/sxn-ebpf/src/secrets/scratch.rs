@@ -89,7 +89,10 @@ pub fn with(work: impl FnOnce(&'static mut Scratch) -> u32) -> u32 {
 
 global! {
     fn reset(scratch: &mut Scratch;) -> u32 {
-        (scratch.dedup_key, scratch.rule, scratch.path, scratch.hit.header.time) = (0, 0, Bytes::NOTHING, now());
+        scratch.dedup_key = 0;
+        scratch.rule = 0;
+        scratch.path = Bytes::NOTHING;
+        scratch.hit.header.time = now();
         // An address that is not mapped reads as zeros.
         copy(bytemuck::bytes_of_mut(&mut scratch.leak), 0);
         scratch.query.open().into()
@@ -109,7 +112,8 @@ global! {
     /// Behind an overlay a process acts as the one who mounted that.
     fn take_own_ids(scratch: &mut Scratch;) -> u32 {
         let own = Task::current_untyped().own();
-        (scratch.hit.header.uid, scratch.hit.header.euid) = (own.uid(), own.effective_uid());
+        scratch.hit.header.uid = own.uid();
+        scratch.hit.header.euid = own.effective_uid();
         0
     }
 }
@@ -123,9 +127,13 @@ pub fn stored() -> Option<&'static mut Scratch> {
 global! {
     /// Makes a file, or a pipe, the thing at hand.
     pub fn take_up(scratch: &mut Scratch; dentry: u64, mount: u64, inode: u64) -> u32 {
-        let (thing, inode) = (&mut scratch.thing, views::real(Inode(inode), Mount(mount)));
-        (thing.identity, thing.inner, thing.owner) = (identity(inode), inode.0, inode.uid());
-        (thing.key, thing.place) = (thing.identity.key(SEED.load()), Place { dentry: Dentry(dentry), mount: Mount(mount) });
+        let thing = &mut scratch.thing;
+        let inode = views::real(Inode(inode), Mount(mount));
+        thing.identity = identity(inode);
+        thing.inner = inode.0;
+        thing.owner = inode.uid();
+        thing.key = thing.identity.key(SEED.load());
+        thing.place = Place { dentry: Dentry(dentry), mount: Mount(mount) };
         thing.object = if inode.mode() & FILE_TYPE == FIFO { Object::Pipe } else { Object::File } as u32;
         scratch.path = Bytes::NOTHING;
         0
@@ -155,8 +163,9 @@ impl Scratch {
     /// For something that has no label of its own.
     #[inline(always)]
     pub fn take_up_other(&mut self, object: Object, number: u64) {
-        (self.thing.object, self.thing.place.dentry, self.path) =
-            (object as u32, Dentry(0), Bytes::NOTHING);
+        self.thing.object = object as u32;
+        self.thing.place.dentry = Dentry(0);
+        self.path = Bytes::NOTHING;
         self.thing.identity = Identity { inode: number, ..Identity::default() };
     }
 
@@ -174,7 +183,9 @@ impl Scratch {
 
     #[inline(always)]
     pub fn add_finding(&mut self, rule: Rule, operation: Operation, policies: u64) {
-        (self.rule, self.operation, self.violated) = (rule as u32, operation as u32, policies);
+        self.rule = rule as u32;
+        self.operation = operation as u32;
+        self.violated = policies;
     }
 
     #[inline(always)]
@@ -218,7 +229,10 @@ global! {
     /// Finds the scopes and exceptions that apply to the process, which has been described.
     pub fn find_scopes(scratch: &mut Scratch; rule: u32) -> u32 {
         let query = &mut scratch.query;
-        (query.rule, query.culprit, query.path, query.target) = (rule, NO_USER, scratch.path, scratch.path);
+        query.rule = rule;
+        query.culprit = NO_USER;
+        query.path = scratch.path;
+        query.target = scratch.path;
         query.select(&mut scratch.hit);
         0
     }
@@ -251,7 +265,9 @@ global! {
 
 global! {
     fn close(scratch: &mut Scratch;) -> u32 {
-        let (verdict, rule, header) = (scratch.query.verdict, core::mem::take(&mut scratch.rule), &mut scratch.hit.header);
+        let verdict = scratch.query.verdict;
+        let rule = core::mem::take(&mut scratch.rule);
+        let header = &mut scratch.hit.header;
         if verdict.action == Action::Allow as u32 {
             return PASS;
         }
@@ -261,8 +277,12 @@ global! {
         if !verdict.refuses() && (!is_reporter || scratch.query.table.secret_policies == 0) {
             return PASS;
         }
-        (header.rule, header.operation, header.victim_uid) = (rule, scratch.operation, NO_USER);
-        (header.action, header.would, header.culprit) = (verdict.action, verdict.would, header.euid);
+        header.rule = rule;
+        header.operation = scratch.operation;
+        header.victim_uid = NO_USER;
+        header.action = verdict.action;
+        header.would = verdict.would;
+        header.culprit = header.euid;
         if verdict.action == Action::Kill as u32 && !kill_current() {
             header.action = Action::Deny as u32;
         }
@@ -273,9 +293,12 @@ global! {
         if leak.remedy != 0 && verdict.refuses() && let Some(pair) = twins::ticketed() {
             pair.remedy = leak.remedy.into();
         }
-        (leak.from, leak.object, leak.number) = (scratch.mark, scratch.thing.object, scratch.thing.identity.inode);
+        leak.from = scratch.mark;
+        leak.object = scratch.thing.object;
+        leak.number = scratch.thing.identity.inode;
         assign(bytemuck::cast_mut(&mut header.call), leak);
-        (scratch.hit.texts[Part::Path as usize], scratch.hit.texts[Part::Target as usize]) = (scratch.path, Bytes::NOTHING);
+        scratch.hit.texts[Part::Path as usize] = scratch.path;
+        scratch.hit.texts[Part::Target as usize] = Bytes::NOTHING;
         // A server that keeps trying with new connections raises one event, unless each is to be closed.
         let destination = match leak.has_address & !leak.closes {
             0 => leak.number,

@@ -105,7 +105,8 @@ global! {
 global! {
     /// Sets `scratch.bits` to those of the policies at hand that do not swap at a read, and gives those that have no twins.
     fn consult(scratch: &mut Scratch;) -> u64 {
-        (scratch.bits, scratch.violated) = (0, 0);
+        scratch.bits = 0;
+        scratch.violated = 0;
         scratch.each_policy(|scratch, terms| {
             let bits = if scratch.is_in_force(terms.policy) { terms.bits & scratch.carried } else { 0 };
             scratch.bits |= if terms.swaps_at_read == 0 { bits } else { 0 };
@@ -140,8 +141,8 @@ fn capture(scratch: &mut Scratch) -> Result<(), Obstacle> {
     let place = claim_place(task.pid().into());
     let pair = PAIRS_V1.get(place).ok_or(Obstacle::Limit)?;
     if compare_and_swap(&mut pair.thread, 0, task.tid().into()) {
-        (pair.call, pair.swaps_at_read) =
-            (Task::current().registers().call(), swaps_at_read.into());
+        pair.call = Task::current().registers().call();
+        pair.swaps_at_read = swaps_at_read.into();
         pair.deadline = scratch.hit.header.time + CAPTURE_TIMEOUT;
         exchange(&mut pair.state, State::Capturing as u64);
         CAPTURES_V1.send(&place, size_of::<u32>() as u32);
@@ -153,7 +154,8 @@ global! {
     /// Tells the tracer that the process reads what carries `scratch.carried`.
     pub fn note_read(scratch: &mut Scratch; own: u64) -> u32 {
         let Some(pair) = own_pair().filter(|_| scratch.carried != 0) else { return 0 };
-        (pair.policies, pair.source) = (scratch.carried, scratch.thing.key);
+        pair.policies = scratch.carried;
+        pair.source = scratch.thing.key;
         fetch_or(&mut pair.touched, if scratch.carried & !own == 0 { touch::SECRET } else { touch::DERIVED });
         1
     }
@@ -168,7 +170,8 @@ global! {
             // That is what its events will say, unless the tracer lives to tell otherwise.
             Some(pair) if pair.state == State::Paired as u64 && !is_off => Obstacle::Tracer as u64,
             Some(pair) if pair.state == State::Paired as u64 => {
-                (pair.obstacle, pair.state) = (Obstacle::Off as u64, State::Diverged as u64);
+                pair.obstacle = Obstacle::Off as u64;
+                pair.state = State::Diverged as u64;
                 Obstacle::Off as u64
             }
             _ if is_off && pair.is_none() => Obstacle::Off as u64,

@@ -52,7 +52,8 @@ global! {
     /// A file of an overlay is being opened. If it is a copy, it gets the label of its original.
     pub fn inherit(; file: u64) -> u32 {
         let file = File::<false>(file);
-        let (upper, lower) = (file.inode().upper(), file.inode().lower());
+        let upper = file.inode().upper();
+        let lower = file.inode().lower();
         if upper.is_null() || lower.is_null() {
             return PASS;
         }

@@ -72,7 +72,8 @@ pub fn reads(inode: Inode) {
 /// This thread makes `root` its own.
 #[inline(always)]
 pub fn enter(root: Mount) -> u32 {
-    let (task, entrance) = (Task::current(), u64::from(root.id()));
+    let task = Task::current();
+    let entrance = u64::from(root.id());
     let Some(found) = find(|slot| slot.entrance == entrance) else { return PASS };
     let Some(slot) = slot(found) else { return PASS };
     if of(task).is_some() {

@@ -55,14 +55,22 @@ impl Subject {
 global! {
     fn write(subject: &mut Subject; index: u32, id: u64) -> u32 {
         let Some(Draft { text, letter }) = DRAFTS.make(Task::current()) else { return 0 };
-        let (task, note, place) = (Task::current_untyped(), &mut letter.note, subject.place);
-        (note.id, note.kind, note.value) = (id, subject.kind as u32, subject.value);
-        (note.pid, note.tid, note.euid) = (task.pid(), task.tid(), task.own().effective_uid());
+        let task = Task::current_untyped();
+        let note = &mut letter.note;
+        let place = subject.place;
+        note.id = id;
+        note.kind = subject.kind as u32;
+        note.value = subject.value;
+        note.pid = task.pid();
+        note.tid = task.tid();
+        note.euid = task.own().effective_uid();
         note.inode = subject.found;
         if matches!(subject.kind, Kind::Unsure | Kind::Watch) {
             let found = Inode::<false>(subject.found);
-            (note.inode, note.mode) = (found.number(), found.mode());
-            (note.uid, note.gid) = (found.uid(), found.gid());
+            note.inode = found.number();
+            note.mode = found.mode();
+            note.uid = found.uid();
+            note.gid = found.gid();
         }
         let filesystem = place.dentry.filesystem();
         note.device = if place.mount.is_null() { filesystem.device() } else { 0 };
@@ -72,7 +80,8 @@ global! {
             false => text.path_in(place, subject.child),
         };
         let path = text.bytes(span);
-        (letter.note.is_cut, letter.note.path_bytes) = (path.cut, path.copy_to(&mut letter.texts, 0));
+        letter.note.is_cut = path.cut;
+        letter.note.path_bytes = path.copy_to(&mut letter.texts, 0);
         text.clear();
         let span = text.path(task.memory().program().place());
         letter.note.program_bytes = text.bytes(span).copy_to(&mut letter.texts, path.length);

@@ -17,11 +17,13 @@ global! {
     /// `held` is what the transaction holds of the thing whose `aspects` are about to change.
     fn meet(; index: u32, held: u64, aspects: u64, dentry: u64) -> u32 {
         let (task, now, Some(slot)) = (Task::current_untyped(), now(), slot(index)) else { return PASS };
-        let (old, is_member) = (state(slot), members::current() == Some(index));
+        let old = state(slot);
+        let is_member = members::current() == Some(index);
         // A lock, or an open for writing, changes nothing yet. But what follows it would wait with a lock
         // in the transaction's way, or on a file that the commit replaces.
         if aspects == aspect::LOCKS || aspects == aspect::COPIED {
-            let (pid, (verdict, next)) = (u64::from(task.pid()), old.meet(Writer::Patient, now, slot.patience));
+            let pid = u64::from(task.pid());
+            let (verdict, next) = old.meet(Writer::Patient, now, slot.patience);
             if verdict != Verdict::Wait || is_member || find(|slot| slot.keeper == pid).is_some() {
                 return PASS;
             }
@@ -91,7 +93,8 @@ pub fn object(
     dentry: Dentry<true>,
     effect: impl FnOnce() -> u32,
 ) -> u32 {
-    let (key, dentry) = (object_key(inode), dentry.untyped().0);
+    let key = object_key(inode);
+    let dentry = dentry.untyped().0;
     match members::screen(effect) {
         Some(PASS) => change(key, aspects, dentry),
         error => error.unwrap_or(PASS),
@@ -101,7 +104,8 @@ pub fn object(
 /// The same when a name comes, goes, or leads elsewhere.
 #[inline(always)]
 pub fn name(directory: Inode<true>, dentry: Dentry<true>, effect: impl FnOnce() -> u32) -> u32 {
-    let (directory, dentry) = (object_key(directory), dentry.untyped().0);
+    let directory = object_key(directory);
+    let dentry = dentry.untyped().0;
     let error = members::screen(effect);
     if error != Some(PASS) {
         return error.unwrap_or(PASS);

@@ -51,14 +51,16 @@ global! {
     /// The view has looked a name up for the first time, or for the first time since it forgot it.
     /// `inode` is null if the name is missing.
     pub fn looked_up(; index: u32, dentry: u64, inode: u64) -> u32 {
-        let (child, inode) = (Dentry::<false>(dentry), Inode::<false>(inode));
+        let child = Dentry::<false>(dentry);
+        let inode = Inode::<false>(inode);
         let (directory, Some(slot)) = (child.parent().inode().lower(), slot(index)) else { return 0 };
         let lower = if inode.is_null() { Dentry(0) } else { inode.lower() };
         // A new directory hides the real one, and holds only what was made or moved there.
         if directory.is_null() {
             return 0;
         }
-        let (real, directory_key) = (lower.inode(), real_key(directory.0));
+        let real = lower.inode();
+        let directory_key = real_key(directory.0);
         let child = child.name();
         let name = name_key(directory_key, child.address, child.length);
         let object = if lower.is_null() { 0 } else { real_key(lower.0) };

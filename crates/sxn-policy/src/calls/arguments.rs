@@ -68,9 +68,10 @@ fn number(kind: Kind, value: Value) -> Result<u64> {
     {
         return Err(value.error("a mode is octal, and starts with 0, as in \"0644\""));
     }
-    let number = match value.raw().is_integer() {
-        true => value.integer()? as u64,
-        false => kind.read(value.text()?).map_err(|word| {
+    let number = if value.raw().is_integer() {
+        value.integer()? as u64
+    } else {
+        kind.read(value.text()?).map_err(|word| {
             let names = if let Kind::Selector(set) = kind { Some(set.names()) } else { None };
             let names: Vec<_> = names.into_iter().flatten().map(str::to_lowercase).collect();
             let help = match closest(word, names.iter().map(String::as_str)) {
@@ -78,7 +79,7 @@ fn number(kind: Kind, value: Value) -> Result<u64> {
                 None => "write a number".into(),
             };
             value.error(format!("\"{}\" is not a value of this argument", shorten(word))).help(help)
-        })?,
+        })?
     };
     // A negative number has all its upper bits set.
     if ![0, !kind.mask()].contains(&(number & !kind.mask())) {
@@ -135,7 +136,8 @@ fn patterns(value: Value) -> Result<Constraint> {
 fn pattern(value: Value) -> Result<Pattern> {
     let text = value.text()?;
     let wildcards = |bytes: &[u8]| bytes.iter().filter(|byte| b"*?".contains(byte)).count();
-    let (mut bytes, wild) = (normal_path(value, &unescape(text))?, wildcards(text.as_bytes()) != 0);
+    let mut bytes = normal_path(value, &unescape(text))?;
+    let wild = wildcards(text.as_bytes()) != 0;
     if bytes.is_empty() {
         bytes.push(b'/');
     }

@@ -71,7 +71,8 @@ impl CallTable {
     }
 
     fn numbers(&mut self, profile: u64, calls: &Calls) {
-        let (denied, watched) = (calls.denied(), calls.watched());
+        let denied = calls.denied();
+        let watched = calls.watched();
         let mut mark = |calls: &mut dyn Iterator<Item = &Call>, flag| {
             calls.for_each(|call| self.row(rows::call(profile, call.number)).flags |= flag);
         };
@@ -142,7 +143,8 @@ impl CallTable {
                 if !wild {
                     self.row(rows::exact_path(key, path as u32, hash::text(seed, &bytes)));
                 } else if bytes.len() < NAME_BYTES {
-                    let (count, mut text) = (&mut self.row(key).wildcards[path], [0; NAME_BYTES]);
+                    let count = &mut self.row(key).wildcards[path];
+                    let mut text = [0; NAME_BYTES];
                     let number = std::mem::replace(count, *count + 1);
                     text[..bytes.len()].copy_from_slice(&bytes);
                     self.patterns.insert(rows::wildcard(key, path as u32, number.into()), text);
@@ -185,7 +187,8 @@ impl CallTable {
     }
 
     fn objects(&mut self, profile: u64, calls: &Calls, host: &impl Host, seed: u64) {
-        let (watched, denied) = (calls.watched(), calls.denied());
+        let watched = calls.watched();
+        let denied = calls.denied();
         let mut builds = BTreeMap::<_, BTreeSet<_>>::new();
         for object in &calls.objects {
             let identity = identity(seed, object);

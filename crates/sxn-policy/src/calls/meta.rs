@@ -22,7 +22,8 @@ pub struct Meta {
 
 pub fn parse(text: &str) -> Result<Meta> {
     let document = reader::document(text)?;
-    let (top, mut meta) = (Table::new(&document, TOP, &[TOP, CALL])?, Meta::default());
+    let top = Table::new(&document, TOP, &[TOP, CALL])?;
+    let mut meta = Meta::default();
     top.version()?;
     for (call, value) in top.read("require", by_call)?.unwrap_or_default() {
         let table = value.table(CALL)?;

@@ -37,7 +37,8 @@ const SOURCES: &[(&str, Source)] =
 const SITES: usize = 8192;
 
 pub fn calls(value: Value) -> Result<Calls> {
-    let (table, usual) = (value.table(CALLS)?, Calls::default());
+    let table = value.table(CALLS)?;
+    let usual = Calls::default();
     let allow = table.read("allow", |value| match value.list(call)? {
         none if none.is_empty() && table.get("object").is_none() => {
             let error = value.error("an empty `allow` could mean all or none");
@@ -69,9 +70,10 @@ pub fn calls(value: Value) -> Result<Calls> {
 }
 
 fn tables(value: Value) -> Result<Value> {
-    match value.raw().is_table() {
-        true => Err(value.error("each of these tables starts with its name in double brackets")),
-        false => Ok(value),
+    if value.raw().is_table() {
+        Err(value.error("each of these tables starts with its name in double brackets"))
+    } else {
+        Ok(value)
     }
 }
 
@@ -200,7 +202,8 @@ fn object(value: Value) -> Result<Object> {
     let table = value.table(OBJECT)?;
     let needed =
         |key| table.get(key).ok_or_else(|| value.error(format!("this object has no `{key}`")));
-    let (digest, mut sha256) = (needed("sha256")?, [0; 32]);
+    let digest = needed("sha256")?;
+    let mut sha256 = [0; 32];
     hex::decode_to_slice(digest.text()?, &mut sha256)
         .map_err(|_| digest.error("a SHA-256 is 64 hexadecimal digits"))?;
     let mut sites = Sites::new();
@@ -215,7 +218,9 @@ fn site(value: Value) -> Result<((&'static Call, u64), Site)> {
     let mut entries = value.entries()?;
     let mut take =
         |key| entries.extract_if(.., |entry| entry.name == key).next().map(|entry| entry.value);
-    let (name, offset, symbol) = (take("call"), take("at"), take("in"));
+    let name = take("call");
+    let offset = take("at");
+    let symbol = take("in");
     let (name, offset) =
         name.zip(offset).ok_or_else(|| value.error("a site needs `call` and `at`"))?;
     let call = call(name)?;

@@ -77,7 +77,9 @@ pub fn site(call: &Call, offset: Option<u64>, site: &Site) -> String {
 pub fn objects(objects: &[Object]) -> String {
     let mut text = String::new();
     for object in objects {
-        let (path, sha256, size) = (path(&object.path), hex::encode(object.sha256), object.size);
+        let path = path(&object.path);
+        let sha256 = hex::encode(object.sha256);
+        let size = object.size;
         _ = writeln!(
             text,
             "\n[[calls.object]]\npath = {path}\nsha256 = \"{sha256}\"\nsize = {size}"

@@ -91,7 +91,8 @@ pub(super) fn ports(text: &str) -> Result<(u16, u16), String> {
         _ if text == "*" => Some(ANY_PORT),
         (Some((first, last)), _) => Some((first.parse().ok()?, last.parse().ok()?)),
         (_, Some((port, bits))) => {
-            let (port, bits) = (port.parse::<u16>().ok()?, bits.parse::<u8>().ok()?);
+            let port = port.parse::<u16>().ok()?;
+            let bits = bits.parse::<u8>().ok()?;
             let free = (bits <= 16).then(|| (0xffff_u32 >> bits) as u16)?;
             Some((port & !free, port | free))
         }

@@ -50,7 +50,8 @@ pub struct Reach {
 }
 
 fn tokens(name: &str, star: Token) -> Vec<Token> {
-    let (mut tokens, mut rest) = (Vec::new(), name);
+    let mut tokens = Vec::new();
+    let mut rest = name;
     while !rest.is_empty() {
         let stars = rest.len() - rest.trim_start_matches('*').len();
         let plain = rest.find(['*', '?']).unwrap_or(rest.len());
@@ -173,7 +174,8 @@ impl Pattern {
             let is_above = self.root.get(name.len()) == Some(&b'/') && self.root.starts_with(name);
             return Reach { is_above, ..Reach::default() };
         };
-        let (whole, end) = (Reach { matches: true, ..Reach::default() }, 1 << self.tail.len());
+        let whole = Reach { matches: true, ..Reach::default() };
+        let end = 1 << self.tail.len();
         let mut places = self.close(1);
         for byte in rest {
             if *byte == b'/' && self.beneath && places & end != 0 {

@@ -61,8 +61,8 @@ pub fn add(
         let sinks = SINKS.iter().flat_map(|sink| Pattern(sink.as_bytes().into()).forms());
         push_forms(table, List::Sinks, sinks.collect(), u64::MAX, ALWAYS);
     }
-    let (bits, paths) =
-        (standing.bit, forms(secrets.paths.iter().chain(&standing.directories), host));
+    let bits = standing.bit;
+    let paths = forms(secrets.paths.iter().chain(&standing.directories), host);
     for (list, forms) in [
         (List::Directories, paths.iter().map(|form| Pattern::directory_form(form)).collect()),
         (List::Paths, paths),

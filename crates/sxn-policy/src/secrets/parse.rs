@@ -62,8 +62,8 @@ fn swap_at(value: Value, on_leak: OnLeak) -> Result<bool> {
 
 fn scrubber(value: Value) -> Result<Vec<(Pattern, Vec<String>)>> {
     let table = value.table(SCRUBBER)?;
-    let (paths, words) =
-        (table.read("paths", |value| value.list(pattern))?, table.read("command", command)?);
+    let paths = table.read("paths", |value| value.list(pattern))?;
+    let words = table.read("command", command)?;
     let (paths, words) = paths
         .filter(|paths| !paths.is_empty())
         .zip(words)
@@ -88,7 +88,8 @@ fn pattern(value: Value) -> Result<Pattern> {
             .error("this looks like a variable or a list, which a pattern cannot hold")
             .help(help));
     }
-    let (bytes, is_anywhere) = (unescape(text), text.starts_with("**/"));
+    let bytes = unescape(text);
+    let is_anywhere = text.starts_with("**/");
     let mut path =
         normal_path(value, &[if is_anywhere { &b"/"[..] } else { b"" }, &bytes].concat()).map_err(
             |error| error.help("start it with a slash, or with **/ to mean any directory"),

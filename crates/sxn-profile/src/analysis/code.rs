@@ -59,7 +59,9 @@ struct Sweep {
 impl<'a> Code<'a> {
     fn new(objects: &[(&'a Elf, Role)]) -> Self {
         let part = |(elf, role): &(&'a Elf, Role)| {
-            let (dynamic, cuts, marks) = (elf.dynamic(), elf.cuts(), vec![0; elf.bytes.len()]);
+            let dynamic = elf.dynamic();
+            let cuts = elf.cuts();
+            let marks = vec![0; elf.bytes.len()];
             Part { elf, dynamic, role: *role, cuts, marks }
         };
         Self { parts: objects.iter().map(part).collect(), ..Self::default() }
@@ -84,7 +86,8 @@ impl<'a> Code<'a> {
         }
         for (base, (elf, role)) in bases() {
             let part = &code.parts[split(base).0];
-            let (mut roots, mut names) = (part.dynamic.routines.clone(), Vec::new());
+            let mut roots = part.dynamic.routines.clone();
+            let mut names = Vec::new();
             for target in part.dynamic.relocations.values() {
                 match target {
                     Target::Address(address) => roots.push(*address),
@@ -191,11 +194,13 @@ impl<'a> Code<'a> {
         let elf = self.parts[index].elf;
         let first = elf.offset(own).unwrap_or(0);
         let mut decoder = Decoder::with_ip(64, elf.at(own), start, DecoderOptions::NONE);
-        let (mut found, mut instruction, mut live) =
-            (Sweep::default(), Instruction::default(), true);
+        let mut found = Sweep::default();
+        let mut instruction = Instruction::default();
+        let mut live = true;
         while decoder.can_decode() {
             decoder.decode_out(&mut instruction);
-            let (here, next) = (instruction.ip(), instruction.next_ip());
+            let here = instruction.ip();
+            let next = instruction.next_ip();
             self.parts[index].marks[(first + here - start) as usize] |= START;
             self.note(&instruction, &mut found);
             use FlowControl::*;
@@ -220,9 +225,11 @@ impl<'a> Code<'a> {
     }
 
     fn note(&mut self, instruction: &Instruction, found: &mut Sweep) {
-        let (here, flow) = (instruction.ip(), instruction.flow_control());
+        let here = instruction.ip();
+        let flow = instruction.flow_control();
         let (index, own) = split(here);
-        let (base, elf) = (here - own, self.parts[index].elf);
+        let base = here - own;
+        let elf = self.parts[index].elf;
         if instruction.mnemonic() == Mnemonic::Syscall {
             return self.sites.push(here);
         }
@@ -289,7 +296,8 @@ impl<'a> Code<'a> {
     /// The data that a unit points to may be a jump table, or the name of a function to look up.
     fn conclude(&mut self, found: Sweep, unit: &Range<Address>) {
         let part = &self.parts[split(unit.start).0];
-        let (elf, looks_up_names) = (part.elf, found.looks_up_names || part.role == Role::Loader);
+        let elf = part.elf;
+        let looks_up_names = found.looks_up_names || part.role == Role::Loader;
         // A compiler moves the rare cases of a function to a unit of their own.
         let cold: HashSet<_> =
             found.jump_targets.iter().filter_map(|target| self.unit(*target)).collect();

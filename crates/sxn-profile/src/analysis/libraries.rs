@@ -124,8 +124,9 @@ impl Search<'_> {
                 self.loaded.len() <= OBJECTS,
                 "it loads more than the limit of {OBJECTS} libraries"
             );
-            let (dynamic, path, inherited) =
-                (next.found.elf.dynamic(), next.found.path.clone(), next.inherited.clone());
+            let dynamic = next.found.elf.dynamic();
+            let path = next.found.path.clone();
+            let inherited = next.inherited.clone();
             let first = if dynamic.own_path.is_some() {
                 search_path(dynamic.own_path, &path)
             } else {
@@ -133,7 +134,8 @@ impl Search<'_> {
             };
             for name in dynamic.needed.into_iter().map(Vec::from).collect::<Vec<_>>() {
                 self.load(&name, Role::Needed, &first, &inherited).then_some(()).with_context(|| {
-                    let (path, name) = (shown(&path), escape(&name));
+                    let path = shown(&path);
+                    let name = escape(&name);
                     format!("{path} needs {name}, which is missing or damaged; if it is elsewhere, give it with --library")
                 })?;
             }

@@ -46,7 +46,8 @@ fn calls_at(code: &Code, site: Address) -> (CallSet, bool) {
 /// All the instructions of one object, whatever reaches them. A wrapper that is given the number
 /// has no calls.
 pub fn instructions(elf: &Elf) -> Vec<Instruction> {
-    let (code, symbols) = (Code::around_sites(elf), elf.symbols());
+    let code = Code::around_sites(elf);
+    let symbols = elf.symbols();
     let instruction = |site: &Address| {
         let (calls, is_open) = calls_at(&code, *site);
         Some(Instruction {
@@ -149,7 +150,9 @@ pub fn analyze(root: &Root, program: &Path, modules: &[PathBuf], meta: &Meta) ->
         let own: Vec<_> = sites.iter().filter(|(site, _)| split(**site).0 == index).collect();
         let symbols = if own.is_empty() { Default::default() } else { elf.symbols() };
         let sets_ids = own.iter().any(|(_, (calls, _))| !calls.is_disjoint(&set_ids));
-        let (path, sha256, size) = (bytes(&one.found.path), elf.sha256(), elf.bytes.len() as u64);
+        let path = bytes(&one.found.path);
+        let sha256 = elf.sha256();
+        let size = elf.bytes.len() as u64;
         let mut object = Object { path, sha256, size, sites: Sites::new() };
         for (site, (calls, is_open)) in own {
             let (Some(offset), symbol) = (elf.offset(split(*site).1), symbols.at(split(*site).1))

@@ -142,7 +142,8 @@ impl Search<'_> {
             -0x10000..0x10000 => Source::Place(Place::Memory(base, offset)),
             _ => Source::Unknown,
         };
-        let (mnemonic, stacked) = (instruction.mnemonic(), base == Register::RSP);
+        let mnemonic = instruction.mnemonic();
+        let stacked = base == Register::RSP;
         let is_here = || matches!(operand(instruction, 0), Source::Place(place) if place == Place::Memory(base, offset));
         match mnemonic {
             Mnemonic::Mov if is_here() => operand(instruction, 1),
@@ -193,8 +194,8 @@ impl Search<'_> {
 
 /// With `only_if_closed`, the search ends as soon as it cannot be complete.
 pub fn at(code: &Code, address: Address, register: Register, only_if_closed: bool) -> Values {
-    let (effects, queue) =
-        (InstructionInfoFactory::new(), vec![(address, Place::Register(register))]);
+    let effects = InstructionInfoFactory::new();
+    let queue = vec![(address, Place::Register(register))];
     let mut search =
         Search { code, effects, queue, seen: HashSet::new(), values: Values::default() };
     while let Some((address, place)) = search.queue.pop() {

@@ -54,10 +54,12 @@ impl Elf {
     /// The ranges that the unwind tables describe. Stripping leaves those alone.
     fn frames(&self) -> Vec<Range<u64>> {
         let Some(section) = self.section(".eh_frame") else { return Vec::new() };
-        let (bytes, size) = (self.at(section.range.start), section.range.end - section.range.start);
+        let bytes = self.at(section.range.start);
+        let size = section.range.end - section.range.start;
         let table = EhFrame::new(&bytes[..bytes.len().min(size as usize)], gimli::LittleEndian);
         let bases = BaseAddresses::default().set_eh_frame(section.range.start);
-        let (mut entries, mut frames) = (table.entries(&bases), Vec::new());
+        let mut entries = table.entries(&bases);
+        let mut frames = Vec::new();
         while let Ok(Some(entry)) = entries.next() {
             if let CieOrFde::Fde(partial) = entry
                 && let Ok(frame) = partial.parse(EhFrame::cie_from_offset)

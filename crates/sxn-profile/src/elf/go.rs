@@ -19,7 +19,9 @@ impl Elf {
         let header = self.section(TABLE)?.range.start;
         self.half_word(header).filter(|magic| magic | 1 == 0xffff_fff1)?;
         let field = |index: u64| self.word(header + 8 * index).filter(|value| value >> 40 == 0);
-        let (count, names, table) = (field(1)?, header + field(4)?, header + field(8)?);
+        let count = field(1)?;
+        let names = header + field(4)?;
+        let table = header + field(8)?;
         // Later versions have the start of the code only in the module's description.
         let in_module =
             self.section(".go.module").and_then(|module| self.word(module.range.start + 8 * 22));

@@ -92,8 +92,10 @@ impl Elf {
             let end = start.checked_add(size).filter(|end| end >> 40 == 0);
             end.map(|end| start..end).context("it is damaged: an address is out of range")
         };
-        let (mut segments, mut code, mut interpreter, mut dynamic) =
-            (Vec::new(), Vec::new(), None, None);
+        let mut segments = Vec::new();
+        let mut code = Vec::new();
+        let mut interpreter = None;
+        let mut dynamic = None;
         for header in file.elf_program_headers() {
             let data = header.data(LE, &*bytes).ok().context("it is truncated")?;
             match header.p_type(LE) {
@@ -131,7 +133,8 @@ impl Elf {
         if sections.iter().any(|section| section.is_code) {
             code = sections.iter().filter(|one| one.is_code).map(|one| one.range.clone()).collect();
         }
-        let (entry, is_fixed) = (file.entry(), kind == elf::ET_EXEC);
+        let entry = file.entry();
+        let is_fixed = kind == elf::ET_EXEC;
         let mut found =
             Self { entry, is_fixed, interpreter, segments, sections, code, dynamic, bytes };
         let loaded =

@@ -35,9 +35,10 @@ pub fn from_bytes(path: &[u8]) -> &Path {
 
 /// Opens what a descriptor of `O_PATH` stands for, unless that is a device, a FIFO or a directory.
 pub fn reopen(handle: &File) -> io::Result<File> {
-    match handle.metadata()?.is_file() {
-        true => File::open(link_to(handle)),
-        false => Err(io::Error::other("it is not a regular file")),
+    if handle.metadata()?.is_file() {
+        File::open(link_to(handle))
+    } else {
+        Err(io::Error::other("it is not a regular file"))
     }
 }
 

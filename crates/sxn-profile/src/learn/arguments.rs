@@ -113,7 +113,8 @@ impl Observed {
 
     /// `None` if nothing was seen, or too much.
     pub fn constraint(&self, call: &Call, position: usize) -> Option<Constraint> {
-        let (seen, kind) = (&self.0.get(call)?[position], call.arguments[position].kind);
+        let seen = &self.0.get(call)?[position];
+        let kind = call.arguments[position].kind;
         if !matches!(kind, Kind::Path) {
             let values =
                 Some(seen.values.clone()).filter(|values| (1..=VALUES).contains(&values.len()))?;

@@ -194,7 +194,9 @@ impl Learner {
 
     pub fn finish(mut self, meta: &Meta, with_order: bool) -> Result<Draft> {
         self.ensure_programs()?;
-        let (root, mut draft, mut has_go) = (Root::open("/".as_ref())?, Draft::default(), false);
+        let root = Root::open("/".as_ref())?;
+        let mut draft = Draft::default();
+        let mut has_go = false;
         for object in self.objects.values_mut().filter(|object| !object.sites.is_empty()) {
             match root.elf(from_bytes(&object.path)).ok().filter(|found| found.elf.sha256() == object.sha256) {
                 Some(found) => {
@@ -212,7 +214,8 @@ impl Learner {
         calls.objects = self.objects.values().cloned().collect();
         calls.objects.sort_by_key(|object| !self.programs.contains(&object.path));
         calls.share_sites();
-        (calls.jit, calls.allow) = (!self.generated.is_empty(), self.generated.clone());
+        calls.jit = !self.generated.is_empty();
+        calls.allow = self.generated.clone();
         calls.io_uring = by_name("io_uring_setup").is_some_and(|setup| self.observed.has(setup));
         calls.arguments = self.observed.constraints(meta, &calls.listed());
         // Go moves its goroutines from thread to thread.
@@ -243,7 +246,8 @@ impl Learner {
     /// `template` with each hole filled whose call was recorded.
     pub fn fill(&self, template: &str, calls: &Calls) -> Result<String> {
         self.ensure_programs()?;
-        let (mut holes, mut text) = (calls.holes().collect::<Vec<_>>(), template.to_owned());
+        let mut holes = calls.holes().collect::<Vec<_>>();
+        let mut text = template.to_owned();
         holes.first().context("the template has no holes")?;
         holes.sort_by_key(|hole| std::cmp::Reverse(hole.span.start));
         for Hole { call, position, span } in holes {

@@ -50,7 +50,8 @@ impl Sequence {
 
     /// The calls from which a chain of steps that were seen leads to `call`.
     fn ancestors(&self, call: &'static Call) -> BTreeSet<&'static Call> {
-        let (mut found, mut queue) = (BTreeSet::new(), vec![call]);
+        let mut found = BTreeSet::new();
+        let mut queue = vec![call];
         while let Some(next) = queue.pop() {
             for before in self.seen.get(next).into_iter().flatten() {
                 if let Before::Call(before) = before

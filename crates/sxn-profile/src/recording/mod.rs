@@ -102,7 +102,9 @@ pub const UNKNOWN: &str = "[unknown]";
 
 /// Gives each line of a recording to `take`.
 pub fn read(mut file: impl BufRead, mut take: impl FnMut(Line) -> Result<()>) -> Result<()> {
-    let (mut bytes, mut started, mut ended) = (Vec::new(), false, false);
+    let mut bytes = Vec::new();
+    let mut started = false;
+    let mut ended = false;
     for number in 1u64.. {
         bytes.clear();
         if file.by_ref().take(LINE_BYTES).read_until(b'\n', &mut bytes)? == 0 {

@@ -39,7 +39,8 @@ fn call(call: &RecordedCall) -> String {
         let object = site.object.rsplit('/').next().unwrap_or_default();
         format!(" [{object}+{:#x}{symbol}]", site.offset)
     });
-    let (arguments, duration) = (call.arguments.join(", "), seconds(call.duration_ns));
+    let arguments = call.arguments.join(", ");
+    let duration = seconds(call.duration_ns);
     format!("{}({arguments}) = {result} <{duration}>{}", name(call), site.unwrap_or_default())
 }
 
@@ -90,18 +91,17 @@ impl Summary {
     pub fn table(&self) -> String {
         let totals = self.totals();
         let sum = |part: fn(&Total) -> u64| totals.iter().map(part).sum::<u64>();
-        let (calls, errors, duration_ns) =
-            (sum(|one| one.calls), sum(|one| one.errors), sum(|one| one.duration_ns));
+        let calls = sum(|one| one.calls);
+        let errors = sum(|one| one.errors);
+        let duration_ns = sum(|one| one.duration_ns);
         let row = |Total { name, calls, errors, duration_ns: own }: &Total| {
-            let (share, each) =
-                (100.0 * *own as f64 / duration_ns.max(1) as f64, own / 1000 / calls.max(&1));
+            let share = 100.0 * *own as f64 / duration_ns.max(1) as f64;
+            let each = own / 1000 / calls.max(&1);
             format!("{share:6.2} {:>11} {each:11} {calls:9} {errors:9} {name}\n", seconds(*own))
         };
         let rule = "------ ----------- ----------- --------- --------- ----------------\n";
-        let (rows, total) = (
-            totals.iter().map(row).collect::<String>(),
-            Total { name: "total".into(), calls, errors, duration_ns },
-        );
+        let rows = totals.iter().map(row).collect::<String>();
+        let total = Total { name: "total".into(), calls, errors, duration_ns };
         format!(
             "% time     seconds  usecs/call     calls    errors syscall\n{rule}{rows}{rule}{}",
             row(&total).trim_end()

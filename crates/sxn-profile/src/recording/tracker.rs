@@ -104,18 +104,21 @@ fn error_name(result: i64) -> Option<String> {
 
 impl Tracker {
     pub fn take(&mut self, trace: &Trace, bytes: &[u8]) -> Option<Line> {
-        let (Trace { pid, tid, values, .. }, texts) = (*trace, texts(trace, bytes));
+        let Trace { pid, tid, values, .. } = *trace;
+        let texts = texts(trace, bytes);
         let line = match Kind::from_number(trace.kind.into())? {
             Kind::Call | Kind::Unfinished => return self.call(trace, texts),
             Kind::Mapping => self.mapping(pid, values, texts[0]?.0)?,
             Kind::Path => {
-                let (paths, which) = (self.paths.entry(tid).or_default(), values[0] as usize & 1);
+                let paths = self.paths.entry(tid).or_default();
+                let which = values[0] as usize & 1;
                 paths.resize(paths.len().max(which + 1), None);
                 paths[which] = texts[0].map(path_text);
                 return None;
             }
             Kind::Fork => {
-                let (child_pid, child_tid) = (values[0] as u32, values[1] as u32);
+                let child_pid = values[0] as u32;
+                let child_tid = values[1] as u32;
                 if child_pid != pid {
                     let copy = self.processes.get(&pid).cloned().unwrap_or_default();
                     self.processes.insert(child_pid, Process { threads: 0, ..copy });
@@ -124,11 +127,13 @@ impl Tracker {
                 Line::Fork { pid, child_pid, child_tid }
             }
             Kind::Program => {
-                let (process, running) = (self.processes.entry(pid).or_default(), values[0] != 0);
+                let process = self.processes.entry(pid).or_default();
+                let running = values[0] != 0;
                 if !running {
                     *process = Process::default();
                 }
-                (process.started, process.threads) = (true, process.threads + 1);
+                process.started = true;
+                process.threads += 1;
                 Line::Program { pid, tid, path: path_text(texts[0]?), running }
             }
             Kind::Signal => {
@@ -186,10 +191,8 @@ impl Tracker {
             .ok()?
             .into_iter()
             .find(|area| (area.start..area.end).contains(&address))?;
-        let (size, inode) = (
-            fs::metadata(area.link(pid)).map_or(0, |file| file.len()),
-            area.file.unwrap_or_default().1,
-        );
+        let size = fs::metadata(area.link(pid)).map_or(0, |file| file.len());
+        let inode = area.file.unwrap_or_default().1;
         let values = [
             area.start,
             area.end,
@@ -214,7 +217,8 @@ impl Tracker {
                 Site { object: name.into(), offset: address, symbol: None, build: None }
             }
             Backing::File(index, base) => {
-                let (build, offset) = (&mut self.builds[index], address.wrapping_sub(base));
+                let build = &mut self.builds[index];
+                let offset = address.wrapping_sub(base);
                 let symbol =
                     build.contents().and_then(|(elf, symbols)| symbols.at(elf.address(offset)?));
                 Site {
@@ -228,10 +232,11 @@ impl Tracker {
     }
 
     fn call(&mut self, trace: &Trace, texts: [Option<(&[u8], bool)>; 2]) -> Option<Line> {
-        let (Trace { pid, tid, values, .. }, index) = (*trace, u32::from(trace.index));
+        let Trace { pid, tid, values, .. } = *trace;
+        let index = u32::from(trace.index);
         let paths = self.paths.remove(&tid).unwrap_or_default();
-        let (name, returned) =
-            (ways::name(index, trace.number as u32), u32::from(trace.kind) == Kind::Call as u32);
+        let name = ways::name(index, trace.number as u32);
+        let returned = u32::from(trace.kind) == Kind::Call as u32;
         let started = self.processes.get(&pid).is_some_and(|process| process.started);
         if !started && (!name.starts_with("execve") || values[7] != 0 || !returned) {
             return None;

@@ -90,11 +90,12 @@ impl Notification<'_> {
     }
 
     fn fetch(&self, from: &[RemoteIoVec], into: &mut [u8]) -> Result<()> {
-        let (length, thread) = (into.len(), nix::unistd::Pid::from_raw(self.thread));
-        match length == 0 || process_vm_readv(thread, &mut [IoSliceMut::new(into)], from)? == length
-        {
-            true => Ok(()),
-            false => fail(Errno::FAULT),
+        let length = into.len();
+        let thread = nix::unistd::Pid::from_raw(self.thread);
+        if length == 0 || process_vm_readv(thread, &mut [IoSliceMut::new(into)], from)? == length {
+            Ok(())
+        } else {
+            fail(Errno::FAULT)
         }
     }
 
@@ -127,7 +128,8 @@ impl Notification<'_> {
         let mut text = Vec::new();
         while text.len() < PATH_BYTES {
             // The next page may be missing, and most paths are short.
-            let (start, address) = (text.len(), self.arguments[at].wrapping_add(text.len() as u64));
+            let start = text.len();
+            let address = self.arguments[at].wrapping_add(text.len() as u64);
             let most = if start == 0 { 256 } else { PATH_BYTES - start };
             let len = most.min((PAGE - address % PAGE) as usize);
             text.resize(start + len, 0);
@@ -144,11 +146,12 @@ impl Notification<'_> {
         self.confirm()?;
         let to = [RemoteIoVec { base: address as usize, len: bytes.len() }];
         let thread = nix::unistd::Pid::from_raw(self.thread);
-        match bytes.is_empty()
+        if bytes.is_empty()
             || process_vm_writev(thread, &[IoSlice::new(bytes)], &to)? == bytes.len()
         {
-            true => Ok(()),
-            false => fail(Errno::FAULT),
+            Ok(())
+        } else {
+            fail(Errno::FAULT)
         }
     }
 

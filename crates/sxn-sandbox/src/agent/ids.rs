@@ -36,7 +36,8 @@ enum Change {
 
 /// As Linux has it. `None` is EPERM.
 fn changed(old: Three, change: Change, is_root: bool) -> Option<Three> {
-    let ([real, effective, saved], or) = (old, |new, old| if new == KEEP { old } else { new });
+    let [real, effective, saved] = old;
+    let or = |new, old| if new == KEEP { old } else { new };
     let may = |new: u32, among: &[u32]| is_root || new == KEEP || among.contains(&new);
     match change {
         Change::One(KEEP) => None,
@@ -94,7 +95,8 @@ fn known<'a>(call: &'a Notification) -> Result<&'a Mutex<Vec<Ids>>> {
 }
 
 fn current(call: &Notification) -> Result<Ids> {
-    let ([number, _], known) = (lock_limit(call.thread, None)?, locked(known(call)?));
+    let [number, _] = lock_limit(call.thread, None)?;
+    let known = locked(known(call)?);
     Ok(known.get(number as usize).unwrap_or(&known[0]).clone())
 }
 
@@ -121,7 +123,8 @@ fn get_each(call: &Notification, which: usize) -> Result<Reply> {
 }
 
 fn set(call: &Notification, which: usize, change: fn(Three) -> Change) -> Result<Reply> {
-    let (mut ids, change) = (current(call)?, change([0, 1, 2].map(|at| call.int(at) as u32)));
+    let mut ids = current(call)?;
+    let change = change([0, 1, 2].map(|at| call.int(at) as u32));
     ids.own[which] = changed(ids.own[which], change, ids.is_root()).ok_or(Errno::PERM)?;
     store(call, ids)
 }
@@ -142,7 +145,8 @@ fn get_groups(call: &Notification) -> Result<Reply> {
 fn set_groups(call: &Notification) -> Result<Reply> {
     let count =
         usize::try_from(call.int(0)).ok().filter(|count| *count <= MOST).ok_or(Errno::INVAL)?;
-    let (ids, bytes) = (current(call)?, call.read(call.arguments[1], 4 * count)?);
+    let ids = current(call)?;
+    let bytes = call.read(call.arguments[1], 4 * count)?;
     let groups = (0..count).map(|at| u32::from_ne_bytes(field(&bytes, 4 * at))).collect();
     if ids.is_root() { store(call, Ids { groups, ..ids }) } else { fail(Errno::PERM) }
 }

@@ -90,7 +90,8 @@ impl Pool {
             };
             self.idle.fetch_sub(1, SeqCst);
             self.received.fetch_add(1, SeqCst);
-            let (thread, number) = (request.pid as i32, request.data.nr.into());
+            let thread = request.pid as i32;
+            let number = request.data.nr.into();
             let call = Notification {
                 agent: &self.agent,
                 id: request.id,
@@ -112,7 +113,8 @@ impl Pool {
     }
 
     fn grow(self: &Arc<Self>) {
-        let (pool, seat) = (self.clone(), Arc::<Mutex<Worker>>::default());
+        let pool = self.clone();
+        let seat = Arc::<Mutex<Worker>>::default();
         locked(&self.workers).push(seat.clone());
         self.idle.fetch_add(1, SeqCst);
         let work = move || match unshare(CloneFlags::CLONE_FS) {
@@ -157,8 +159,9 @@ pub fn serve(agent: Agent) {
     let mut before = 0;
     loop {
         pool.is_watcher_asleep.store(true, SeqCst);
-        let (threads, idle, received) =
-            (pool.look(), pool.idle.load(SeqCst), pool.received.load(SeqCst));
+        let threads = pool.look();
+        let idle = pool.idle.load(SeqCst);
+        let received = pool.received.load(SeqCst);
         let is_still = std::mem::replace(&mut before, received) == received;
         if is_still && idle >= threads.max(1) {
             thread::park();

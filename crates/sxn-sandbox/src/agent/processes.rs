@@ -36,7 +36,10 @@ fn group_of(pid: i32) -> Option<i32> {
 }
 
 fn kill(call: &Notification) -> Result<Reply> {
-    let (agent, target, number, own) = (call.agent, call.int(0), call.int(1), call.process()?);
+    let agent = call.agent;
+    let target = call.int(0);
+    let number = call.int(1);
+    let own = call.process()?;
     match target {
         // Its own number cannot pass to another process while it waits.
         _ if target == own => Ok(Reply::Run),
@@ -59,9 +62,10 @@ fn own_process_only(call: &Notification) -> Result<Reply> {
 }
 
 fn signal_one_thread(call: &Notification, process: i32, thread: i32, number: i32) -> Result<Reply> {
-    match call.agent.is_inside(process) {
-        true => done(signal_thread(process, thread, number)),
-        false => fail(Errno::PERM),
+    if call.agent.is_inside(process) {
+        done(signal_thread(process, thread, number))
+    } else {
+        fail(Errno::PERM)
     }
 }
 
@@ -101,18 +105,22 @@ pub fn handler(number: c_long, duties: &Duties) -> Option<Handler> {
         SYS_tkill => |call| signal_one_thread(call, call.process()?, call.int(0), call.int(1)),
         SYS_rt_tgsigqueueinfo => own_process_only,
         SYS_rt_sigqueueinfo => |call| {
-            let (process, details) =
-                (open_process(call.int(0), 0)?, call.read(call.arguments[2], 128)?);
-            match call.agent.is_inside(call.int(0)) {
-                true => done(signal_pidfd(process, call.int(1), details.first_chunk())),
-                false => fail(Errno::PERM),
+            let process = open_process(call.int(0), 0)?;
+            let details = call.read(call.arguments[2], 128)?;
+            if call.agent.is_inside(call.int(0)) {
+                done(signal_pidfd(process, call.int(1), details.first_chunk()))
+            } else {
+                fail(Errno::PERM)
             }
         },
         SYS_pidfd_send_signal => signal_through_pidfd,
         // F_SETOWN, which says who gets SIGIO.
-        SYS_fcntl => |call| match [0, call.process()?, call.thread].contains(&call.int(2)) {
-            true => Ok(Reply::Run),
-            false => fail(Errno::PERM),
+        SYS_fcntl => |call| {
+            if [0, call.process()?, call.thread].contains(&call.int(2)) {
+                Ok(Reply::Run)
+            } else {
+                fail(Errno::PERM)
+            }
         },
         _ => return None,
     })

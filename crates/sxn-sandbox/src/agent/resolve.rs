@@ -134,9 +134,10 @@ impl Notification<'_> {
         let is_change = !(rights & Rights::CHANGE).is_empty();
         let errno = if is_change || rules.is_visible(name) { Errno::ACCESS } else { Errno::NOENT };
         let would_help = rights.has(Rights::WRITE) || names::kind(&rules.host(name)).is_some();
-        match would_help && within(name, PROC).is_none() {
-            true => Err(Failure::Refused(Need::Path(name.to_vec(), rights), errno)),
-            false => fail(errno),
+        if would_help && within(name, PROC).is_none() {
+            Err(Failure::Refused(Need::Path(name.to_vec(), rights), errno))
+        } else {
+            fail(errno)
         }
     }
 
@@ -213,12 +214,11 @@ impl Notification<'_> {
         };
         self.trail.forget();
         let joined;
-        let whole = match text.starts_with(b"/") {
-            true => text,
-            false => {
-                joined = [&self.start(path.directory)?, &b"/"[..], text].concat();
-                &joined
-            }
+        let whole = if text.starts_with(b"/") {
+            text
+        } else {
+            joined = [&self.start(path.directory)?, &b"/"[..], text].concat();
+            &joined
         };
         let mut attempt = |name: &[u8]| match self.own_descriptor(name).filter(|_| path.follows) {
             Some(number) => act(Place::Held(self.descriptor(number).map_err(|_| Errno::NOENT)?)),

@@ -119,7 +119,8 @@ mod tests {
     use super::*;
 
     fn run(program: &[sock_filter], data: &[u32; 16]) -> u32 {
-        let (mut at, mut register) = (0, 0);
+        let mut at = 0;
+        let mut register = 0;
         loop {
             let sock_filter { code, jt, jf, k } = program[at];
             let branch = |taken: bool| usize::from(if taken { jt } else { jf });

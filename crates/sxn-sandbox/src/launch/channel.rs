@@ -49,8 +49,8 @@ impl Channel {
     pub fn send(&self, message: Message) {
         let (tag, body) = match message {
             Message::Listener(file) => {
-                let (files, mut space) =
-                    ([file.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+                let files = [file.as_fd()];
+                let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
                 let mut control = SendAncillaryBuffer::new(&mut space);
                 control.push(SendAncillaryMessage::ScmRights(&files));
                 _ = net::sendmsg(self, &[IoSlice::new(b"L")], &mut control, SendFlags::NOSIGNAL);
@@ -69,8 +69,8 @@ impl Channel {
 
     /// `None` when the other side has gone.
     pub fn receive(&self) -> Option<Message> {
-        let (mut bytes, mut space) =
-            ([0; 8192], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut bytes = [0; 8192];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut receive = || {
             retry_on_intr(|| {

@@ -96,7 +96,8 @@ pub fn command(way: &Way) -> Result<()> {
 /// tells the agent which processes are inside.
 pub fn agent(brief: &Brief) -> Result<()> {
     super::identity::keep_only(rustix::thread::CapabilitySet::NET_BIND_SERVICE)?;
-    let (rules, all) = (&brief.rules, Rights::READ | Rights::CHANGE);
+    let rules = &brief.rules;
+    let all = Rights::READ | Rights::CHANGE;
     let ruleset = Ruleset::new(access(all), 0)?;
     let around = |name: &[u8], rights: Rights| {
         // A rule's own name may be replaced, or be yet to come.

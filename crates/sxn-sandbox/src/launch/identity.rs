@@ -61,11 +61,12 @@ pub fn keep_only(kept: CapabilitySet) -> rustix::io::Result<()> {
 /// Root becomes the policy's user here, so the agent never acts with more rights than the command has.
 pub fn assume(sandbox: &Sandbox) -> Result<Identity> {
     let own = [geteuid().as_raw(), getegid().as_raw()];
-    let (start, is_asked) =
-        (wanted(sandbox, own)?, sandbox.user.is_some() || sandbox.group.is_some());
+    let start = wanted(sandbox, own)?;
+    let is_asked = sandbox.user.is_some() || sandbox.group.is_some();
     let is_root = own[0] == 0;
     if is_root && is_asked {
-        let (user, group) = (start[0].into(), start[1].into());
+        let user = start[0].into();
+        let group = start[1].into();
         set_keep_capabilities(true)?;
         let change = setgroups(&[group])
             .and_then(|()| setresgid(group, group, group))

@@ -125,7 +125,8 @@ pub fn run(
     let environment = environment::build(&sandbox.env, tmpdir.as_deref(), std::env::vars_os());
     let signals = supervise::take_signals()?;
     let ((engine, status), _) = choose(&plan, engine, |way| {
-        let (engine, mut rules) = (way.engine(), plan.rules.clone());
+        let engine = way.engine();
+        let mut rules = plan.rules.clone();
         let is_delegate = engine == Engine::Delegate;
         let shm = (is_delegate && plan.has_own_shm())
             .then(|| Scratch::new(Path::new("/dev/shm")).ok())
@@ -154,7 +155,8 @@ pub fn run(
             resolver: Default::default(),
             terminal: terminal.as_ref().map(|terminal| terminal.name.clone()),
         });
-        let (command, environment) = (command.to_vec(), environment.clone());
+        let command = command.to_vec();
+        let environment = environment.clone();
         let orders = reaper::Orders { brief, way, ids, command, environment, terminal: inner };
         Ok(match supervise::run(orders, terminal, &signals)? {
             End::Ran(status) => Ok((engine, status)),

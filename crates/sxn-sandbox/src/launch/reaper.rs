@@ -144,8 +144,8 @@ impl Orders {
     fn watch(&self, channel: &Channel) -> Result<()> {
         self.prepare(channel)?;
         let children = SignalFd::with_flags(&Named::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)?;
-        let ((told, telling), reaper) =
-            (rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?, process::getpid());
+        let (told, telling) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
+        let reaper = process::getpid();
         let command = fork(libc::CLONE_FILES, || {
             channel.send(match self.become_command(reaper, &telling) {
                 Ok(error) => Message::NotRun(error.raw_os_error().unwrap_or(libc::EINVAL)),

@@ -42,7 +42,8 @@ type Starter = Box<dyn FnOnce(OwnedFd) -> Result<()>>;
 
 /// Landlock confines single threads. The reaper is the child of a confined one, which then serves the calls.
 fn start_delegated(orders: Orders, channel: Channel) -> Result<(i32, Starter)> {
-    let ((forked, has_forked), (give, given)) = (mpsc::channel(), mpsc::channel());
+    let (forked, has_forked) = mpsc::channel();
+    let (give, given) = mpsc::channel();
     set_child_subreaper(Some(getpid()))?;
     thread::Builder::new().spawn(move || {
         let brief = orders.brief.clone();
@@ -70,7 +71,8 @@ fn start_in_view(orders: Orders, channel: Channel) -> Result<(i32, Starter), Str
 
 /// Stops as the command has, so that the user's shell takes over, and returns when it is continued.
 fn suspend(terminal: Option<&Terminal>) -> nix::Result<()> {
-    let (_restored, stop) = (terminal.map(Terminal::pause), SigSet::from(SIGTSTP));
+    let _restored = terminal.map(Terminal::pause);
+    let stop = SigSet::from(SIGTSTP);
     raise(SIGTSTP)?;
     stop.thread_unblock()?;
     stop.thread_block()
@@ -82,8 +84,10 @@ fn follow(
     signals: &SignalFd,
     start: impl FnOnce(OwnedFd) -> Result<()>,
 ) -> Result<End> {
-    let (mut start, mut listener, mut has_run, mut was_told_to_stop) =
-        (Some(start), None, false, false);
+    let mut start = Some(start);
+    let mut listener = None;
+    let mut has_run = false;
+    let mut was_told_to_stop = false;
     loop {
         // Many commands in a view never call on the agent, so its threads wait for the first call.
         let mut waits =
@@ -136,7 +140,8 @@ fn follow(
 }
 
 pub fn run(orders: Orders, terminal: Option<Terminal>, signals: &SignalFd) -> Result<End> {
-    let ((channel, theirs), brief) = (Channel::pair()?, orders.brief.clone());
+    let (channel, theirs) = Channel::pair()?;
+    let brief = orders.brief.clone();
     let (reaper, start) = match orders.way {
         Way::Delegate(_) => start_delegated(orders, theirs)?,
         Way::View(_) => match start_in_view(orders, theirs) {

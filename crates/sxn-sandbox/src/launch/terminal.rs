@@ -73,8 +73,8 @@ pub fn open() -> io::Result<Option<(Terminal, Inner)>> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = pty::openpt(flags)?;
     pty::unlockpt(&master)?;
-    let (file, name) =
-        (pty::ioctl_tiocgptpeer(&master, flags)?, pty::ptsname(&master, Vec::new())?.into_bytes());
+    let file = pty::ioctl_tiocgptpeer(&master, flags)?;
+    let name = pty::ptsname(&master, Vec::new())?.into_bytes();
     let mut modes = tcgetattr(input)?;
     // In a pipeline the user's terminal goes on processing output, for the other commands.
     if !is_interactive {
@@ -142,8 +142,8 @@ impl Terminal {
         if self.ends.is_interactive {
             self.relay_input()?;
         }
-        let (master, mut output) =
-            (self.ends.master.clone(), File::from(self.output.try_clone_to_owned()?));
+        let master = self.ends.master.clone();
+        let mut output = File::from(self.output.try_clone_to_owned()?);
         thread::Builder::new().spawn(move || {
             let mut bytes = [0; 4096];
             while let Ok(length @ 1..) =

@@ -36,7 +36,8 @@ pub struct Layout {
 
 /// What holds for the rules as they are written.
 fn check_rules(plan: &Plan) -> Result<(), String> {
-    let (given, rules) = (&plan.given, &plan.rules);
+    let given = &plan.given;
+    let rules = &plan.rules;
     let mut patterns = given.grants.keys().chain(&given.hide).chain(&given.readonly);
     if let Some(pattern) = patterns.find(|pattern| pattern.has_wildcards()) {
         return Err(format!("{pattern} has a wildcard"));
@@ -80,7 +81,8 @@ impl Layout {
 
     fn add(&mut self, plan: &Plan, name: Name, is_pinned: bool) -> Result<(), String> {
         let rules = &plan.rules;
-        let (source, rights) = (rules.host(&name), rules.inherited(&name));
+        let source = rules.host(&name);
+        let rights = rules.inherited(&name);
         let Some(kind) = names::kind(&source) else { return Ok(()) };
         let is_directory = kind == FileType::Directory;
         let (under, in_writable) = match self.holder(&name) {
@@ -147,9 +149,10 @@ impl Layout {
             layout.mounts.insert(name.to_vec(), mount);
             layout.access.insert(name.to_vec(), rights);
         };
-        match rules.rights(PROC).is_empty() {
-            true => own(PROC, Mount::Empty, Rights::NONE),
-            false => own(PROC, Mount::Proc, Rights::READ),
+        if rules.rights(PROC).is_empty() {
+            own(PROC, Mount::Empty, Rights::NONE)
+        } else {
+            own(PROC, Mount::Proc, Rights::READ)
         }
         if plan.has_own_shm() {
             own(SHM, Mount::Shm, Rights::READ | Rights::CHANGE);

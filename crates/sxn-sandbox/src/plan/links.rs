@@ -32,7 +32,8 @@ pub fn check(rules: &Rules, paths: &[Resolved]) -> Result<(), Unenforceable> {
         let rights = unlimited.rights(link) | unlimited.rights(&rules.inside(link.to_vec()));
         !(rights & Rights::CHANGE).is_empty()
     };
-    let (mut others, mut suspects) = (Rules { grants: Vec::new(), ..rules.clone() }, Vec::new());
+    let mut others = Rules { grants: Vec::new(), ..rules.clone() };
+    let mut suspects = Vec::new();
     for path in paths {
         match (path.links.iter().find(can_change), path.purpose) {
             (Some(link), _) => suspects.push((link, path)),

@@ -71,7 +71,8 @@ pub fn walk<E: From<Errno>>(
     mut link: impl FnMut(&[u8], Then, &[Vec<u8>]) -> std::result::Result<Option<Vec<u8>>, E>,
 ) -> std::result::Result<Name, E> {
     let mut left: Vec<Vec<u8>> = parts(path).rev().map(<[u8]>::to_vec).collect();
-    let (mut name, mut links) = (Name::with_capacity(path.len()), 0);
+    let mut name = Name::with_capacity(path.len());
+    let mut links = 0;
     while let Some(part) = left.pop() {
         if part == b".." {
             name.truncate(split(&name).0.len());
@@ -80,10 +81,9 @@ pub fn walk<E: From<Errno>>(
         let directory = name.len();
         name.push(b'/');
         name.extend(part);
-        let then = left.last().map_or(Then::Ends, |next| match next == b".." {
-            true => Then::Climbs,
-            false => Then::Descends,
-        });
+        let then = left
+            .last()
+            .map_or(Then::Ends, |next| if next == b".." { Then::Climbs } else { Then::Descends });
         let Some(text) = link(&name, then, &left)? else { continue };
         links += 1;
         if links > LINKS {

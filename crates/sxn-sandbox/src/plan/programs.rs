@@ -65,7 +65,8 @@ impl Search<'_> {
 }
 
 pub fn find(rules: &Rules) -> Result<Vec<Name>, String> {
-    let (mut found, mut left) = (Vec::new(), SEARCH);
+    let mut found = Vec::new();
+    let mut left = SEARCH;
     for (grant, _) in rules.grants.iter().filter(|(_, rights)| rights.has(Rights::EXEC)) {
         let is_remapped = |inside: &&Name| {
             within(inside, DEV).is_none() && (grant.reach(inside) != Default::default())

@@ -37,7 +37,8 @@ pub fn stat(file: impl AsFd) -> Result<[u8; 144]> {
 
 /// The kernel's `struct statx`.
 pub fn statx(file: impl AsFd, flags: i32, mask: u32) -> Result<[u8; 256]> {
-    let (mut status, file) = ([0; size_of::<libc::statx>()], file.as_fd().as_raw_fd());
+    let mut status = [0; size_of::<libc::statx>()];
+    let file = file.as_fd().as_raw_fd();
     let flags = flags | libc::AT_EMPTY_PATH;
     // SAFETY: the buffer has the size of the structure, and the path ends.
     checked(unsafe {
@@ -61,7 +62,8 @@ pub fn restrict_mount(mount: impl AsFd, flags: u64, deep: bool) -> Result<()> {
     // What is set, what is cleared, the propagation, and a user namespace.
     let attributes = [flags, 0, 0, 0];
     let how = libc::AT_EMPTY_PATH | if deep { libc::AT_RECURSIVE } else { 0 };
-    let (mount, size) = (mount.as_fd().as_raw_fd(), size_of_val(&attributes));
+    let mount = mount.as_fd().as_raw_fd();
+    let size = size_of_val(&attributes);
     // SAFETY: the kernel reads `size` bytes, and a path that ends.
     checked(unsafe {
         libc::syscall(libc::SYS_mount_setattr, mount, c"".as_ptr(), how, attributes.as_ptr(), size)

@@ -52,14 +52,16 @@ pub fn close_all_but(mut kept: Vec<i32>) -> Result<()> {
 
 /// Whether this thread passes the kernel's check for tracing that one.
 pub fn may_trace(thread: i32) -> bool {
-    let (mut head, mut size) = (0_usize, 0_usize);
+    let mut head = 0_usize;
+    let mut size = 0_usize;
     // SAFETY: the kernel writes one word to each.
     unsafe { libc::syscall(libc::SYS_get_robust_list, thread, &raw mut head, &raw mut size) == 0 }
 }
 
 /// Gives a process's soft and hard limits on file locks, and sets them if there are `new` ones.
 pub fn lock_limit(thread: i32, new: Option<[u64; 2]>) -> Result<[u64; 2]> {
-    let (mut old, new) = ([0; 2], new.as_ref().map_or(std::ptr::null(), |new| new.as_ptr()));
+    let mut old = [0; 2];
+    let new = new.as_ref().map_or(std::ptr::null(), |new| new.as_ptr());
     // SAFETY: each is null, or has the two words of a `struct rlimit`.
     checked(unsafe {
         libc::syscall(libc::SYS_prlimit64, thread, libc::RLIMIT_LOCKS, new, old.as_mut_ptr())

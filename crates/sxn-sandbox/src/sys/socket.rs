@@ -20,7 +20,8 @@ pub fn bind(socket: &OwnedFd, at: &[u8]) -> Result<i64> {
 
 /// The connection, and its peer's address.
 pub fn accept(socket: &OwnedFd, flags: i32) -> Result<(OwnedFd, Vec<u8>)> {
-    let (mut from, mut length) = (vec![0; ADDRESS_BYTES], ADDRESS_BYTES as u32);
+    let mut from = vec![0; ADDRESS_BYTES];
+    let mut length = ADDRESS_BYTES as u32;
     // SAFETY: the kernel writes at most `length` bytes, and returns a new descriptor.
     let connection = unsafe {
         owned(libc::syscall(

@@ -27,7 +27,8 @@ pub fn base64(body: &[u8], eol: &[u8], out: &mut Vec<u8>) {
     let (private, last) = split_eol(body);
     if let Some(room) = private.len().checked_sub(QUAD.len()) {
         let line = WIDTH + eol.len();
-        let (full_lines, left) = (room / line, room % line);
+        let full_lines = room / line;
+        let left = room % line;
         // What makes no whole quad becomes empty lines, which decoders skip.
         let spare = left % QUAD.len();
         out.extend(if eol.len() == 2 && spare.is_multiple_of(2) {

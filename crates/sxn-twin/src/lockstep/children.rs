@@ -62,7 +62,8 @@ impl Lockstep {
     }
 
     async fn pair_child(&mut self, pid: i32, flags: u64, own_place: u64) -> Outcome {
-        let (tracer, is_lodger) = (self.hold.tracer.clone(), flags & LODGES != 0);
+        let tracer = self.hold.tracer.clone();
+        let is_lodger = flags & LODGES != 0;
         let child = self.hold.original.adopt(pid, false).await?;
         let twin = self.fork_twin(&child, flags, own_place).await;
         let Some(seat) = Seat::for_child(&tracer, pid) else {
@@ -77,8 +78,9 @@ impl Lockstep {
         };
         match twin {
             Ok(twin) => {
-                let (sources, mapped, targets) =
-                    (self.sources.clone(), self.mapped.clone(), self.targets.clone());
+                let sources = self.sources.clone();
+                let mapped = self.mapped.clone();
+                let targets = self.targets.clone();
                 let pair = Self { is_lodger, sources, mapped, targets, ..Self::new(hold, twin) };
                 spawn_local(Box::pin(pair.run()));
                 Ok(())
@@ -92,7 +94,8 @@ impl Lockstep {
 
     /// The twin has never waited for the twins of earlier children, so it does that first.
     async fn fork_twin(&mut self, child: &Tracee, flags: u64, own_place: u64) -> Outcome<Tracee> {
-        let (twin, any) = (&mut self.twin, [u64::MAX, 0, (libc::__WALL | libc::WNOHANG) as u64]);
+        let twin = &mut self.twin;
+        let any = [u64::MAX, 0, (libc::__WALL | libc::WNOHANG) as u64];
         let (_, its_place) = terms(twin)?;
         while twin.inject(libc::SYS_wait4, &any).await? > 0 {}
         let pid = loop {

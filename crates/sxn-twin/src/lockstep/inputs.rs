@@ -64,7 +64,8 @@ impl Lockstep {
         offset: Option<usize>,
         length: u64,
     ) -> Outcome<Vec<u8>> {
-        let (tracer, number) = (self.hold.tracer.clone(), ours.arguments[0]);
+        let tracer = self.hold.tracer.clone();
+        let number = ours.arguments[0];
         let mut file = self.hold.original.descriptor(number)?;
         if !file.metadata()?.is_file() {
             let real = ours.gather(&self.hold.original, length)?;
@@ -98,7 +99,8 @@ impl Lockstep {
             None if is_anonymous => Vec::new(),
             None => original.read_some(address as u64, length.next_multiple_of(areas::PAGE))?,
             Some(touch) => {
-                let (file, all) = (original.descriptor(number)?, Area::all(original.tid)?);
+                let file = original.descriptor(number)?;
+                let all = Area::all(original.tid)?;
                 self.mapped.extend(areas::at(&all, address as u64).and_then(|area| area.file));
                 self.note_source(number, &file, touch)?;
                 let rest = file.metadata()?.len().saturating_sub(offset);
@@ -108,8 +110,8 @@ impl Lockstep {
         };
         let fixed = flags as i32 & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE);
         let wish = if fixed == 0 { address as u64 } else { theirs.arguments[0] };
-        let (call, flags) =
-            (self.twin.registers, (fixed | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64);
+        let call = self.twin.registers;
+        let flags = (fixed | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;
         let place =
             self.twin.make(libc::SYS_mmap, &[wish, length, protection, flags, u64::MAX]).await?;
         self.twin.write(place, &content)?;

@@ -30,9 +30,10 @@ fn is_void(area: &Area) -> bool {
 fn check_size(areas: &[Area]) -> Outcome {
     let sum =
         |counts: fn(&&Area) -> bool| areas.iter().filter(counts).map(Area::bytes).sum::<u64>();
-    match sum(|area| !is_void(area)) > MOST_MEMORY || sum(|area| area.is_shared) > MOST_SHARED {
-        true => end(Obstacle::Limit, "it has too much memory"),
-        false => Ok(()),
+    if sum(|area| !is_void(area)) > MOST_MEMORY || sum(|area| area.is_shared) > MOST_SHARED {
+        end(Obstacle::Limit, "it has too much memory")
+    } else {
+        Ok(())
     }
 }
 
@@ -67,7 +68,8 @@ fn bottom_of_stack(process: &Tracee, main: &Area, living: u64) -> Outcome<u64> {
     let frames = process.read_some(living & !7, (main.end - living).min(STRIDE))?;
     let words: Vec<_> = frames.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
     let inner = words.windows(3).filter_map(|words| {
-        let (start, end) = (words[0], words[0].checked_add(words[2])?);
+        let start = words[0];
+        let end = words[0].checked_add(words[2])?;
         ((main.start..=living).contains(&start) && (living..=main.end).contains(&end))
             .then_some(start)
     });
@@ -76,7 +78,10 @@ fn bottom_of_stack(process: &Tracee, main: &Area, living: u64) -> Outcome<u64> {
 
 /// For each page: zero if it is as it was mapped, and otherwise its frame; `None` if that is hidden.
 fn frames(table: &File, start: u64, end: u64) -> Outcome<Vec<Option<u64>>> {
-    let (present, swapped, of_file, frame) = (1 << 63, 1 << 62, 1 << 61, (1 << 55) - 1);
+    let present = 1 << 63;
+    let swapped = 1 << 62;
+    let of_file = 1 << 61;
+    let frame = (1 << 55) - 1;
     let mut entries = vec![0; ((end - start) / PAGE * 8) as usize];
     table.read_exact_at(&mut entries, start / PAGE * 8)?;
     let meaning = |entry: &[u8; 8]| match u64::from_ne_bytes(*entry) {
@@ -108,7 +113,8 @@ impl Lockstep {
 
     /// A look below a stack makes it grow, so both are as deep afterwards.
     fn layouts(&self) -> Outcome<[Vec<Area>; 2]> {
-        let (original, twin) = (&self.hold.original, &self.twin);
+        let original = &self.hold.original;
+        let twin = &self.twin;
         let look = || Outcome::Ok([Area::all(original.tid)?, Area::all(twin.tid)?]);
         let both = look()?;
         both.iter().try_for_each(|areas| check_size(areas))?;
@@ -135,7 +141,8 @@ impl Lockstep {
         pieces: impl IntoIterator<Item = &'a Piece<'a>>,
         mut visit: impl FnMut(u64, &[u8], &[u8]) -> Outcome<bool>,
     ) -> Outcome<bool> {
-        let (original, twin) = (&self.hold.original, &self.twin);
+        let original = &self.hold.original;
+        let twin = &self.twin;
         let table = |process: &Tracee| File::open(format!("/proc/{}/pagemap", process.tid));
         let tables = (table(original)?, table(twin)?);
         for piece in pieces {
@@ -153,7 +160,8 @@ impl Lockstep {
                     if is_kin && one.is_some() && one == other {
                         continue;
                     }
-                    let (real, shadow) = (page(original, address)?, page(twin, address)?);
+                    let real = page(original, address)?;
+                    let shadow = page(twin, address)?;
                     if real != shadow && !visit(address, &real, &shadow)? {
                         return Ok(false);
                     }
@@ -175,7 +183,8 @@ impl Lockstep {
 
     /// Whether the process holds nothing that its twin does not. The dead part of its stack is made so.
     pub(super) fn agree(&mut self) -> Outcome<bool> {
-        let (original, twin) = (&self.hold.original, &self.twin);
+        let original = &self.hold.original;
+        let twin = &self.twin;
         let still_differs = |address| Outcome::Ok(page(original, address)? != page(twin, address)?);
         if original.registers != twin.registers
             || self.witness.map(still_differs).transpose()? == Some(true)

@@ -111,7 +111,8 @@ impl Lockstep {
 
     /// Its next stop, unless parked threads or a signal have waited too long.
     async fn next(&mut self) -> Outcome<Stop> {
-        let (start, Hold { original, parked, .. }) = (Instant::now(), &mut self.hold);
+        let start = Instant::now();
+        let Hold { original, parked, .. } = &mut self.hold;
         while !parked.is_empty() || original.has_deferred() {
             if !parked.is_empty() && self.began.elapsed() > STOP_TIMEOUT {
                 return end(Obstacle::Threads, "its threads have been parked for too long");
@@ -162,7 +163,8 @@ impl Lockstep {
 
     /// Both are at a call. Gives the state in which the pair has ended, if it has.
     async fn take_call(&mut self) -> Outcome<Option<State>> {
-        let (original, twin) = (&self.hold.original, &self.twin);
+        let original = &self.hold.original;
+        let twin = &self.twin;
         // The twin has not left the call that the kernel now takes up again.
         let call = match original.registers.orig_rax as i64 {
             libc::SYS_restart_syscall => twin.registers.orig_rax as i64,

@@ -35,8 +35,8 @@ impl Lockstep {
         let mut offer = if self.is_lodger { 0 } else { ticket::SWAP };
         let mut stream = None;
         if let Some(theirs) = theirs {
-            let (real, shadow) =
-                (ours.gather(&self.hold.original, u64::MAX)?, theirs.gather(&self.twin, u64::MAX)?);
+            let real = ours.gather(&self.hold.original, u64::MAX)?;
+            let shadow = theirs.gather(&self.twin, u64::MAX)?;
             offer |= if real == shadow { ticket::SAME } else { 0 };
             offer |= if self.can_scrub(ours)? { ticket::SCRUB } else { 0 };
             stream = self.stream_for(ours, real != shadow).await?.filter(|_| !real.is_empty());
@@ -167,8 +167,8 @@ impl Lockstep {
     }
 
     async fn send(&mut self, like: &Request, bytes: &[u8]) -> Outcome<i64> {
-        let (original, [number, first, second, third, fourth, fifth]) =
-            (&mut self.hold.original, like.arguments);
+        let original = &mut self.hold.original;
+        let [number, first, second, third, fourth, fifth] = like.arguments;
         let (call, rest) = match like.call {
             libc::SYS_sendto => (libc::SYS_sendto, [third, fourth, fifth]),
             libc::SYS_sendmsg => {
@@ -177,8 +177,8 @@ impl Lockstep {
             libc::SYS_pwrite64 | libc::SYS_pwritev => (libc::SYS_pwrite64, [third, 0, 0]),
             _ => (libc::SYS_write, [0; 3]),
         };
-        let (length, flags) =
-            (bytes.len() as u64, (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64);
+        let length = bytes.len() as u64;
+        let flags = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;
         let room = original
             .make(libc::SYS_mmap, &[0, length.max(1), libc::PROT_READ as u64, flags, u64::MAX])
             .await?;

@@ -112,7 +112,8 @@ impl Tracee {
         if !self.is_native() {
             return end(Obstacle::Unsupported, "it is not x86-64");
         }
-        let (now, is_entry) = (self.registers, self.place == Place::Entry);
+        let now = self.registers;
+        let is_entry = self.place == Place::Entry;
         let after = if is_entry || self.place == Place::Called { before(now) } else { now };
         let restarts = after.orig_rax != NO_CALL && is_restart(after.rax as i64);
         let alone = match after.rax as i64 {

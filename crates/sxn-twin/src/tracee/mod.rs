@@ -139,7 +139,8 @@ impl Tracee {
     /// Takes on a child that has just been made, at its first stop.
     pub async fn adopt(&self, pid: i32, is_twin: bool) -> Outcome<Self> {
         let mut child = Self::new(&self.tracer, pid, pid);
-        (child.is_twin, child.has_filter) = (is_twin, self.has_filter);
+        child.is_twin = is_twin;
+        child.has_filter = self.has_filter;
         child.stop_within(STOP_TIMEOUT).await?;
         child.allow(0)?;
         child.open().map(|()| child)
@@ -160,7 +161,8 @@ impl Tracee {
     }
 
     pub fn resume(&mut self, order: Order) -> Outcome {
-        (self.order, self.place) = (order, Place::Running);
+        self.order = order;
+        self.place = Place::Running;
         Ok(sys::order(order, self.tid, std::mem::take(&mut self.signal))?)
     }
 

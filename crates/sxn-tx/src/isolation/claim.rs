@@ -40,7 +40,8 @@ pub(super) fn after(span: Duration) -> u64 {
 impl Claim {
     /// The caller holds the lock on all transactions.
     pub fn new(isolation: Rc<Isolation>, transaction: &Transaction, terms: Terms) -> Result<Self> {
-        let (id, uid) = (u64::from_str_radix(&transaction.id, 16)?, transaction.uid);
+        let id = u64::from_str_radix(&transaction.id, 16)?;
+        let uid = transaction.uid;
         if uid != 0 {
             let views = isolation.views.borrow();
             let own =

@@ -61,7 +61,8 @@ impl<'a> Fence<'a> {
 
     /// Gives whether readers were held back until now. `late` runs first if other transactions were not.
     pub fn release_readers(&self, late: impl FnOnce()) -> bool {
-        let (table, now) = (&self.claim.isolation.table, clock::now());
+        let table = &self.claim.isolation.table;
+        let now = clock::now();
         if now >= table.members_until.load(SeqCst) {
             late();
         }
@@ -101,7 +102,8 @@ impl Isolation {
         self.table.committer.store(std::process::id().into(), SeqCst);
         let outcome = finish();
         self.table.committer.store(0, SeqCst);
-        let (is_own, now) = (self.table.fenced_for.load(SeqCst) == id, clock::now());
+        let is_own = self.table.fenced_for.load(SeqCst) == id;
+        let now = clock::now();
         let [members, readers] = [&self.table.members_until, &self.table.readers_until]
             .map(|until| is_own && now < until.load(SeqCst));
         // Any other transaction may have seen a part of it.

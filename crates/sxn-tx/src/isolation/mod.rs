@@ -108,7 +108,8 @@ impl Programs {
     /// The transaction whose commit is still taking its steps although readers no longer wait.
     pub fn overdue(&self) -> Option<String> {
         let table = table(&self.directory).ok()?;
-        let (id, until) = (table.fenced_for.load(SeqCst), table.readers_until.load(SeqCst));
+        let id = table.fenced_for.load(SeqCst);
+        let until = table.readers_until.load(SeqCst);
         (until != 0 && until <= clock::now()).then(|| name(id))
     }
 }

@@ -74,7 +74,9 @@ impl Observer {
                     "{path} was changed outside the transaction, by {}",
                     process(&program, note.pid)
                 );
-                let (pid, exe, uid) = (Some(note.pid), Some(program), Some(note.euid));
+                let pid = Some(note.pid);
+                let exe = Some(program);
+                let uid = Some(note.euid);
                 self.loss.get_or_insert(Obstacle::conflict(
                     cause,
                     Rival { path, pid, exe, uid, transaction: None },
@@ -143,13 +145,14 @@ impl Observer {
             return self.finding.clone();
         }
         let quota = slot.quota.load(SeqCst);
-        let unexplained = || match slot.keys.load(SeqCst) > quota {
-            true => {
+        let unexplained = || {
+            if slot.keys.load(SeqCst) > quota {
                 Obstacle::lasting(format!("it has looked at more than {quota} names and files"))
+            } else {
+                Obstacle::vague(
+                    "the kernel has lost track of what it looked at, or another commit outlasted its fence",
+                )
             }
-            false => Obstacle::vague(
-                "the kernel has lost track of what it looked at, or another commit outlasted its fence",
-            ),
         };
         Some(
             self.loss

@@ -83,7 +83,8 @@ impl Rivals<'_> {
             .find(|(slot, ..)| is_prepared(slot) || !self.claim.rank().beats(rank(slot)))?;
         let winner =
             self.records.read(&name(id)).map(|record| record.transaction).unwrap_or_default();
-        let (own, other) = (self.claim.rank(), rank(slot));
+        let own = self.claim.rank();
+        let other = rank(slot);
         let reason = match () {
             () if is_prepared(slot) => "the prepared",
             () if own.uid != other.uid => "root's",

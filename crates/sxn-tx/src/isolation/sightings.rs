@@ -84,14 +84,16 @@ fn open(file: &Node) -> io::Result<File> {
 
 impl Sightings {
     fn digest(&self, file: &Node, with_data: bool) -> io::Result<u64> {
-        let (mut hasher, stat) = (self.hashers.build_hasher(), &file.stat);
+        let mut hasher = self.hashers.build_hasher();
+        let stat = &file.stat;
         hasher.write_u64(self.hashers.hash_one((
             stat.stx_ino,
             stat.stx_size,
             moment(stat.stx_mtime),
         )));
         if with_data && file.is_file() {
-            let (mut data, mut block) = (open(file)?.take(stat.stx_size), vec![0; 64 << 10]);
+            let mut data = open(file)?.take(stat.stx_size);
+            let mut block = vec![0; 64 << 10];
             while let length @ 1.. = data.read(&mut block)? {
                 hasher.write(&block[..length]);
             }
@@ -125,8 +127,8 @@ impl Sightings {
                 let file = file.filter(|file| file.inode() == note.inode);
                 let file =
                     file.ok_or_else(|| at("was removed or replaced outside the transaction"))?;
-                let (with_data, was_mapped) =
-                    (self.bytes + file.stat.stx_size <= COMPARED_BYTES, note.value != 0);
+                let with_data = self.bytes + file.stat.stx_size <= COMPARED_BYTES;
+                let was_mapped = note.value != 0;
                 if was_mapped && !with_data {
                     return Err(at(
                         "is mapped for writing outside the transaction, and too large to be compared",
@@ -150,7 +152,8 @@ impl Sightings {
     ) -> Result<(), Obstacle> {
         for (place, sighting) in &self.all {
             let Ok(found) = place.node(layers) else { continue };
-            let (layer, path) = (&layers[place.0], place.show(layers));
+            let layer = &layers[place.0];
+            let path = place.show(layers);
             let is_same = match (sighting, &found) {
                 (Sighting::Name(seen), _) => {
                     let facts = |Node { stat, .. }: &Node| {

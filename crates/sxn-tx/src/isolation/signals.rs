@@ -37,7 +37,8 @@ pub struct Signals(Vec<Deferred>);
 
 impl Signals {
     pub(super) fn defer(&mut self, note: &Note) {
-        let (pid, signal) = (note.inode as u32, note.value as i32);
+        let pid = note.inode as u32;
+        let signal = note.value as i32;
         let is_new = self.0.iter().all(|other| (other.pid, other.signal) != (pid, signal));
         let target =
             process::Pid::from_raw(pid as i32).filter(|_| is_new && self.0.len() < DEFERRED);
@@ -59,7 +60,8 @@ impl Signals {
 /// Makes the call that a thread keeps restarting return zero. `done` learns whether that worked, and
 /// runs before the thread does.
 pub(super) fn complete_call(thread: u32, done: impl FnOnce(bool)) {
-    let (thread, start) = (Pid::from_raw(thread as i32), Instant::now());
+    let thread = Pid::from_raw(thread as i32);
+    let start = Instant::now();
     if ptrace::seize(thread, Options::empty()).is_err() {
         return done(false);
     }

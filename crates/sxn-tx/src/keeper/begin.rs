@@ -44,7 +44,8 @@ impl Keeper {
         isolation: &mut Option<Rc<Isolation>>,
     ) -> Result<(Self, UnixListener, Option<OwnedFd>)> {
         let Begin { mut transaction, passthrough, no_sync, terms } = begin;
-        let (pid, uid) = (transaction.client_pid, transaction.uid);
+        let pid = transaction.client_pid;
+        let uid = transaction.uid;
         let client = pidfd_open(
             Pid::from_raw(pid as i32).context("the client has no pid")?,
             PidfdFlags::empty(),
@@ -54,8 +55,10 @@ impl Keeper {
         let user = (uid != 0).then(|| Caller::new(thread, uid)).transpose()?;
         let owner = transaction.name.is_none().then_some(client);
         transaction.keeper_pid = std::process::id();
-        let (records, run_dir) = (Records::new(state_dir), run_dir.canonicalize()?);
-        let (scratch, socket) = (sockets(&run_dir), socket(&run_dir, &transaction.id));
+        let records = Records::new(state_dir);
+        let run_dir = run_dir.canonicalize()?;
+        let scratch = sockets(&run_dir);
+        let socket = socket(&run_dir, &transaction.id);
 
         let all = records.lock_all()?;
         let is_first = isolation.is_none();
@@ -72,7 +75,8 @@ impl Keeper {
         }
         let observer = Observer::new(Claim::new(isolation.clone(), &transaction, terms)?)?;
         let record = Record { version: VERSION, transaction, no_sync, ..Record::default() };
-        let (_lock, next_round) = (records.create(&record)?, Instant::now());
+        let _lock = records.create(&record)?;
+        let next_round = Instant::now();
         let (layers, view, staged, clients, orphans, after, failure, farewell) = Default::default();
         let mut keeper = Self {
             records,
@@ -94,7 +98,8 @@ impl Keeper {
             _lock,
         };
         // What sxn itself writes there must not make a transaction lose.
-        let (own, user) = ([Some(run_dir), state_dir.canonicalize().ok()], keeper.user.as_ref());
+        let own = [Some(run_dir), state_dir.canonicalize().ok()];
+        let user = keeper.user.as_ref();
         let passthrough = || {
             let own = own.into_iter().flatten().filter(|path| Node::at(path).is_ok());
             Ok(reachable(passthrough, user)?.into_iter().chain(own).collect())
@@ -120,7 +125,8 @@ impl Keeper {
     fn open(&mut self, view: View) -> Result<UnixListener> {
         let Record { roots, transaction, .. } = &mut self.record;
         *roots = self.layers.iter().filter_map(|layer| layer.host_path.clone().map(Name)).collect();
-        (transaction.began, transaction.read_only) = (Timestamp::now(), view.read_only.clone());
+        transaction.began = Timestamp::now();
+        transaction.read_only = view.read_only.clone();
         transaction.root_mount = view.root.stat.stx_mnt_id;
         self.view = Some(view);
         self.records.write(&self.record)?;

@@ -50,8 +50,9 @@ impl Keeper {
     }
 
     pub(super) fn plans(&self, with_text: bool, progress: &mut Progress) -> Result<Vec<Plan>> {
-        let (began, claim, user) =
-            (self.record.transaction.began, &self.observer.claim, self.user.as_ref());
+        let began = self.record.transaction.began;
+        let claim = &self.observer.claim;
+        let user = self.user.as_ref();
         commit::plans(
             &self.layers,
             Scope { began, fixed: &[], with_text, claim, user },
@@ -132,7 +133,8 @@ impl Keeper {
             let staged = self.stage(&mut Progress::to(Some(client)))?;
             let _all = self.records.lock_all()?;
             let was_prepared = self.guard(&staged, span + SYNCING)?;
-            let (claim, records) = (&self.observer.claim, &self.records);
+            let claim = &self.observer.claim;
+            let records = &self.records;
             let rivals = Rivals { claim, writes: &staged.writes, records };
             if !was_prepared {
                 if let Some(loss) = rivals.winner().or_else(|| rivals.prepared_writer()) {
@@ -146,7 +148,8 @@ impl Keeper {
                 return Err(self.loss().into());
             }
             let until = clock::timestamp(claim.state().deadline());
-            (self.staged, self.record.transaction.prepared_until) = (Some(staged), Some(until));
+            self.staged = Some(staged);
+            self.record.transaction.prepared_until = Some(until);
             self.observer.describe(&mut self.record.transaction);
             self.records.write(&self.record)
         };
@@ -157,8 +160,9 @@ impl Keeper {
 
     /// After an error, the record's state says on which side of the commit point that was.
     fn commit(&mut self, is_patient: bool, progress: &mut Progress) -> Result<()> {
-        let (staged, claim, records) =
-            (self.stage(progress)?, self.observer.claim.clone(), self.records.clone());
+        let staged = self.stage(progress)?;
+        let claim = self.observer.claim.clone();
+        let records = self.records.clone();
         let rivals = Rivals { claim: &claim, writes: &staged.writes, records: &records };
         let limit = users::FENCE.as_secs();
         ensure!(
@@ -176,7 +180,8 @@ impl Keeper {
         // Plain calls wait for an ordinary user only so long. Other transactions would rather wait than lose.
         let end = budget.as_ref().map(|_| Instant::now() + users::FENCE);
         let span = |own| end.map_or(own, |end| end.saturating_duration_since(Instant::now()));
-        let (for_readers, for_writers) = (staged.fence_time(), staged.fence_time() + SYNCING);
+        let for_readers = staged.fence_time();
+        let for_writers = staged.fence_time() + SYNCING;
 
         let was_prepared = self.guard(&staged, span(for_writers))?;
         if staged.is_empty() {

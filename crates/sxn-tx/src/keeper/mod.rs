@@ -97,7 +97,8 @@ pub fn serve(mut daemon: Channel, programs: &Programs) -> Result<()> {
     // No signal but SIGKILL stops a commit.
     let endings: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().collect();
     endings.thread_block()?;
-    let (signals, mut isolation) = (SignalFd::with_flags(&endings, SfdFlags::SFD_CLOEXEC)?, None);
+    let signals = SignalFd::with_flags(&endings, SfdFlags::SFD_CLOEXEC)?;
+    let mut isolation = None;
     while first_ready([signals.as_fd(), daemon.stream().as_fd()], None)? != Some(0) {
         let Ok(Order { state_dir, run_dir, begin }) = daemon.receive() else { break };
         // Without the right to this it can neither mount nor commit, and says so then.
@@ -113,8 +114,8 @@ pub fn serve(mut daemon: Channel, programs: &Programs) -> Result<()> {
         while keeper.farewell.is_none() {
             keeper.wait(&listener, &signals, owner.as_ref())?;
         }
-        let (stays, farewell) =
-            (keeper.terms.is_library && keeper.record.ended, keeper.farewell.take());
+        let stays = keeper.terms.is_library && keeper.record.ended;
+        let farewell = keeper.farewell.take();
         drop((keeper, listener));
         // Before the client hears of the end, and so can begin the next.
         let stays = stays && daemon.send(&Ok::<(), String>(())).is_ok();
@@ -145,7 +146,8 @@ impl Keeper {
             && self.failure.is_none();
         let timeout =
             makes_rounds.then(|| self.next_round.saturating_duration_since(Instant::now()));
-        let (ready, count) = (first_ready(sources, timeout)?, 2 + 2 * self.clients.len());
+        let ready = first_ready(sources, timeout)?;
+        let count = 2 + 2 * self.clients.len();
         if timeout.is_some_and(|_| self.next_round <= Instant::now()) {
             self.check_space();
         }
@@ -172,7 +174,8 @@ impl Keeper {
     fn accept(&mut self, listener: &UnixListener) -> Result<()> {
         let (stream, _) = listener.accept()?;
         let peer = rustix::net::sockopt::socket_peercred(&stream)?;
-        let (pid, uid) = (peer.pid.as_raw_pid() as u32, peer.uid.as_raw());
+        let pid = peer.pid.as_raw_pid() as u32;
+        let uid = peer.uid.as_raw();
         stream
             .set_read_timeout(Some(CLIENT_TIMEOUT))
             .and(stream.set_write_timeout(Some(CLIENT_TIMEOUT)))?;

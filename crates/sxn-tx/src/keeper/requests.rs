@@ -137,8 +137,8 @@ impl Keeper {
             self.user.is_some() && !self.terms.is_library && client.command.is_none(),
             "it takes no command here"
         );
-        let (caller, streams) =
-            (Caller::new(client.pid, client.uid)?, std::mem::take(&mut client.channel.descriptors));
+        let caller = Caller::new(client.pid, client.uid)?;
+        let streams = std::mem::take(&mut client.channel.descriptors);
         // While the keeper waits for the program to start, it could not answer for a file that this needs.
         self.observer.claim.expect_no_answers(true);
         let started = users::spawn(&caller, launch, streams, &view.namespace);
@@ -149,9 +149,10 @@ impl Keeper {
                 return Ok(Reply::NotStarted(error.raw_os_error().unwrap_or(nix::libc::EINVAL)));
             }
         };
-        let (pid, pidfd) =
-            (command.id(), pidfd_open(Pid::from_child(&command), PidfdFlags::empty())?);
-        (client.role, client.command) = (Role::Entered, Some((command, pidfd)));
+        let pid = command.id();
+        let pidfd = pidfd_open(Pid::from_child(&command), PidfdFlags::empty())?;
+        client.role = Role::Entered;
+        client.command = Some((command, pidfd));
         Ok(Reply::Started(pid))
     }
 

@@ -104,7 +104,8 @@ impl<'a> Listing<'a> {
         old: &Node,
         present: &Attributes,
     ) -> Result<Change> {
-        let (mut change, wanted) = (self.bare(how, &upper.path, &upper.node), &upper.attributes);
+        let mut change = self.bare(how, &upper.path, &upper.node);
+        let wanted = &upper.attributes;
         let pair = |show: fn(&Attributes) -> String| {
             Some([present, wanted].map(show)).filter(|[old, new]| old != new)
         };
@@ -198,8 +199,8 @@ impl<'a> Listing<'a> {
             });
         }
         let Some(index) = self.arrivals.remove(&inode) else { return false };
-        (self.changes[index].change, self.changes[index].from) =
-            (How::Moved, Some(self.layer.show(path)));
+        self.changes[index].change = How::Moved;
+        self.changes[index].from = Some(self.layer.show(path));
         true
     }
 

@@ -109,7 +109,8 @@ impl Upper {
 }
 
 pub fn plan(layer: &Layer, scope: &Scope, stepped: &mut dyn FnMut()) -> Result<Plan> {
-    let (checks, listing) = (Checks::new(layer, scope), Listing::new(layer, scope));
+    let checks = Checks::new(layer, scope);
+    let listing = Listing::new(layer, scope);
     let (plan, detached, rewritten) = Default::default();
     let mut scan = Scan { layer, scope, plan, detached, rewritten, checks, listing, stepped };
     let upper = layer.store.child(UPPER)?.context("its store has gone")?;
@@ -145,15 +146,16 @@ impl Scan<'_> {
     }
 
     fn changes(&mut self, real: &Node, aspects: u64, path: &Path) -> Result<()> {
-        let (key, writes) = (self.scope.claim.key(self.layer, real)?, &mut self.plan.writes);
+        let key = self.scope.claim.key(self.layer, real)?;
+        let writes = &mut self.plan.writes;
         writes.changed.push((key, aspects, self.layer.show(path)));
         writes.fenced.push(key);
         Ok(())
     }
 
     fn changes_name(&mut self, directory: &Real, name: &OsStr, is_first: bool) -> Result<()> {
-        let (key, path) =
-            (self.scope.claim.key(self.layer, &directory.node)?, directory.path.join(name));
+        let key = self.scope.claim.key(self.layer, &directory.node)?;
+        let path = directory.path.join(name);
         self.plan.writes.changed.push((
             keys::name(key, name.as_bytes()),
             aspect::NAME,
@@ -369,8 +371,8 @@ impl Scan<'_> {
         let opened = self.checks.unlocked(original, &upper.path)?;
         // Only its owner can take a lease on a file.
         let is_users = self.scope.user.is_some() || original.stat.stx_uid != 0;
-        let (present, has_data) =
-            (Attributes::of(original)?, content::differs(original, &upper.node)?);
+        let present = Attributes::of(original)?;
+        let has_data = content::differs(original, &upper.node)?;
         let ([old_read, old_written], [read, written]) =
             present.times.zip(upper.attributes.times).unwrap_or_default();
         // Reading moves that time too, but only forwards.
@@ -394,8 +396,8 @@ impl Scan<'_> {
             self.plan
                 .staging
                 .push(Staging::Link(upper.origin().cloned().unwrap_or_default(), link.clone()));
-            let (data, attributes) =
-                (has_data.then(|| Name(upper.stored.clone())), upper.attributes.clone());
+            let data = has_data.then(|| Name(upper.stored.clone()));
+            let attributes = upper.attributes.clone();
             self.plan.steps.rewrite.push(Rewrite {
                 path: Name(upper.path.clone()),
                 stored: Name(link),

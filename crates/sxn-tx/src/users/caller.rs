@@ -62,7 +62,8 @@ impl Caller {
     pub fn acting<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         let groups = getgroups()?;
         setgroups(&self.groups)?;
-        let (gid, uid) = (setfsgid(self.gid.into()), setfsuid(self.uid.into()));
+        let gid = setfsgid(self.gid.into());
+        let uid = setfsuid(self.uid.into());
         let result = work();
         setfsuid(uid);
         setfsgid(gid);

@@ -30,7 +30,8 @@ const SETTINGS: [&str; 2] = ["loginuid", "oom_score_adj"];
 fn cgroup(pid: u32) -> Result<Option<File>> {
     let [theirs, own] = [pid.to_string(), "self".into()]
         .map(|process| fs::read_to_string(format!("/proc/{process}/cgroup")));
-    let (theirs, own) = (theirs?, own?);
+    let theirs = theirs?;
+    let own = own?;
     if theirs == own {
         return Ok(None);
     }
@@ -48,7 +49,8 @@ pub fn spawn(
     streams: Vec<OwnedFd>,
     view: &File,
 ) -> Result<io::Result<Child>> {
-    let (Caller { pid, uid, gid, groups }, status) = (caller.clone(), Fields::status(caller.pid)?);
+    let Caller { pid, uid, gid, groups } = caller.clone();
+    let status = Fields::status(caller.pid)?;
     ensure!(
         status.ids("Uid")? == [uid; 4] && status.ids("Gid")? == [gid; 4],
         "a set-id program cannot run a command in a transaction"
@@ -63,7 +65,9 @@ pub fn spawn(
         .env_clear()
         .envs(launch.environment.iter().map(|(name, value)| (bytes(name), bytes(value))));
 
-    let (cgroup, view, directory) = (cgroup(pid)?, view.try_clone()?, bytes(&launch.directory));
+    let cgroup = cgroup(pid)?;
+    let view = view.try_clone()?;
+    let directory = bytes(&launch.directory);
     let mask = Mode::from_bits_truncate(status.mask("Umask", 8)? as u32);
     let niceness = getpriority_process(rustix::process::Pid::from_raw(pid as i32))?;
     let limits =

@@ -24,7 +24,8 @@ fn tracer() -> Pid {
 }
 
 fn a_process_outlives_its_tracer() {
-    let (tracer, events) = (tracer(), Events::from_now());
+    let tracer = tracer();
+    let events = Events::from_now();
     let receiver = Receiver::new();
     let work = |pause: &dyn Fn()| {
         learn("vault/key")?;
@@ -69,7 +70,8 @@ fn kill_at(moments: u64) {
         keep_with_twins(["on_leak = 'swap'", "on_leak = 'scrub'"][moment as usize % 2]);
         let kills_daemon = moment % 6 == 4;
         let victim = if kills_daemon { sxnd::pid() } else { tracer() };
-        let (receiver, sender) = (Receiver::new(), spawn(ROOT, send_until_told));
+        let receiver = Receiver::new();
+        let sender = spawn(ROOT, send_until_told);
         eventually("a twin is at work", || living_twins() != 0);
         sleep(Duration::from_millis(300 + moment * 37 % 400));
         kill(victim, Signal::SIGKILL).unwrap();

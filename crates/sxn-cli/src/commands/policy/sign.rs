@@ -44,10 +44,8 @@ pub fn run(Arguments { file, key }: Arguments, context: &Context) -> Result<()> 
             .and_then(|key| Ok((key.sign(NAMESPACE, HashAlg::Sha512, text.as_bytes())?, key)))
     };
     let (signature, key) = sign().with_context(|| format!("cannot sign with {}", shown(&key)))?;
-    let (path, fingerprint) = (
-        if file == Path::new("-") { file } else { signature_of(&file) },
-        key.fingerprint(HashAlg::Sha256),
-    );
+    let path = if file == Path::new("-") { file } else { signature_of(&file) };
+    let fingerprint = key.fingerprint(HashAlg::Sha256);
     Output::create(&path, false)?.fill(&signature.to_pem(LineEnding::LF)?)?;
     match (path == Path::new("-"), context.json) {
         (true, _) => {}

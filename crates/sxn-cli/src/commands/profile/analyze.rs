@@ -32,7 +32,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
-    let (meta, root) = (super::read_meta(arguments.meta.as_deref())?, Root::open(&arguments.root)?);
+    let meta = super::read_meta(arguments.meta.as_deref())?;
+    let root = Root::open(&arguments.root)?;
     let program = root.inside(&arguments.binary)?;
     let mut modules =
         arguments.libraries.iter().map(|path| root.inside(path)).collect::<Result<Vec<_>>>()?;
@@ -46,7 +47,8 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
             learner.files()?.map(|path| from_bytes(path).into()).collect(),
         ));
     }
-    let (mut draft, real) = (analyze(&root, &program, &modules, &meta)?, root.resolve(&program)?);
+    let mut draft = analyze(&root, &program, &modules, &meta)?;
+    let real = root.resolve(&program)?;
     ensure!(
         root.inside(&arguments.output).and_then(|path| Ok(root.resolve(&path)?)).ok().as_ref()
             != Some(&real),

@@ -62,7 +62,8 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     if let (true, Some((_, calls))) = (programs.is_empty(), &template) {
         programs.extend(calls.objects.first().map(|program| program.path.clone()));
     }
-    let (file, mut learner) = (Output::create(&arguments.output, false)?, Learner::new(programs));
+    let file = Output::create(&arguments.output, false)?;
+    let mut learner = Learner::new(programs);
     feed(&mut learner, &arguments.recordings)?;
     if !arguments.command.is_empty() {
         let request = Request {

@@ -59,10 +59,7 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
         lines.extend((!calls.is_empty()).then(|| format!("{how}: {}", calls.join(", "))));
     }
     let signing = if signature_of(&arguments.policy).exists() { "sign it again and " } else { "" };
-    lines.push(match changes.is_empty() {
-        true => "nothing has changed: the profile is bound to the builds that are installed".into(),
-        false => format!("{} is rebound; {signing}put it in force with `sxnctl policy load`, or `reload` if it is in policy.d", shown(path)),
-    });
+    lines.push(if changes.is_empty() { "nothing has changed: the profile is bound to the builds that are installed".into() } else { format!("{} is rebound; {signing}put it in force with `sxnctl policy load`, or `reload` if it is in policy.d", shown(path)) });
     let mut screen: Box<dyn Write> =
         if path == "-" { Box::new(anstream::stderr()) } else { Box::new(anstream::stdout()) };
     Ok(writeln!(screen, "{}", lines.join("\n"))?)

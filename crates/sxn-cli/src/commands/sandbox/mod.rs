@@ -64,7 +64,8 @@ fn exit(outcome: &Outcome, command: &[OsString]) -> Result<Exit> {
 }
 
 fn run(rules: &Rules, when: When, command: &[OsString], context: &Context) -> Result<Exit> {
-    let (sandbox, reporter) = (rules.sandbox()?, Reporter::new(context, rules.name()));
+    let sandbox = rules.sandbox()?;
+    let reporter = Reporter::new(context, rules.name());
     let outcome = launch(Request {
         sandbox,
         engine: rules.engine,

@@ -46,8 +46,9 @@ impl Reporter {
     }
 
     fn start(&self) -> Courier {
-        let ((send, reports), (busy, finished), run_dir) =
-            (mpsc::channel(), mpsc::channel(), self.run_dir.clone());
+        let (send, reports) = mpsc::channel();
+        let (busy, finished) = mpsc::channel();
+        let run_dir = self.run_dir.clone();
         _ = std::thread::Builder::new().spawn(move || {
             let _busy = busy;
             for report in reports {
@@ -89,8 +90,8 @@ impl Reporter {
 fn describe(outcome: &Outcome) -> String {
     let all = &outcome.notes.refusals;
     let shown = &all[all.len().saturating_sub(SHOWN)..];
-    let (mut lines, mut rules) =
-        (vec!["the sandbox refused:".to_owned()], BTreeMap::<_, BTreeSet<_>>::new());
+    let mut lines = vec!["the sandbox refused:".to_owned()];
+    let mut rules = BTreeMap::<_, BTreeSet<_>>::new();
     for Refusal { need, call, program, count, limit, .. } in shown {
         let program = program
             .rsplit('/')

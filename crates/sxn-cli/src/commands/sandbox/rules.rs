@@ -86,9 +86,10 @@ fn path(parse: fn(&str) -> Result<Pattern, String>) -> impl TypedValueParser<Val
     OsStringValueParser::new().try_map(move |path: OsString| {
         let text = anchored(&printable(path.as_bytes()));
         // In the name of a file that is there, brackets are no attempt at a wildcard.
-        match Path::new(&path).exists() {
-            true => parse(&text.replace('[', r"\x5b").replace('{', r"\x7b")),
-            false => parse(&text),
+        if Path::new(&path).exists() {
+            parse(&text.replace('[', r"\x5b").replace('{', r"\x7b"))
+        } else {
+            parse(&text)
         }
     })
 }

@@ -81,7 +81,8 @@ pub fn of_directory(path: &Path) -> Option<&'static str> {
 
 /// For a file that cannot be read, or whose format says nothing.
 pub fn by_name(path: &Path) -> Option<&'static str> {
-    let (name, directory) = (name(path), path.parent().map(self::name).unwrap_or_default());
+    let directory = path.parent().map(self::name).unwrap_or_default();
+    let name = name(path);
     let is_ssh = directory == ".ssh" && name.starts_with("id_")
         || name.starts_with("ssh_host_") && name.ends_with("_key");
     Some(match (&*directory, &*name) {
@@ -102,7 +103,8 @@ pub fn of_file(path: &Path, head: &[u8]) -> Option<&'static str> {
         head.iter().skip(if is_wide { 2 } else { 0 }).copied().filter(|byte| *byte != 0).collect();
     let text =
         String::from_utf8_lossy(if is_wide || narrow.len() == head.len() { &narrow } else { &[] });
-    let (text, whole) = (text.trim_start_matches('\u{feff}'), path.to_string_lossy());
+    let text = text.trim_start_matches('\u{feff}');
+    let whole = path.to_string_lossy();
     if is_environment(&name(path)) && ASSIGNMENT.is_match(text) {
         return Some(ENVIRONMENT);
     }

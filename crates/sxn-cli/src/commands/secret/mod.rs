@@ -80,9 +80,10 @@ fn list(context: &Context) -> Result<()> {
         return output::json(&all);
     }
     let width = all.secrets.iter().map(|one| one.policies.join(",").len()).fold(6, usize::max);
-    match all.secrets.is_empty() {
-        true => say!("nothing is labelled"),
-        false => say!("SOURCE   {:width$}  PATH", "POLICY"),
+    if all.secrets.is_empty() {
+        say!("nothing is labelled")
+    } else {
+        say!("SOURCE   {:width$}  PATH", "POLICY")
     }
     for Secret { path, source, policies, from } in all.secrets {
         let path = if path.is_empty() { "(a file whose path is not known)" } else { &path };

@@ -44,10 +44,9 @@ struct Scan {
 }
 
 fn head(path: &Path) -> io::Result<Vec<u8>> {
-    let (file, mut head) = (
-        File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK | O_NOCTTY).open(path)?,
-        Vec::new(),
-    );
+    let file =
+        File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK | O_NOCTTY).open(path)?;
+    let mut head = Vec::new();
     file.take(HEAD_BYTES).read_to_end(&mut head).map(|_| head)
 }
 
@@ -105,16 +104,18 @@ impl Scan {
         let mut entries = WalkDir::new(top).sort_by_file_name().into_iter().filter_entry(is_wanted);
         while let Some(entry) = entries.next() {
             let Ok(entry) = entry.inspect_err(|_| self.unreadable += 1) else { continue };
-            let (path, mut kind) = (entry.path(), None);
+            let path = entry.path();
+            let mut kind = None;
             if entry.file_type().is_dir() {
                 kind = kinds::of_directory(path).inspect(|_| entries.skip_current_dir());
             } else if entry.file_type().is_file() {
                 self.files += 1;
-                kind = match self.labelled.contains(&shown(path)) {
-                    true => Some(kinds::by_name(path).unwrap_or("secret")),
-                    false => head(path)
+                kind = if self.labelled.contains(&shown(path)) {
+                    Some(kinds::by_name(path).unwrap_or("secret"))
+                } else {
+                    head(path)
                         .inspect_err(|_| self.unreadable += 1)
-                        .map_or(kinds::by_name(path), |head| kinds::of_file(path, &head)),
+                        .map_or(kinds::by_name(path), |head| kinds::of_file(path, &head))
                 };
             }
             kind.map_or(Ok(()), |kind| self.report(&entry, kind, context))?;

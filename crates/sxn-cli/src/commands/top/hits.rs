@@ -119,7 +119,8 @@ mod tests {
 
     #[test]
     fn a_flood_of_names_takes_bounded_room_and_loses_no_hit() {
-        let (mut ranking, event) = (Ranking::default(), Event { count: 2, ..Event::default() });
+        let mut ranking = Ranking::default();
+        let event = Event { count: 2, ..Event::default() };
         (0..2 * NAMES).for_each(|name| ranking.add(&name.to_string(), &event));
         let rows = ranking.rows();
         assert_eq!((rows.len(), &*rows[0].name), (NAMES + 1, OTHERS));

@@ -80,8 +80,8 @@ impl Sources<'_> {
 
 pub fn run(Arguments { since, interval, frames }: Arguments, context: &Context) -> Result<Exit> {
     let follower = Follower::new(since.unwrap_or(Timestamp::now() - SignedDuration::from_hours(1)));
-    let (mut sources, interval) =
-        (Sources { context, follower, meter: Meter::new() }, Duration::from_secs(interval));
+    let mut sources = Sources { context, follower, meter: Meter::new() };
+    let interval = Duration::from_secs(interval);
     // It has no rates yet.
     let first = sources.frame()?;
     if frames.is_some() || context.json || !stdout().is_terminal() {
@@ -94,7 +94,8 @@ pub fn run(Arguments { since, interval, frames }: Arguments, context: &Context) 
         }
         return Ok(Exit::Success);
     }
-    let (screen, mut frame) = (Screen::open()?, Ok(first));
+    let screen = Screen::open()?;
+    let mut frame = Ok(first);
     // A daemon that has gone may come back.
     while screen.show(interval, |height| match &frame {
         Ok(frame) => text::lines(frame, height),

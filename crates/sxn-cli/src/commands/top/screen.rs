@@ -63,7 +63,8 @@ fn draw(lines: &impl Fn(usize) -> Vec<String>) -> Result<()> {
     // A serial console has no size.
     let (width, height) =
         terminal::size().ok().filter(|(width, height)| width.min(height) != &0).unwrap_or((80, 24));
-    let (mut lines, mut bytes) = (lines(height.into()).into_iter(), Vec::new());
+    let mut lines = lines(height.into()).into_iter();
+    let mut bytes = Vec::new();
     let has_colour = anstream::AutoStream::choice(&stdout()) != anstream::ColorChoice::Never;
     for row in 0..height {
         queue!(bytes, MoveTo(0, row), Clear(ClearType::CurrentLine))?;

@@ -101,11 +101,12 @@ pub fn lines(frame: &Frame, height: usize) -> Vec<String> {
     let style = if mode == "enforce" { GOOD } else { NOTABLE };
     let lost =
         if hits.lost == 0 { String::new() } else { format!(", {} without an event", hits.lost) };
-    let (total, since) = (counted(hits.total, "hit"), time::local(frame.since));
+    let total = counted(hits.total, "hit");
+    let since = time::local(frame.since);
     let mut lines = vec![format!("sxn: {style}{mode}{style:#} mode, {total} since {since}{lost}")];
     lines.extend(frame.problems.first().map(|problem| {
-        let (count, first) =
-            (counted(frame.problems.len() as u64, "problem"), problem.lines().next());
+        let count = counted(frame.problems.len() as u64, "problem");
+        let first = problem.lines().next();
         format!("{BAD}{count}{BAD:#}: {}", printable(first.unwrap_or_default()))
     }));
     let tables = tables(frame);

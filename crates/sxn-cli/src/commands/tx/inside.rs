@@ -117,14 +117,16 @@ fn watch<'a>(
     seconds: Option<u64>,
     scope: &'a thread::Scope<'a, '_>,
 ) -> Result<Ending> {
-    let (shield, pid) = (Shield::raise()?, Pid::from_raw(target));
+    let shield = Shield::raise()?;
+    let pid = Pid::from_raw(target);
     let signals = SignalFd::with_flags(&shield.0, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     // The pipe closes when the command has ended.
     let (ended, ending) = std::io::pipe()?;
     let waiter = scope.spawn(move || (wait(), drop(ending)).0);
     let mut deadline =
         seconds.and_then(|seconds| Instant::now().checked_add(Duration::from_secs(seconds)));
-    let (mut failure, mut was_told) = (None, false);
+    let mut failure = None;
+    let mut was_told = false;
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let timeout =
@@ -147,7 +149,8 @@ fn watch<'a>(
             break;
         } else if let Some(signal) = to_send {
             _ = kill(pid, signal);
-            (deadline, was_told) = (Some(Instant::now() + GRACE), true);
+            deadline = Some(Instant::now() + GRACE);
+            was_told = true;
         }
     }
     let own_code = waiter.join().map_err(|_| anyhow!("cannot wait for the command"))??;

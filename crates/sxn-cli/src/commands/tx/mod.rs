@@ -158,7 +158,8 @@ fn warn_of_effects(transaction: &Transaction) {
 /// Asks for what is to leave the transaction in the state `wanted`.
 fn end(name: &str, request: Request, wanted: State, context: &Context) -> Result<Exit> {
     let (transaction, after) = from_outside(name, context)?.end(request, context)?;
-    let (commits, is_as_asked) = (wanted == State::Applied, transaction.state == wanted);
+    let commits = wanted == State::Applied;
+    let is_as_asked = transaction.state == wanted;
     warn_of_effects(&transaction);
     // The rest must happen even if nobody reads this.
     match (context.json, is_as_asked) {

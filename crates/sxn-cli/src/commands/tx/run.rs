@@ -119,8 +119,8 @@ impl Arguments {
         outcome: &mut Outcome,
         context: &Context,
     ) -> Result<(Transaction, Vec<String>, bool)> {
-        let (program, again) =
-            (Path::new(&self.command[0]).file_name().map(shown), outcome.transaction.take());
+        let program = Path::new(&self.command[0]).file_name().map(shown);
+        let again = outcome.transaction.take();
         let begun = self.options.begin(None, program, again.map(|lost| lost.id), context)?;
         let mut session = Session::open(&outcome.transaction.insert(begun).id, context)?;
         outcome.tries += 1;
@@ -208,13 +208,15 @@ impl Arguments {
 
 pub fn run(arguments: Arguments, context: &Context) -> Result<Exit> {
     // Tried now, and made later: the command must not find its draft.
-    let (mut place, mut mode) = (arguments.result.clone(), None);
+    let mut place = arguments.result.clone();
+    let mut mode = None;
     if let Some(Output::Staged(draft, earlier)) =
         place.as_deref().map(|path| Output::create(path, false)).transpose()?
     {
         // If this process is killed, no earlier outcome may pass for this one.
         _ = std::fs::remove_file(&earlier);
-        (place, mode) = (Some(earlier), Some(draft.as_file().metadata()?.permissions()));
+        place = Some(earlier);
+        mode = Some(draft.as_file().metadata()?.permissions());
     }
     let mut outcome = Outcome { word: "aborted", ..Outcome::default() };
     let ran = match surrounding(&context.run_dir)? {

@@ -68,7 +68,8 @@ impl Session {
     }
 
     fn reply(&mut self) -> Result<Option<Reply>> {
-        let (start, mut is_shown) = (Instant::now(), false);
+        let start = Instant::now();
+        let mut is_shown = false;
         loop {
             let reply = self.keeper.receive().ok();
             if std::mem::take(&mut is_shown) {
@@ -167,7 +168,8 @@ impl Session {
             }
             sleep(Duration::from_millis(100));
         }
-        let (filter, mut found) = (Filter { kind: Some(TX.into()), ..Filter::default() }, None);
+        let filter = Filter { kind: Some(TX.into()), ..Filter::default() };
+        let mut found = None;
         context.events(&GetEvents { filter, last: Some(1000), follow: false }, |event| {
             found = event.transaction.filter(|one| one.id == self.id).or(found.take());
             Ok(())

@@ -85,7 +85,8 @@ async fn trace(daemon: &mut Channel, stops: &SignalFd) -> Result<()> {
     let called = readable(captures.descriptor()?)?;
     let stopped = readable(stops.as_fd().try_clone_to_owned()?)?;
     let ordered = readable(daemon.stream().as_fd().try_clone_to_owned()?)?;
-    let (alive, mut beats) = (watchdog()?, tokio::time::interval(HEARTBEAT));
+    let alive = watchdog()?;
+    let mut beats = tokio::time::interval(HEARTBEAT);
     loop {
         tracer.configure(order.scrubbers, order.is_verbose);
         daemon.send(&Ok::<_, String>(()))?;

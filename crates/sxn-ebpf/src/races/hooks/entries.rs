@@ -34,7 +34,8 @@ program! {
         if !held::may_concern(task) || task.walk().is_internal() {
             return ALLOW;
         }
-        let (directory, name) = (Path::<true>(arguments.get::<0>()), Dentry::<true>(arguments.get::<1>()));
+        let directory = Path::<true>(arguments.get::<0>());
+        let name = Dentry::<true>(arguments.get::<1>());
         let Some(walker) = creation_walker(directory.place(), name.untyped()) else { return ALLOW };
         if examine::<true>(walker) == 0 {
             return ALLOW;

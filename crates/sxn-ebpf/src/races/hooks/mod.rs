@@ -18,6 +18,7 @@ use crate::kernel::task::Task;
 /// Whether a foreign user may be able to write the directory of the walk's last component.
 #[inline(always)]
 fn in_shared_directory(walk: Walk<true>, task: Task<true>) -> bool {
-    let (owner, mode) = (walk.directory_owner(), walk.directory_mode().into());
+    let owner = walk.directory_owner();
+    let mode = walk.directory_mode().into();
     is_shared(owner, mode, 0) && is_shared(owner, mode, task.own().saved_uid())
 }

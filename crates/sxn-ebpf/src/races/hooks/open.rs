@@ -20,7 +20,8 @@ use crate::races::{backstop, held, names};
 
 program! {
     lsm lsm_file_open(arguments) {
-        let (file, task) = (File::<true>(arguments.get::<0>()), Task::current());
+        let file = File::<true>(arguments.get::<0>());
+        let task = Task::current();
         let walk = task.walk();
         if walk.is_null() {
             return ALLOW;
@@ -33,7 +34,8 @@ program! {
         if !for_anyone && !held::may_concern(task) || !is_opened_by(file, walk) {
             return ALLOW;
         }
-        let (dentry, inode) = (file.dentry(), file.inode());
+        let dentry = file.dentry();
+        let inode = file.inode();
         if file.was_created() {
             if for_anyone && let Some(key) = key_of_result(walk, dentry, file.mount()) {
                 names::place(key, 0);
@@ -42,7 +44,8 @@ program! {
         }
         let mut opened = Opened { file: file.untyped(), key: 0, sight: 0, planter: NO_USER, squatter: NO_USER, ceiling: 0 };
         if in_shared_directory(walk, task) && let Some(key) = key_of_result(walk, dentry, file.mount()) {
-            (opened.key, opened.sight) = (key, names::sight_of(inode));
+            opened.key = key;
+            opened.sight = names::sight_of(inode);
             recall_opened(&mut opened);
         }
         let suspicious = opened.has_culprit() || held::may_concern(task);
@@ -57,7 +60,8 @@ program! {
 /// False for the files that the kernel opens for itself meanwhile, such as overlayfs's layers.
 #[inline(always)]
 fn is_opened_by(file: File<true>, walk: Walk<true>) -> bool {
-    let (dentry, at) = (file.dentry(), walk.dentry());
+    let dentry = file.dentry();
+    let at = walk.dentry();
     // Filesystems that look up and open in one step leave the walk at the directory.
     (dentry == at || dentry.parent() == at) && file.inode() == dentry.inode() && !walk.is_internal()
 }
@@ -92,8 +96,10 @@ global! {
         if flags & (flag::CREATE | flag::TRUNCATE) == 0 {
             return 0;
         }
-        let (inode, walk) = (opened.file.inode(), Task::current().walk());
-        let (owner, kind) = (IdMap::of(opened.file.mount()).uid(inode.uid()), inode.mode() & FILE_TYPE);
+        let inode = opened.file.inode();
+        let walk = Task::current().walk();
+        let owner = IdMap::of(opened.file.mount()).uid(inode.uid());
+        let kind = inode.mode() & FILE_TYPE;
         let foreign = is_foreign(owner) != 0;
         let world_writable = walk.directory_mode() & 0o002 != 0;
         if foreign && world_writable && flags & flag::CREATE != 0 && (kind == REGULAR || kind == FIFO) {

@@ -124,7 +124,8 @@ global! {
             return 0;
         }
         let Some(scratch) = scratch::open(&mut walker.attempt) else { return 0 };
-        (scratch.hit.header.victim_pid, scratch.hit.header.victim_uid) = ((watcher >> 32) as u32, watcher as u32);
+        scratch.hit.header.victim_pid = (watcher >> 32) as u32;
+        scratch.hit.header.victim_uid = watcher as u32;
         let text = walker.free_text();
         let span = text.string(target);
         scratch.name_target(text.bytes(span));

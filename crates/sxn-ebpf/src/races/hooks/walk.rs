@@ -19,7 +19,8 @@ use crate::races::{backstop, held, names};
 
 program! {
     lsm lsm_inode_follow_link(arguments) {
-        let (link, inode) = (Dentry::<true>(arguments.get::<0>()), Inode::<true>(arguments.get::<1>()));
+        let link = Dentry::<true>(arguments.get::<0>());
+        let inode = Inode::<true>(arguments.get::<1>());
         let task = Task::current();
         let walk = task.walk();
         if walk.is_null() || walk.is_internal() {
@@ -51,7 +52,8 @@ program! {
                 world_writable: directory.mode() & 0o002,
             };
             if shared && let Some(name) = walk.last() {
-                (link.key, link.sight) = (names::key(directory, name), names::sight_of(inode));
+                link.key = names::key(directory, name);
+                link.sight = names::sight_of(inode);
             }
             backstop::end_look(task);
             let is_suspect = follow(&mut link) != 0;
@@ -122,7 +124,8 @@ global! {
             rules |= Rule::Swap.bit();
         }
         if is_final && foreign != 0 && rules == 0 {
-            (visit.step, visit.known) = (step::MISS, 0);
+            visit.step = step::MISS;
+            visit.known = 0;
             names::consult(&mut visit);
             names::remember(&mut visit);
             if link.world_writable != 0 && let Some(walker) = Walker::needed() {
@@ -142,7 +145,8 @@ global! {
         }
         let span = mark.links.path(link.place);
         if let Some(suspect) = mark.add(link.owner, rules) {
-            (suspect.gid, suspect.link) = (link.group, span);
+            suspect.gid = link.group;
+            suspect.link = span;
             suspect.directory = link.place.dentry.parent();
             suspect.link_hash = link.place.dentry.name_hash();
         }

@@ -198,7 +198,8 @@ program! {
 program! {
     /// The daemon runs this for the mappings from before the programs.
     iter each_task_vma(arguments) {
-        let (task, area) = (Task::<true>(arguments.get::<1>()), Area::<true>(arguments.get::<2>()));
+        let task = Task::<true>(arguments.get::<1>());
+        let area = Area::<true>(arguments.get::<2>());
         if !task.is_null() && !area.is_null() {
             mappings::note(task.leader(), area, false);
         }

@@ -43,7 +43,8 @@ global! {
         let added = naming::added_as(scratch.thing.place.dentry.0);
         let named = naming::by_path(scratch) | if added != 0 && naming::may_be_named(scratch) { added } else { 0 };
         if naming::claim(scratch, named) == 0 {
-            (scratch.mark.secret, scratch.mark.step) = (scratch.thing.key, 0);
+            scratch.mark.secret = scratch.thing.key;
+            scratch.mark.step = 0;
             scratch.add_finding(Rule::Quota, Operation::Read, named);
         }
         named
@@ -52,7 +53,8 @@ global! {
 
 #[inline(always)]
 fn open(file: File<true>, task: Task<true>) -> u32 {
-    let (inode, own) = (file.inode(), task.own());
+    let inode = file.inode();
+    let own = task.own();
     let is_strangers =
         inode.uid() != 0 && inode.uid() != own.uid() && intake::is_labelled(key(inode));
     let is_dull = naming::is_dull(key(file.dentry().parent().inode()), file.mount().untyped().0);
@@ -62,7 +64,8 @@ fn open(file: File<true>, task: Task<true>) -> u32 {
     let has_followed = task.walk().links_followed() != 0;
     scratch::with(|scratch| {
         scratch.take_up_file(file.untyped());
-        let (named, owner) = (recognise(scratch), scratch.thing.owner);
+        let named = recognise(scratch);
+        let owner = scratch.thing.owner;
         // A user could link their own secret to where a service reads, and so taint that.
         if scratch.rule == 0
             && (named == 0 || has_followed)
@@ -82,8 +85,10 @@ fn open(file: File<true>, task: Task<true>) -> u32 {
 
 failing! {
     lsm_file_open(arguments) {
-        let (file, task) = (File::<true>(arguments.get::<0>()), Task::current());
-        let (inode, flags) = (file.inode(), file.flags());
+        let file = File::<true>(arguments.get::<0>());
+        let task = Task::current();
+        let inode = file.inode();
+        let flags = file.flags();
         if flags & PROBE_FLAGS == PROBE_FLAGS && task.own().effective_uid() == 0 {
             if u64::from(task.pid()) == word(Word::Daemon)
                 && let Some(probe) = PROBES_V1.get(Task::current_untyped().tid())
@@ -150,8 +155,8 @@ global! {
 
 #[inline(always)]
 fn rename_or_link(from: Dentry, to: Dentry, mount: Mount, moves: bool) -> i32 {
-    let (inode, is_dull) =
-        (from.inode(), |name: Dentry| naming::is_dull(key(name.parent().inode()), mount.0));
+    let inode = from.inode();
+    let is_dull = |name: Dentry| naming::is_dull(key(name.parent().inode()), mount.0);
     match inode.mode() & FILE_TYPE {
         DIRECTORY => {
             set_word(Word::RenamedAt, ticks().into());

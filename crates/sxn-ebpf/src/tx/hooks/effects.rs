@@ -39,7 +39,8 @@ pub fn opens(file: File<true>) -> u32 {
     if !file.is_for_writing() || members::current().is_none() {
         return PASS;
     }
-    let (inode, place) = (file.inode(), file.place());
+    let inode = file.inode();
+    let place = file.place();
     let kind = match inode.mode() & FILE_TYPE {
         BLOCK_DEVICE => Kind::Device,
         CHARACTER_DEVICE if !inode.is_harmless_device() => Kind::Device,
@@ -54,8 +55,10 @@ global! {
     /// What is passed through is mounted in the view, and standard output and error are meant to be outside.
     fn use_descriptor(; file: u64) -> u32 {
         let file = File::<false>(file);
-        let (place, inode) = (file.place(), file.inode());
-        let (namespace, own) = (place.mount.namespace(), Task::current_untyped().root().mount().namespace());
+        let place = file.place();
+        let inode = file.inode();
+        let namespace = place.mount.namespace();
+        let own = Task::current_untyped().root().mount().namespace();
         if namespace == own || namespace == INTERNAL_MOUNT || inode.links() == 0 || members::is_own_stream(inode) {
             return PASS;
         }
@@ -75,7 +78,8 @@ pub fn writes(file: File<true>) -> u32 {
 pub fn changes() -> u32 {
     const SYMLINKAT: u64 = 266;
     let task = Task::current();
-    let (first, second) = (task.first_argument(), task.registers().si());
+    let first = task.first_argument();
+    let second = task.registers().si();
     let descriptor = if task.registers().call() == SYMLINKAT { second } else { first };
     u32::try_from(descriptor).map_or(PASS, |descriptor| use_descriptor(task.file(descriptor).0))
 }

@@ -56,7 +56,8 @@ failing! {
 failing! {
     /// Every read, write and listing comes here.
     lsm_file_permission(arguments) {
-        let (file, writes) = (File::<true>(arguments.get::<0>()), arguments.get::<1>() & may::WRITE != 0);
+        let file = File::<true>(arguments.get::<0>());
+        let writes = arguments.get::<1>() & may::WRITE != 0;
         let inode = file.inode();
         let kind = inode.mode() & FILE_TYPE;
         if matches!(kind, FIFO | SOCKET) && !writes {
@@ -96,11 +97,12 @@ failing! {
 failing! {
     lsm_file_lock(arguments) {
         let file = File::<true>(arguments.get::<0>());
-        let (inode, aspects) = (file.inode(), match arguments.get::<1>() as u32 {
+        let inode = file.inode();
+        let aspects = match arguments.get::<1>() as u32 {
             0 => aspect::SHARED_LOCK,
             1 => aspect::EXCLUSIVE_LOCK,
             _ => return PASS,
-        });
+        };
         let note_read = |index| read_set::lock(index, inode.untyped().0, aspects);
         Side::of(inode).judge(note_read, || outside::object(inode, aspect::LOCKS, file.dentry(), || PASS))
     }

@@ -115,7 +115,8 @@ fn made(directory: u64, dentry: u64) -> u32 {
 
 #[inline(always)]
 fn removed(directory: u64, dentry: u64) -> u32 {
-    let (directory, dentry) = (Inode(directory), Dentry::<true>(dentry));
+    let directory = Inode(directory);
+    let dentry = Dentry::<true>(dentry);
     let note_read = |index| {
         dentry
             .positive()

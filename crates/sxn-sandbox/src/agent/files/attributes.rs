@@ -83,12 +83,15 @@ pub fn set_times(call: &Notification, path: Path, at: usize, unit: Times) -> Res
 
 pub fn set_xattr(call: &Notification, path: Path) -> Result<Reply> {
     let size = usize::try_from(call.arguments[3]).ok().filter(|size| *size <= XATTR_BYTES);
-    let (key, value) = (call.text(1)?, call.read(call.arguments[2], size.ok_or(Errno::TOOBIG)?)?);
-    let (file, flags) = (changeable(call, path)?, XattrFlags::from_bits_retain(call.int(4) as u32));
+    let key = call.text(1)?;
+    let value = call.read(call.arguments[2], size.ok_or(Errno::TOOBIG)?)?;
+    let file = changeable(call, path)?;
+    let flags = XattrFlags::from_bits_retain(call.int(4) as u32);
     done(fs::setxattr(link_to(&file), &key[..], &value, flags))
 }
 
 pub fn remove_xattr(call: &Notification, path: Path) -> Result<Reply> {
-    let (key, file) = (call.text(1)?, changeable(call, path)?);
+    let key = call.text(1)?;
+    let file = changeable(call, path)?;
     done(fs::removexattr(link_to(&file), &key[..]))
 }

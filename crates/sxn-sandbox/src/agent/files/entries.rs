@@ -61,9 +61,10 @@ fn judge_arrival(
     at: &Entry,
     kind: impl FnOnce() -> Result<FileType>,
 ) -> Result<()> {
-    match call.rules().takes_no_link(&at.name) && kind()? == FileType::Symlink {
-        true => fail(Errno::PERM),
-        false => Ok(()),
+    if call.rules().takes_no_link(&at.name) && kind()? == FileType::Symlink {
+        fail(Errno::PERM)
+    } else {
+        Ok(())
     }
 }
 
@@ -101,11 +102,12 @@ fn judge_move(call: &Notification, from: &Entry, to: &Entry) -> Result<()> {
         Ok(FileType::from_raw_mode(status.st_mode))
     };
     judge_arrival(call, to, kind)?;
-    match rules.file_gains(&from.name, &to.name)
+    if rules.file_gains(&from.name, &to.name)
         || rules.directory_gains(&from.name, &to.name) && kind()?.is_dir()
     {
-        true => fail(Errno::XDEV),
-        false => Ok(()),
+        fail(Errno::XDEV)
+    } else {
+        Ok(())
     }
 }
 

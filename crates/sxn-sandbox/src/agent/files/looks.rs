@@ -45,8 +45,8 @@ pub fn statfs(call: &Notification) -> Result<Reply> {
 
 /// A question is no attempt, so a lack of rights is not noted as a refusal.
 pub fn access(call: &Notification, mut path: Path, mode: i32) -> Result<Reply> {
-    let (file, mode) =
-        (call.object(&mut path, Rights::NONE)?, Access::from_bits_retain(mode as u32));
+    let file = call.object(&mut path, Rights::NONE)?;
+    let mode = Access::from_bits_retain(mode as u32);
     if mode.is_empty() {
         return Ok(DONE);
     }
@@ -148,8 +148,8 @@ pub fn getcwd(call: &Notification) -> Result<Reply> {
 
 /// The path after `#!`.
 fn interpreter(script: &OwnedFd) -> Option<Vec<u8>> {
-    let (file, mut start) =
-        (fs::open(link_to(script), OFlags::CLOEXEC, Mode::empty()).ok()?, [0; 256]);
+    let file = fs::open(link_to(script), OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let mut start = [0; 256];
     let length = rustix::io::read(file, &mut start).ok()?;
     let mut words = start[..length].strip_prefix(b"#!")?.split(u8::is_ascii_whitespace);
     words.find(|word| !word.is_empty()).map(<[u8]>::to_vec)

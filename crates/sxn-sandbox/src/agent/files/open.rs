@@ -26,15 +26,18 @@ fn needs(flags: OFlags) -> Rights {
 }
 
 fn open_named(call: &Notification, name: &[u8], mut flags: OFlags, mode: Mode) -> Result<OwnedFd> {
-    let (rules, mut rights) = (call.rules(), needs(flags));
-    let (real, is_unnamed) = (rules.host(name), flags.bits() as i32 & UNNAMED != 0);
+    let rules = call.rules();
+    let mut rights = needs(flags);
+    let real = rules.host(name);
+    let is_unnamed = flags.bits() as i32 & UNNAMED != 0;
     let is_learning = call.agent.brief.journal.is_learning;
     if flags.contains(OFlags::CREATE) {
         // flock(1), for one, asks to create what it only reads.
         let only_reads = !rights.has(Rights::WRITE) && !flags.contains(OFlags::EXCL);
-        match only_reads && names::kind(&real).is_some_and(|kind| !kind.is_dir()) {
-            true => flags -= OFlags::CREATE,
-            false => rights = rights | Rights::WRITE,
+        if only_reads && names::kind(&real).is_some_and(|kind| !kind.is_dir()) {
+            flags -= OFlags::CREATE
+        } else {
+            rights = rights | Rights::WRITE
         }
     }
     call.judge(name, rights)?;
@@ -47,9 +50,10 @@ fn open_named(call: &Notification, name: &[u8], mut flags: OFlags, mode: Mode) -
     }
     let is_new = is_learning && creates && names::kind(&real).is_none();
     // For the agent, /dev/tty is the terminal outside.
-    let real = match real == b"/dev/tty" {
-        true => call.agent.brief.terminal.as_ref().ok_or(Errno::NXIO)?,
-        false => &real,
+    let real = if real == b"/dev/tty" {
+        call.agent.brief.terminal.as_ref().ok_or(Errno::NXIO)?
+    } else {
+        &real
     };
     let file = call.trail.open(real, flags, if creates { mode } else { Mode::empty() })?;
     // Its process may have ended since the verdict, and left its number to another.
@@ -80,7 +84,8 @@ pub fn open(call: &Notification, mut path: Path, flags: i32, mode: i32) -> Resul
         if flags.contains(OFlags::CREATE) {
             return fail(Errno::ISDIR);
         }
-        (path.follows, flags) = (true, flags | OFlags::DIRECTORY);
+        path.follows = true;
+        flags |= OFlags::DIRECTORY;
     }
     let file = call.reach(&path, |place| match place {
         Place::Named(name) => open_named(call, name, flags, mode),
@@ -91,7 +96,8 @@ pub fn open(call: &Notification, mut path: Path, flags: i32, mode: i32) -> Resul
 
 /// Landlock would let a memfd be run.
 pub fn memory_file(call: &Notification) -> Result<Reply> {
-    let (name, flags) = (call.text(0)?, MemfdFlags::from_bits_retain(call.int(1) as u32));
+    let name = call.text(0)?;
+    let flags = MemfdFlags::from_bits_retain(call.int(1) as u32);
     if flags.contains(MemfdFlags::EXEC) {
         return fail(Errno::ACCESS);
     }

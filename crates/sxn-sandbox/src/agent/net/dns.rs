@@ -48,7 +48,8 @@ struct Query<'a> {
 impl<'a> Query<'a> {
     fn parse(packet: &'a [u8]) -> Option<Self> {
         let [_, _, 0..8, _, 0, 1, ..] = packet else { return None };
-        let (mut at, mut labels) = (HEADER, Vec::new());
+        let mut at = HEADER;
+        let mut labels = Vec::new();
         while let length @ 1.. = usize::from(*packet.get(at)?) {
             let label = packet
                 .get(at + 1..at + 1 + length)
@@ -153,7 +154,8 @@ impl Resolver {
 
     /// Where a query for `server` goes instead.
     pub(super) fn divert(&self, socket: &OwnedFd, server: SocketAddr) -> Result<SocketAddr, Errno> {
-        let (cookie, mut askers) = (socket_cookie(socket)?, locked(&self.askers));
+        let cookie = socket_cookie(socket)?;
+        let mut askers = locked(&self.askers);
         askers.truncate(ASKERS - 1);
         askers.push_front((cookie, server));
         Ok(SocketAddr::new(address::like(server.ip(), Ipv4Addr::LOCALHOST), self.port))

@@ -37,7 +37,8 @@ fn word(bytes: &[u8], at: usize) -> usize {
 
 fn read_message(call: &Notification, at: u64) -> Result<Message> {
     let header = call.read(at, size_of::<msghdr>())?;
-    let (count, control_bytes) = (word(&header, 24), word(&header, 40));
+    let count = word(&header, 24);
+    let control_bytes = word(&header, 40);
     if count > VECTORS || control_bytes > CONTROL_BYTES {
         return fail(if count > VECTORS { Errno::MSGSIZE } else { Errno::NOBUFS });
     }
@@ -55,7 +56,8 @@ fn read_message(call: &Notification, at: u64) -> Result<Message> {
 
 /// Spells the control messages anew, with the agent's copies of any descriptors, which it also gives.
 fn translate(call: &Notification, mut rest: &[u8]) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
-    let (mut control, mut files) = (Vec::new(), Vec::new());
+    let mut control = Vec::new();
+    let mut files = Vec::new();
     while rest.len() >= HEADER {
         let length = word(rest, 0);
         let mut data = rest.get(HEADER..length).ok_or(Errno::INVAL)?.to_vec();
@@ -103,8 +105,8 @@ fn send(call: &Notification, socket: &Socket, mut message: Message, flags: i32) 
         piece.len = piece.len.min(room);
         room -= piece.len;
     }
-    let (data, (control, _files)) =
-        (call.gather(&message.pieces)?, translate(call, &message.control)?);
+    let data = call.gather(&message.pieces)?;
+    let (control, _files) = translate(call, &message.control)?;
     let sent = raw::send(&socket.file, &to, &data, &control, flags & !MSG_ZEROCOPY | MSG_NOSIGNAL);
     if sent == Err(Errno::PIPE) && flags & MSG_NOSIGNAL == 0 {
         let process = call.process()?;
@@ -127,7 +129,8 @@ pub fn send_one(call: &Notification) -> Result<Reply> {
 }
 
 pub fn send_many(call: &Notification) -> Result<Reply> {
-    let (socket, count) = (call.socket()?, (call.int(2) as u32).min(VECTORS as u32));
+    let socket = call.socket()?;
+    let count = (call.int(2) as u32).min(VECTORS as u32);
     for done in 0..u64::from(count) {
         let at = call.arguments[1].wrapping_add(done * size_of::<mmsghdr>() as u64);
         let send_next = || {
@@ -150,7 +153,8 @@ pub fn send_many(call: &Notification) -> Result<Reply> {
 
 /// A resolver checks that an answer comes from the server that it asked. Nothing is refused here.
 pub fn receive_from(call: &Notification) -> Result<Reply> {
-    let (socket, resolver) = (call.descriptor(call.int(0))?, call.agent.brief.resolver.get());
+    let socket = call.descriptor(call.int(0))?;
+    let resolver = call.agent.brief.resolver.get();
     let Some((resolver, server)) =
         resolver.and_then(|resolver| Some((resolver, resolver.asked_by(&socket)?)))
     else {

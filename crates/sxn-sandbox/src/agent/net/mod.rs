@@ -136,9 +136,10 @@ impl Notification<'_> {
     /// The verdict on a socket's own address.
     fn judge_local(&self, protocol: Protocol, at: SocketAddr) -> Result<()> {
         let need = || Need::Listen(endpoint(protocol, exactly(at), at.port()));
-        match self.network().may_listen(protocol, at) {
-            true => self.used(need),
-            false => return Err(Failure::Refused(need(), Errno::ACCESS)),
+        if self.network().may_listen(protocol, at) {
+            self.used(need)
+        } else {
+            return Err(Failure::Refused(need(), Errno::ACCESS));
         }
         Ok(())
     }
@@ -152,7 +153,8 @@ impl Notification<'_> {
 
 /// The agent makes them, since a view has no network of its own.
 fn create(call: &Notification) -> Result<Reply> {
-    let (family, flags) = (call.int(0), call.int(1) & (SOCK_CLOEXEC | SOCK_NONBLOCK));
+    let family = call.int(0);
+    let flags = call.int(1) & (SOCK_CLOEXEC | SOCK_NONBLOCK);
     let kind = call.int(1) & !flags;
     match (family, kind, call.int(2)) {
         (AF_UNIX, ..)
@@ -201,12 +203,14 @@ fn bind(call: &Notification) -> Result<Reply> {
 /// The filter hands over no other option.
 fn set_v6_only(call: &Notification) -> Result<Reply> {
     let is_set = call.read(call.arguments[3], 4)? != [0; 4];
-    let (socket, _binding) = (call.socket()?, locked(&call.agent.binding));
+    let socket = call.socket()?;
+    let _binding = locked(&call.agent.binding);
     done(sockopt::set_ipv6_v6only(&socket.file, is_set))
 }
 
 fn listen(call: &Notification) -> Result<Reply> {
-    let (Socket { file, protocol }, _binding) = (call.socket()?, locked(&call.agent.binding));
+    let Socket { file, protocol } = call.socket()?;
+    let _binding = locked(&call.agent.binding);
     let Some(protocol) = protocol else { return done(net::listen(&file, call.int(1))) };
     let judge = || {
         let mut at = SocketAddr::try_from(net::getsockname(&file)?)?;
@@ -219,9 +223,10 @@ fn listen(call: &Notification) -> Result<Reply> {
             at = any_port;
         }
         call.judge_local(protocol, at)?;
-        match at.ip() == Ipv6Addr::UNSPECIFIED && !sockopt::ipv6_v6only(&file)? {
-            true => call.judge_local(protocol, (Ipv4Addr::UNSPECIFIED, at.port()).into()),
-            false => Ok(()),
+        if at.ip() == Ipv6Addr::UNSPECIFIED && !sockopt::ipv6_v6only(&file)? {
+            call.judge_local(protocol, (Ipv4Addr::UNSPECIFIED, at.port()).into())
+        } else {
+            Ok(())
         }
     };
     judge()?;

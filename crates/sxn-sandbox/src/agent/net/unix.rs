@@ -37,8 +37,8 @@ fn judge_abstract(
     name: Vec<u8>,
     need: fn(Endpoint) -> Need,
 ) -> Result<Vec<u8>> {
-    let (is_allowed, bytes) =
-        (has_abstract(rules, &name), address::unix(&[&[0], &name[..]].concat()));
+    let is_allowed = has_abstract(rules, &name);
+    let bytes = address::unix(&[&[0], &name[..]].concat());
     let need = need(Endpoint::Abstract(name));
     if !is_allowed {
         return Err(Failure::Refused(need, Errno::ACCESS));
