@@ -1,5 +1,5 @@
-//! What must hold for any input to each parser. `inputs/TARGET/` has seeds, and an input for each fault that
-//! fuzzing has found; a test replays them all.
+//! What must hold for any input to each parser. `inputs/TARGET/` has seeds, and an input for each
+//! fault that fuzzing has found; a test replays them all.
 
 use jiff::Timestamp;
 use sxn_api::event::Event;

@@ -112,7 +112,8 @@ pub fn start_sxnd() -> Result<Child> {
     Ok(daemon)
 }
 
-/// Removes a policy and its files. The kernel detaches programs later, and they must not count for the next part.
+/// Removes a policy and its files. The kernel detaches programs later, and they must not count for
+/// the next part.
 pub fn unload(policy: &str, files: &str) -> Result<()> {
     sh(&format!("rm {policy}; sxnctl policy reload > /dev/null; rm -r {files}; sleep 120"))
 }

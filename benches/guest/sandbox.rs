@@ -90,7 +90,8 @@ fn nginx(runner: &str) -> Result<[f64; 2]> {
     Ok(costs)
 }
 
-/// One process of a crowd. It says when it is ready and when it is done, and waits for a word each time.
+/// One process of a crowd. It says when it is ready and when it is done, and waits for a word each
+/// time.
 pub fn opener(calls: u32) -> Result<()> {
     let pause = || stdout().write_all(b"\n").and_then(|()| stdin().read(&mut [0]));
     pause()?;

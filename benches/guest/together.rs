@@ -17,7 +17,8 @@ pub fn run() -> Result<()> {
     fs::write("/etc/sxn/policy.d/vault.toml", "secrets.paths = ['/srv/vault']")?;
     hold("/bin/gzip")?;
     let policies = costs()?;
-    // Attaching renames a directory, and for a moment after that every open is matched against the secrets' patterns.
+    // Attaching renames a directory, and for a moment after that every open is matched against the
+    // secrets' patterns.
     sh("sxnctl tx begin open > /dev/null; sleep 1")?;
     let all = costs()?;
     sh("sxnctl tx abort open > /dev/null")?;

@@ -24,7 +24,8 @@ fn main() {
     println!("cargo:rerun-if-changed=../sxn-ebpf");
     println!("cargo:rerun-if-changed=../sxn-common/src");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    // Beside the profiles' directories, so that clippy, tests and releases share one build of `core`.
+    // Beside the profiles' directories, so that clippy, tests and releases share one build of
+    // `core`.
     let work = out.ancestors().nth(4).expect("OUT_DIR is in the target directory").join("ebpf");
     fs::create_dir_all(&work).expect("the target directory is writable");
     // Every object is left at the same path, so two builds must not take turns there.

@@ -74,7 +74,8 @@ pub fn for_guests(sh: &Shell) -> Result<PathBuf> {
     Ok(directory)
 }
 
-/// Builds the last release from the checkout's history, and adds its programs to the guests' as `released-NAME`.
+/// Builds the last release from the checkout's history, and adds its programs to the guests' as
+/// `released-NAME`.
 pub fn add_released(sh: &Shell, programs: &Path) -> Result<()> {
     let directory = cache::entry(sh, &format!("released-{RELEASED}"), |directory| {
         let source = sh.create_dir(directory.join("source"))?;

@@ -58,7 +58,8 @@ fn lint(sh: &Shell, package: &Path) -> Result<()> {
     Ok(cmd!(sh, "lintian --allow-root --fail-on error {package}").run()?)
 }
 
-/// Packs the programs and the library from the directory `programs`, and gives the package's path in `directory`.
+/// Packs the programs and the library from the directory `programs`, and gives the package's path
+/// in `directory`.
 pub fn assemble(sh: &Shell, programs: &Path, directory: &Path) -> Result<PathBuf> {
     setup::packages(sh, &["dpkg-dev", "binutils"])?;
     sh.create_dir(directory)?;

@@ -15,16 +15,17 @@ use crate::setup::{CACHED, ROOT_OPTIONS};
 use crate::{build, setup};
 
 const CONSOLE_LINES: usize = 60;
-/// With a thread for each CPU, QEMU 7.2 can go on running kernel code that has been patched. Attaching
-/// a program then ends in an `int3` oops.
+/// With a thread for each CPU, QEMU 7.2 can go on running kernel code that has been patched.
+/// Attaching a program then ends in an `int3` oops.
 pub const EMULATOR: &str = "tcg,thread=single";
-/// Kernel arguments for an emulated guest. The emulator translates a program anew at each address, which more
-/// than doubles the time of an exec; the tests whose subject is addresses switch their randomisation on again.
-/// Retpolines and the zeroing of each allocation cost it dearly too, as does the clock that a kernel falls back
-/// to when a busy host makes it doubt the TSC.
+/// Kernel arguments for an emulated guest. The emulator translates a program anew at each address,
+/// which more than doubles the time of an exec; the tests whose subject is addresses switch their
+/// randomisation on again. Retpolines and the zeroing of each allocation cost it dearly too, as
+/// does the clock that a kernel falls back to when a busy host makes it doubt the TSC.
 pub const WHEN_EMULATED: &str = "norandmaps mitigations=off init_on_alloc=0 tsc=reliable";
-/// Leaves out what is slow to emulate: copies by the byte, a fifth level of page tables, and devices that no
-/// test uses. Each unused serial port would add descriptors to every poll of QEMU's.
+/// Leaves out what is slow to emulate: copies by the byte, a fifth level of page tables, and
+/// devices that no test uses. Each unused serial port would add descriptors to every poll of
+/// QEMU's.
 const LEAN_MACHINE: &str = "-cpu max,-erms,-la57,-smap,-svm -machine sata=off,smbus=off,i8042=off \
     -global virtio-serial-device.max_ports=2 -global virtio-serial-pci.ioeventfd=off";
 /// Loading these takes much of a boot.
@@ -64,7 +65,8 @@ impl Guest {
         let path = [setup::virtme(sh)?].into_iter().chain(env::split_paths(&path));
         let mut command = Command::new("timeout");
         command.env("PATH", env::join_paths(path.chain(["/usr/sbin".into()]))?).current_dir("/");
-        // With no limit it may use the terminal. With one, the emulator must end together with virtme-ng.
+        // With no limit it may use the terminal. With one, the emulator must end together with
+        // virtme-ng.
         command.args((minutes == 0).then_some("--foreground"));
         command.args([&format!("{minutes}m"), "vng", "--memory", "2G", "--run"]);
         command.arg(kernel.image(sh)?).arg("--disk").arg(disk);

@@ -29,7 +29,8 @@ use crate::kernel::Kernel;
 enum Task {
     /// Install what building and testing need
     Setup {
-        /// Also build the override kernel and the root images, which tests otherwise do on first use
+        /// Also build the override kernel and the root images, which tests otherwise do on first
+        /// use
         #[arg(long)]
         full: bool,
     },

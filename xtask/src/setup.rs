@@ -14,7 +14,8 @@ use crate::{archive, cache, fleet, machine};
 
 const LINKER: &str = "bpf-linker@0.10.3";
 const VIRTME: &str = "virtme-ng==1.42";
-/// How virtme-ng mounts the host's files, and what it lacks. Without a cache a guest takes half as long again.
+/// How virtme-ng mounts the host's files, and what it lacks. Without a cache a guest takes half as
+/// long again.
 pub const ROOT_OPTIONS: &str = "version=9p2000.L,trans=virtio,access=any,msize=524288";
 pub const CACHED: &str = "cache=loose";
 
@@ -37,8 +38,8 @@ pub fn all(sh: &Shell) -> Result<()> {
     kernels(sh)
 }
 
-/// The same, and the quick suites' root image. What guests need is fetched during the `build`, since that is
-/// mostly waiting.
+/// The same, and the quick suites' root image. What guests need is fetched during the `build`,
+/// since that is mostly waiting.
 pub fn beside<T>(sh: &Shell, build: impl FnOnce() -> Result<T>) -> Result<T> {
     timed("installing packages", || packages(sh, PACKAGES))?;
     thread::scope(|scope| {

@@ -1,4 +1,5 @@
-//! A transaction that a program works in through a descriptor of its view, which takes no privilege.
+//! A transaction that a program works in through a descriptor of its view, which takes no
+//! privilege.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
@@ -15,8 +16,9 @@ use rustix::io::Errno;
 use crate::session::{Session, Tries, repeat};
 use crate::{Error, Options, thread};
 
-/// Only what is done through this, and through the files that it opens, is a part of the transaction.
-/// A relative path starts at the working directory. Threads may share it. Dropping it aborts.
+/// Only what is done through this, and through the files that it opens, is a part of the
+/// transaction. A relative path starts at the working directory. Threads may share it. Dropping it
+/// aborts.
 pub struct Transaction {
     root: OwnedFd,
     /// Without one, it is a part of this thread's [`crate::xbegin`].
@@ -35,8 +37,8 @@ impl Drop for Nesting {
     }
 }
 
-/// Runs `body` in a transaction, which commits if it succeeds. After a conflict it runs again, at most
-/// `retries` times.
+/// Runs `body` in a transaction, which commits if it succeeds. After a conflict it runs again, at
+/// most `retries` times.
 pub fn run<T, E: From<Error>>(
     options: Options,
     retries: u32,
@@ -49,7 +51,8 @@ pub fn run<T, E: From<Error>>(
     })
 }
 
-/// A path that leads to the very file. The caller's thread may have descriptors of its own, or outlive the first.
+/// A path that leads to the very file. The caller's thread may have descriptors of its own, or
+/// outlive the first.
 fn link_to(file: &File) -> String {
     format!("/proc/thread-self/fd/{}", file.as_raw_fd())
 }
@@ -79,8 +82,8 @@ impl Transaction {
         Ok(Self { root: root.map_or_else(own, Ok)?, session, nesting })
     }
 
-    /// Afterwards the files that it has opened can only be closed. An ordinary user's commit fails while
-    /// one is still open for writing.
+    /// Afterwards the files that it has opened can only be closed. An ordinary user's commit fails
+    /// while one is still open for writing.
     pub fn commit(self) -> Result<(), Error> {
         self.end(true, &mut Tries::default()).map(drop)
     }

@@ -87,7 +87,7 @@ fn end(commits: bool, tries: &mut Tries) -> Result<Option<Error>, Error> {
         open.session.check_owner().map(|()| current.take())
     })?;
     let Some(Current { session, home, has_failed, .. }) = outermost else { return Ok(None) };
-    let directory = env::current_dir().ok().filter(|_| home.is_some());
+    let directory = if home.is_some() { env::current_dir().ok() } else { None };
     if let Some([root, directory]) = home {
         let stuck = |error| {
             Error::new(
@@ -113,15 +113,16 @@ pub(crate) fn is_inside() -> bool {
     CURRENT.with_borrow(Option::is_some)
 }
 
-/// Makes this thread's file calls, and those of the threads and children that it starts, a transaction.
-/// Inside another, it becomes a part of that.
+/// Makes this thread's file calls, and those of the threads and children that it starts, a
+/// transaction. Inside another, it becomes a part of that.
 ///
 /// From then on the thread no longer shares its root, working directory and umask with older ones.
 pub fn xbegin(options: Options) -> Result<(), Error> {
     begin(options, &mut Tries::default())
 }
 
-/// Commits. Either way the thread is outside afterwards, and what it opened inside can only be closed.
+/// Commits. Either way the thread is outside afterwards, and what it opened inside can only be
+/// closed.
 pub fn xend() -> Result<(), Error> {
     end(true, &mut Tries::default()).map(drop)
 }
@@ -140,8 +141,8 @@ impl Drop for Unwinding {
     }
 }
 
-/// Runs `body` between [`xbegin`] and [`xend`], and aborts if it fails. After a conflict it runs again,
-/// at most `retries` times, unless it has done what cannot be undone.
+/// Runs `body` between [`xbegin`] and [`xend`], and aborts if it fails. After a conflict it runs
+/// again, at most `retries` times, unless it has done what cannot be undone.
 pub fn xrun<T, E: From<Error>>(
     options: Options,
     retries: u32,

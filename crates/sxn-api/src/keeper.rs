@@ -31,7 +31,8 @@ pub enum Request {
     /// The same for an ordinary user, whose command the keeper starts. It comes with the three
     /// standard streams.
     Spawn(Launch),
-    /// Asks for a descriptor of the view's root. The transaction is aborted when this client hangs up.
+    /// Asks for a descriptor of the view's root. The transaction is aborted when this client hangs
+    /// up.
     Open,
     /// A nested run starts. Unless it says `Leave`, it has failed, and the whole with it.
     Join,
@@ -101,7 +102,8 @@ pub fn socket(run_dir: &Path, id: &str) -> PathBuf {
     sockets(run_dir).join(id)
 }
 
-/// The id of the transaction whose view a process has for its mounts. `process` is a pid, or `self`.
+/// The id of the transaction whose view a process has for its mounts. `process` is a pid, or
+/// `self`.
 pub fn transaction_of(process: &str) -> io::Result<Option<String>> {
     let table = std::fs::read(format!("/proc/{process}/mountinfo"))?;
     let table = String::from_utf8_lossy(&table);

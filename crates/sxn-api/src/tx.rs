@@ -70,7 +70,8 @@ pub struct Transaction {
     pub recovered: bool,
 }
 
-/// Where a transaction has lost, and to which process or other transaction, as far as that is known.
+/// Where a transaction has lost, and to which process or other transaction, as far as that is
+/// known.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rival {
     pub path: String,

@@ -4,7 +4,11 @@ use sxn_api::text::{escape, printable, unescape};
 
 proptest! {
     #[test]
-    fn escaping_is_reversible_and_printable(start: Vec<u8>, middle in r"(\\x[0-9a-f]{0,2}|\PC|\pC){0,8}", end: Vec<u8>) {
+    fn escaping_is_reversible_and_printable(
+        start: Vec<u8>,
+        middle in r"(\\x[0-9a-f]{0,2}|\PC|\pC){0,8}",
+        end: Vec<u8>,
+    ) {
         let bytes = [&start, middle.as_bytes(), &end].concat();
         let text = escape(&bytes);
         prop_assert_eq!(unescape(&text), bytes);

@@ -95,7 +95,9 @@ pub fn run(
         ends |= child.is_none() && request.unit.is_none() && !traces.has_live_threads()?;
         if let Some(signal) = signals.read_signal()? {
             let from_terminal = signal.ssi_code == nix::libc::SI_KERNEL;
-            match child.as_ref().filter(|_| !std::mem::replace(&mut signalled, true)) {
+            let listener = if signalled { None } else { child.as_ref() };
+            signalled = true;
+            match listener {
                 Some(_) if from_terminal => {}
                 Some(child) => kill(
                     Pid::from_raw(child.id() as i32),

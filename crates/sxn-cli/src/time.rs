@@ -44,10 +44,13 @@ fn moment_at(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
         }
         _ if let Ok(exact) = text.parse() => return Some(exact),
         _ if let Ok(local) = text.parse::<DateTime>() => local,
-        _ if let Some(ago) = duration(text).filter(|_| !text.contains(':')) => {
+        _ if !text.contains(':')
+            && let Some(ago) = duration(text) =>
+        {
             return now.checked_sub(ago.abs()).ok();
         }
-        _ => today.to_datetime(text.parse::<Time>().ok().filter(|_| text.contains(':'))?),
+        _ if text.contains(':') => today.to_datetime(text.parse::<Time>().ok()?),
+        _ => return None,
     };
     zone.to_timestamp(local).ok()
 }

@@ -14,7 +14,8 @@ pub enum Word {
     /// The set of programs that reports what it allows. During an upgrade two sets are attached:
     /// both refuse, since the first refusal ends the call, but only one audits.
     Reporter = 2,
-    /// The set of programs that answers the proof of a denial. Only this set and the reporter remember checks.
+    /// The set of programs that answers the proof of a denial. Only this set and the reporter
+    /// remember checks.
     Prover = 3,
     /// Repeats are tallied under this number; the daemon raises it to collect them.
     Epoch = 4,

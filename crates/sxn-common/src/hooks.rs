@@ -218,8 +218,8 @@ pub const DELEGATED_PATHS: &[Hook] = &[named("file_receive")];
 
 const EXIT: Hook = hook(Tracepoint, "sched_process_exit");
 
-/// Together with [`PATHS`]. A backup has to run second: the kernel runs the programs at a tracepoint in
-/// the order of their links, and those at a function in the opposite order.
+/// Together with [`PATHS`]. A backup has to run second: the kernel runs the programs at a
+/// tracepoint in the order of their links, and those at a function in the opposite order.
 pub const RECORDER: &[Hook] = &[
     lsm("task_free"),
     EXIT,

@@ -81,10 +81,12 @@ pub const PROBES: usize = 256;
 pub const TAINTS: usize = 1 << 16;
 pub const USERS_TAINTS: u64 = 1 << 15;
 pub const USER_TAINTS: u64 = 1 << 13;
-/// Words of bits, and counters, that tell most files and processes from those with a label or a taint.
+/// Words of bits, and counters, that tell most files and processes from those with a label or a
+/// taint.
 pub const LABEL_FILTER: usize = 1 << 16;
 pub const TAINT_FILTER: usize = 1 << 12;
-/// The latest mappings of a process that are remembered: so many each of writable, other shared, and private.
+/// The latest mappings of a process that are remembered: so many each of writable, other shared,
+/// and private.
 pub const MAPPINGS: usize = 32;
 /// Directories that are remembered to hold no secret by their paths.
 pub const DULL_DIRECTORIES: usize = 1 << 14;

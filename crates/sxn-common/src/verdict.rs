@@ -61,7 +61,8 @@ impl VerdictBuilder {
         }
     }
 
-    /// `mode` is the number of the global [`Mode`]; `ceiling` is the most that the finding can bear.
+    /// `mode` is the number of the global [`Mode`]; `ceiling` is the most that the finding can
+    /// bear.
     #[inline(always)]
     pub fn verdict(&self, mode: u32, ceiling: u32) -> Verdict {
         let binding = self.enforced.action > AUDIT || self.enforced.action >= self.advised.action;

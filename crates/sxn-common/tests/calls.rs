@@ -33,13 +33,18 @@ proptest! {
 
     #[test]
     fn a_glob_matches_what_its_definition_does(pattern in "[ab/*?]{0,7}", path in "[ab/]{0,7}") {
-        prop_assert_eq!(in_steps(&pattern, &path), Some(by_definition(pattern.as_bytes(), path.as_bytes())));
+        prop_assert_eq!(
+            in_steps(&pattern, &path),
+            Some(by_definition(pattern.as_bytes(), path.as_bytes()))
+        );
     }
 }
 
 proptest! {
     #[test]
-    fn a_handler_leaves_no_trace_in_the_order(steps in vec((0..4, 0..8u32, FIRST_CALL..PLACES), 0..60)) {
+    fn a_handler_leaves_no_trace_in_the_order(
+        steps in vec((0..4, 0..8u32, FIRST_CALL..PLACES), 0..60),
+    ) {
         let mut order = Order::at(START);
         let mut model = vec![[START; 8]];
         for (kind, slot, place) in steps {
@@ -47,7 +52,8 @@ proptest! {
                 0 if model.len() < 6 => (order.enter_handler(), model.push([SIGNAL; 8])).1,
                 1 if model.len() > 1 => (order.leave_handler(), model.truncate(model.len() - 1)).1,
                 _ => {
-                    let before = std::mem::replace(&mut model.last_mut().unwrap()[slot as usize], place);
+                    let before =
+                        std::mem::replace(&mut model.last_mut().unwrap()[slot as usize], place);
                     prop_assert_eq!(order.advance(slot, place), before);
                 }
             }
@@ -55,7 +61,11 @@ proptest! {
     }
 
     #[test]
-    fn no_foreign_entry_passes_for_a_native_call(number in prop_oneof![0..600u32, any::<u32>()], narrow: bool, first: u64) {
+    fn no_foreign_entry_passes_for_a_native_call(
+        number in prop_oneof![0..600u32, any::<u32>()],
+        narrow: bool,
+        first: u64,
+    ) {
         let found = index::of(number, narrow, || first);
         prop_assert!(found < 1 << index::BITS);
         prop_assert_eq!(found < index::I386, !narrow && number < index::I386);
@@ -74,7 +84,8 @@ proptest! {
     /// Each call is recorded or not, and has its start and its end skipped or not.
     #[test]
     fn no_call_is_missed_uncounted(calls in vec(any::<[bool; 3]>(), 0..20)) {
-        let count = |test: fn(&[bool; 3]) -> bool| calls.iter().filter(|call| test(call)).count() as u64;
+        let count =
+            |test: fn(&[bool; 3]) -> bool| calls.iter().filter(|call| test(call)).count() as u64;
         let unstarted = count(|call| *call == [true, true, false]);
         let skips = [count(|call| call[1]), count(|call| call[2]), 0, 0];
         let missed = trace::missed(unstarted, skips);

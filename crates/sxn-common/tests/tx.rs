@@ -16,28 +16,46 @@ fn rank() -> impl Strategy<Value = Rank> {
 
 proptest! {
     #[test]
-    fn no_change_passes_unnoticed(phase in select(Phase::ALL), deadline in 0..400u64, writer in writer(), now in 8..400u64, patience in 0..200u64) {
+    fn no_change_passes_unnoticed(
+        phase in select(Phase::ALL),
+        deadline in 0..400u64,
+        writer in writer(),
+        now in 8..400u64,
+        patience in 0..200u64,
+    ) {
         let old = State::new(phase, deadline);
         let (verdict, new) = old.meet(writer, now, patience);
         match verdict {
             Verdict::Pass => prop_assert!(old.has_lost() || phase == Phase::Free),
             Verdict::Doom => prop_assert!(old.can_lose() && new.has_lost()),
             Verdict::Breach => prop_assert!(phase == Phase::Committed && new == old),
-            Verdict::Wait | Verdict::Interrupt => prop_assert!(now < new.deadline() && new.is(phase)),
+            Verdict::Wait | Verdict::Interrupt => {
+                prop_assert!(now < new.deadline() && new.is(phase))
+            }
         }
         if old.is_guarded(now) && writer != Writer::Unstoppable {
-            prop_assert_eq!((verdict == Verdict::Wait || verdict == Verdict::Interrupt, new), (true, old));
+            prop_assert_eq!(
+                (verdict == Verdict::Wait || verdict == Verdict::Interrupt, new),
+                (true, old)
+            );
         }
     }
 
     #[test]
-    fn all_waiting_ends_one_patience_after_the_first(patience in 16..200u64, pauses in vec(1..50u64, 1..40)) {
+    fn all_waiting_ends_one_patience_after_the_first(
+        patience in 16..200u64,
+        pauses in vec(1..50u64, 1..40),
+    ) {
         let mut state = State::new(Phase::Open, 0);
         let mut now = 1000;
         for (round, pause) in pauses.into_iter().enumerate() {
             let verdict;
             (verdict, state) = state.meet(Writer::Patient, now, patience);
-            let is_due = if verdict == Verdict::Wait { now < 1000 + patience } else { round != 0 && state.has_lost() };
+            let is_due = if verdict == Verdict::Wait {
+                now < 1000 + patience
+            } else {
+                round != 0 && state.has_lost()
+            };
             prop_assert!(is_due);
             now += pause;
         }
@@ -48,17 +66,31 @@ proptest! {
         prop_assert!(one.beats(other) || other.beats(one));
         prop_assert!(one.uid == 0 || other.uid != 0 || !one.beats(other));
         if one.uid == other.uid && one != other {
-            let wins = one.priority > other.priority || one.priority == other.priority && one.born < other.born;
+            let wins = one.priority > other.priority
+                || one.priority == other.priority && one.born < other.born;
             prop_assert_eq!(one.beats(other), wins);
         }
     }
 
     /// The kernel reads whole words, and so what lies behind a name too.
     #[test]
-    fn both_sides_give_a_name_one_key(name in vec(1..=255u8, 1..40), behind: [u8; 8], directory: u64) {
+    fn both_sides_give_a_name_one_key(
+        name in vec(1..=255u8, 1..40),
+        behind: [u8; 8],
+        directory: u64,
+    ) {
         let memory = [&name[..], &behind].concat();
-        let step = |key, at: usize| keys::name_step(key, u64::from_le_bytes(*memory[at..].first_chunk().unwrap()), (name.len() - at) as u32);
-        prop_assert_eq!((0..name.len()).step_by(8).fold(directory, step), keys::name(directory, &name));
+        let step = |key, at: usize| {
+            keys::name_step(
+                key,
+                u64::from_le_bytes(*memory[at..].first_chunk().unwrap()),
+                (name.len() - at) as u32,
+            )
+        };
+        prop_assert_eq!(
+            (0..name.len()).step_by(8).fold(directory, step),
+            keys::name(directory, &name)
+        );
         prop_assert_ne!(keys::name(directory, &name), keys::name(directory, &name[1..]));
     }
 

@@ -38,10 +38,15 @@ fn acl_permits(user: Option<u32>, groups: &[u32], other: u32, mask: u32, need: u
 
 proptest! {
     #[test]
-    fn the_strictest_enforcing_policy_refuses(policies in policies(), exceptions in vec(any::<bool>(), 0..3)) {
+    fn the_strictest_enforcing_policy_refuses(
+        policies in policies(),
+        exceptions in vec(any::<bool>(), 0..3),
+    ) {
         let verdict = vote(&policies, &exceptions, Mode::Enforce, Action::Kill as u32);
-        let strictest = policies.iter().filter(|(_, enforcing)| *enforcing).map(|(action, _)| *action).max();
-        let refusal = strictest.filter(|action| *action >= Action::Deny as u32 && !exceptions.contains(&true));
+        let strictest =
+            policies.iter().filter(|(_, enforcing)| *enforcing).map(|(action, _)| *action).max();
+        let refusal = strictest
+            .filter(|action| *action >= Action::Deny as u32 && !exceptions.contains(&true));
         prop_assert_eq!(verdict.refuses().then_some(verdict.action), refusal);
         if verdict.refuses() {
             prop_assert_eq!(policies[verdict.policy as usize], (verdict.action, true));
@@ -52,8 +57,12 @@ proptest! {
     fn audit_mode_reports_the_same_and_refuses_nothing(
         policies in policies(), exceptions in vec(any::<bool>(), 0..2), ceiling in 1..4u32,
     ) {
-        let [enforce, audit, off] = [Mode::Enforce, Mode::Audit, Mode::Off].map(|mode| vote(&policies, &exceptions, mode, ceiling));
-        prop_assert_eq!(audit, Verdict { action: enforce.action.min(Action::Audit as u32), ..enforce });
+        let [enforce, audit, off] = [Mode::Enforce, Mode::Audit, Mode::Off]
+            .map(|mode| vote(&policies, &exceptions, mode, ceiling));
+        prop_assert_eq!(
+            audit,
+            Verdict { action: enforce.action.min(Action::Audit as u32), ..enforce }
+        );
         prop_assert!(enforce.would <= ceiling && off.action == 0);
     }
 
@@ -85,7 +94,9 @@ proptest! {
     fn unit_patterns_match_as_globs_do(pattern in "[ab*?]{0,7}", name in "[ab]{1,9}") {
         let mut matcher = Matcher::default();
         let byte = |text: &str, at: u32| text.as_bytes().get(at as usize).copied().unwrap_or(0);
-        let matched = (0..STEPS).find_map(|_| matcher.step(byte(&pattern, matcher.in_pattern), byte(&name, matcher.in_name)));
+        let matched = (0..STEPS).find_map(|_| {
+            matcher.step(byte(&pattern, matcher.in_pattern), byte(&name, matcher.in_name))
+        });
         let mut single_stars: Vec<_> = pattern.chars().collect();
         single_stars.dedup_by(|a, b| *a == '*' && *b == '*');
         let glob = globset::Glob::new(&String::from_iter(single_stars)).unwrap().compile_matcher();
@@ -97,11 +108,18 @@ proptest! {
         user in (0..8u32, any::<bool>()), groups in vec((0..8u32, any::<bool>()), 1..4),
         other in 0..8u32, mask in 0..8u32, need in 1..16u32,
     ) {
-        let entries = [(tag::USER, user)].into_iter().chain(groups.iter().map(|group| (tag::GROUP, *group)));
+        let entries =
+            [(tag::USER, user)].into_iter().chain(groups.iter().map(|group| (tag::GROUP, *group)));
         let mut check = AclCheck::new(mask << 3 | other, need);
-        let result = entries.chain([(tag::OTHER, (other, false))]).find_map(|(tag, (granted, named))| check.step(tag, granted, named));
-        let own_groups: Vec<_> = groups.iter().filter(|(_, named)| *named).map(|(granted, _)| *granted).collect();
-        prop_assert_eq!(result, Some(acl_permits(user.1.then_some(user.0), &own_groups, other, mask, need)));
+        let result = entries
+            .chain([(tag::OTHER, (other, false))])
+            .find_map(|(tag, (granted, named))| check.step(tag, granted, named));
+        let own_groups: Vec<_> =
+            groups.iter().filter(|(_, named)| *named).map(|(granted, _)| *granted).collect();
+        prop_assert_eq!(
+            result,
+            Some(acl_permits(user.1.then_some(user.0), &own_groups, other, mask, need))
+        );
         prop_assert!(!mode_permits(0o7777, true, need | OWN));
     }
 

@@ -16,7 +16,8 @@ use tokio::io::unix::AsyncFd;
 pub fn list_users(mut take: impl FnMut(User)) {
     static CURSOR: Mutex<()> = Mutex::new(());
     let _only_reader = CURSOR.lock();
-    // SAFETY: each entry is copied before the next call reuses it, and the lock keeps other threads out.
+    // SAFETY: each entry is copied before the next call reuses it, and the lock keeps other threads
+    // out.
     unsafe {
         libc::setpwent();
         while let Some(entry) = libc::getpwent().as_ref() {
@@ -30,7 +31,8 @@ pub fn list_users(mut take: impl FnMut(User)) {
 pub fn list_groups(mut take: impl FnMut(Group)) {
     static CURSOR: Mutex<()> = Mutex::new(());
     let _only_reader = CURSOR.lock();
-    // SAFETY: each entry is copied before the next call reuses it, and the lock keeps other threads out.
+    // SAFETY: each entry is copied before the next call reuses it, and the lock keeps other threads
+    // out.
     unsafe {
         libc::setgrent();
         while let Some(entry) = libc::getgrent().as_ref() {
@@ -82,7 +84,8 @@ pub fn trim_heap() {
     unsafe { libc::malloc_trim(0) };
 }
 
-/// Has the kernel drop the pages of constant data, and read them from the program's file if they are needed again.
+/// Has the kernel drop the pages of constant data, and read them from the program's file if they
+/// are needed again.
 pub fn page_out(data: &'static [u8]) {
     const PAGE: usize = 4096;
     let pages = data.get(data.as_ptr().align_offset(PAGE)..).unwrap_or_default();

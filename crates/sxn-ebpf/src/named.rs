@@ -1,5 +1,5 @@
-//! The LSM hooks that show which objects a call's paths name. A path's text is never judged: another
-//! thread could change it after the look.
+//! The LSM hooks that show which objects a call's paths name. A path's text is never judged:
+//! another thread could change it after the look.
 
 use crate::kernel::fs::{Dentry, File, Path, Place};
 use crate::kernel::magic;

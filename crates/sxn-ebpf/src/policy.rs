@@ -177,8 +177,12 @@ global! {
         query.narrow_by_value(Kind::Container, query.in_container as u32);
         query.narrow_by_value(Kind::User, hit.header.euid);
         query.narrow_by_value(Kind::Rule, query.rule);
-        let about_a_call = (calls::Rule::Number as u32..=calls::Rule::Stale as u32).contains(&query.rule);
-        query.narrow_by_value(Kind::Call, if about_a_call { hit.header.operation } else { u32::MAX });
+        let about_a_call =
+            (calls::Rule::Number as u32..=calls::Rule::Stale as u32).contains(&query.rule);
+        query.narrow_by_value(
+            Kind::Call,
+            if about_a_call { hit.header.operation } else { u32::MAX },
+        );
         query.narrow_by_value(Kind::Culprit, query.culprit);
         let program = &hit.texts[Part::Program as usize];
         let cgroup = &hit.texts[Part::Cgroup as usize];
@@ -186,14 +190,19 @@ global! {
         query.narrow(Kind::Cgroup, |query| offer_path(query, Kind::Cgroup, *cgroup));
         query.narrow(Kind::Unit, |query| {
             // The loop is here since the verifier allows only eight nested calls.
-            let patterns = accept_unit(query, cgroup.address, cgroup.length).min(UNIT_PATTERNS as u32);
+            let patterns =
+                accept_unit(query, cgroup.address, cgroup.length).min(UNIT_PATTERNS as u32);
             repeat(patterns, move |index| accept_unit_pattern(query, index) == 0).into()
         });
         query.narrow(Kind::Target, |query| offer_path(query, Kind::Target, query.target));
         query.narrow(Kind::Under, |query| {
             // A call's target is the code that makes it.
             let by_path = offer_path(query, Kind::Under, query.path);
-            if cfg!(feature = "races") { by_path | offer_path(query, Kind::Under, query.target) } else { by_path }
+            if cfg!(feature = "races") {
+                by_path | offer_path(query, Kind::Under, query.target)
+            } else {
+                by_path
+            }
         });
         0
     }
@@ -348,7 +357,11 @@ global! {
         let trusts = trusting.is_some_and(|row| row.selects(scope_bit(index), at_most))
             && (query.in_container == 0 || policy.trusts_in_containers != 0);
         if policy.in_force(query.now) && !trusts {
-            query.builder.policy(index, policy.race_action(query.rule), policy.enforcing(query.now));
+            query.builder.policy(
+                index,
+                policy.race_action(query.rule),
+                policy.enforcing(query.now),
+            );
         }
         0
     }

@@ -502,7 +502,11 @@ global! {
         let Some(followed) = recorded(task) else { return 0 };
         let trace = &followed.call.trace;
         let has_strings = STRINGS.get(trace.index.into()).is_some_and(|positions| *positions != 0);
-        if trace.kind != 0 && has_strings && followed.launched == 0 && let Some(notes) = note(Kind::Path, task) {
+        if trace.kind != 0
+            && has_strings
+            && followed.launched == 0
+            && let Some(notes) = note(Kind::Path, task)
+        {
             followed.launched = naming & naming::PROGRAM;
             notes.message.trace.values[0] = (naming & naming::SECOND).into();
             send_note(notes, dentry, mount);

@@ -1,7 +1,7 @@
 //! Has the kernel prove that it can stop a system call.
 //!
-//! A `mkdir` by root with the mode [`PROOF`] makes the process a *prover*. From then on the programs
-//! doom that call of its, and a `getpgid` of that number, which no hook sees.
+//! A `mkdir` by root with the mode [`PROOF`] makes the process a *prover*. From then on the
+//! programs doom that call of its, and a `getpgid` of that number, which no hook sees.
 
 use std::fs;
 

@@ -46,7 +46,8 @@ fn bytes_of_map(id: u32) -> Option<u64> {
     Fields::of_descriptor(descriptor).ok()?.number("memlock").ok()
 }
 
-/// The programs and maps of each protection that has any attached. A shared map counts for the first.
+/// The programs and maps of each protection that has any attached. A shared map counts for the
+/// first.
 pub fn of_programs() -> Result<Vec<(&'static str, Usage)>> {
     let mut programs: BTreeMap<_, _> =
         loaded_programs().flatten().map(|one| (one.id(), one)).collect();

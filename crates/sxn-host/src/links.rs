@@ -39,8 +39,8 @@ pub fn detach(directories: &[PathBuf], mut closed: Vec<u32>) -> Result<()> {
     Ok(())
 }
 
-/// The kernel detaches a link a moment after its last pin has gone. A hung daemon holds its links, so
-/// the wait has an end.
+/// The kernel detaches a link a moment after its last pin has gone. A hung daemon holds its links,
+/// so the wait has an end.
 fn wait_until_detached(links: &[u32]) {
     for _ in 0..250 {
         // A link that is on its way out is listed, but can no longer be opened.

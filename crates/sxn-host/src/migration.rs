@@ -1,7 +1,7 @@
 //! Removes the pins of version 1 that an upgrade finds in the running kernel.
 //!
-//! That version attached one program, a *hub*, to each LSM hook that several protections use. It ran
-//! theirs from the numbered *seats* of a program array. A hub's pins are `hubs-V1/NAME-link`,
+//! That version attached one program, a *hub*, to each LSM hook that several protections use. It
+//! ran theirs from the numbered *seats* of a program array. A hub's pins are `hubs-V1/NAME-link`,
 //! `NAME-seats` and `NAME-agenda`, where NAME ends with the id of the link. In place of a pinned
 //! link, a seated program has a symbolic link to `NAME/SEAT/PROGRAM`.
 

@@ -64,7 +64,8 @@ impl Mount {
         !self.flags.contains(MountFlags::RDONLY)
     }
 
-    /// Whether it can wait for a server or a process, and so for good. Without `/` nothing runs anyway.
+    /// Whether it can wait for a server or a process, and so for good. Without `/` nothing runs
+    /// anyway.
     pub fn may_stall(&self) -> bool {
         !LOCAL.contains(&self.kind.as_str()) && self.path != *"/"
     }

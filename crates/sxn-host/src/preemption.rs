@@ -7,7 +7,8 @@ use crate::release::{self, Series};
 /// Later kernels on x86 have no mode without preemption, and ignore an argument that asks for one.
 const LAST_WITH_VOLUNTARY: Series = Series(6, 18);
 
-/// None if nothing tells: debugfs is closed to users and under lockdown, and `/boot` may hold no configuration.
+/// None if nothing tells: debugfs is closed to users and under lockdown, and `/boot` may hold no
+/// configuration.
 pub fn is_full() -> Option<bool> {
     if Series::running().is_some_and(|series| series > LAST_WITH_VOLUNTARY) {
         return Some(true);
@@ -23,7 +24,8 @@ pub fn is_real_time() -> bool {
         .is_ok_and(|version| version.contains("PREEMPT_RT"))
 }
 
-/// By how it was built, booted and set since. A caller may not see the latest, so any sign of full preemption counts.
+/// By how it was built, booted and set since. A caller may not see the latest, so any sign of full
+/// preemption counts.
 fn by_settings(text: &str) -> Option<bool> {
     let has = |words: &[&str]| text.split_whitespace().any(|word| words.contains(&word));
     if has(&["PREEMPT", "PREEMPT_RT", "preempt=full", "preempt=lazy", "(full)", "(lazy)"]) {

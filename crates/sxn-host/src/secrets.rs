@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags, open, openat};
 use sxn_common::secrets::{PROBE_FLAGS, PROBED};
 
-/// Only for root, and absolute paths. No link is followed. The unit's `RestrictSUIDSGID` rules out `openat2`.
+/// Only for root, and absolute paths. No link is followed. The unit's `RestrictSUIDSGID` rules out
+/// `openat2`.
 pub fn probe(path: &Path) -> io::Result<()> {
     let plain = OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let mut names = path.components();

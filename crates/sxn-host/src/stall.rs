@@ -1,8 +1,9 @@
-//! Keeps a filesystem or a name service that does not answer from stopping a process that serves many.
+//! Keeps a filesystem or a name service that does not answer from stopping a process that serves
+//! many.
 //!
-//! A call into one cannot be cancelled. So [`limit`] makes it on a thread that can be left behind, and
-//! until that thread returns, all further work on the same resource fails at once. The caller waits
-//! for the timeout at most.
+//! A call into one cannot be cancelled. So [`limit`] makes it on a thread that can be left behind,
+//! and until that thread returns, all further work on the same resource fails at once. The caller
+//! waits for the timeout at most.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -51,8 +51,8 @@ impl Traces {
         Ok(true)
     }
 
-    /// The skips of one of [`SKIPPABLE`] that its backup has not made up for. This thread's own calls
-    /// can raise both counts, so they are read until they stand still.
+    /// The skips of one of [`SKIPPABLE`] that its backup has not made up for. This thread's own
+    /// calls can raise both counts, so they are read until they stand still.
     fn open_skips(&self, index: u32) -> Result<u64> {
         const TRIES: usize = 100;
         let made_up = || self.counters.get(&(MADE_UP + index), 0);

@@ -31,8 +31,14 @@ pub struct Scheduled<'a> {
 
 impl<'a> Scheduled<'a> {
     pub fn always(name: &'a str, policy: &'a Policy) -> Self {
-        let (mode_override, standing) = Default::default();
-        Self { name, policy, from: 0, until: NEVER, mode_override, standing }
+        Self {
+            name,
+            policy,
+            from: 0,
+            until: NEVER,
+            mode_override: ModeOverride::default(),
+            standing: Standing::default(),
+        }
     }
 }
 

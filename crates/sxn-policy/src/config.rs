@@ -150,7 +150,8 @@ fn headers(value: Value) -> Result<Vec<(HeaderName, HeaderValue)>> {
     Ok(headers)
 }
 
-/// The endpoint is a base, as for other OTLP exporters. One that has the path for logs is meant as it is.
+/// The endpoint is a base, as for other OTLP exporters. One that has the path for logs is meant as
+/// it is.
 fn logs_url(value: Value) -> Result<String> {
     const LOGS: &str = "/v1/logs";
     let error = |message| value.error(message).help("write it as \"http://127.0.0.1:4318\"");

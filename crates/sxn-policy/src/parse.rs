@@ -160,7 +160,9 @@ fn exception(value: Value) -> Result<Exception> {
         let help = "narrow it with programs, units, users, cgroups, rules, calls, culprits, under or targets";
         return Err(value.error("this exception would allow everything").help(help));
     }
-    if let Some(rules) = kind.filter(|_| exception.rules.is_empty()) {
+    if let Some(rules) = kind
+        && exception.rules.is_empty()
+    {
         exception.rules = rules.iter().map(|(_, number)| *number).collect();
     }
     let is_for_secrets = secret_rules.iter().any(|(_, rule)| exception.rules.contains(rule));

@@ -108,15 +108,21 @@ proptest! {
     ) {
         calls.deny.extend(denied);
         let argument = u64::from(high) << 32 | low;
-        let object = [identity(SEED, &calls.objects[0]), origin::OTHER_FILE, origin::ANONYMOUS, origin::VDSO][place];
-        let site = calls.objects[0].sites.get(&(made, offset)).filter(|_| place == 0);
+        let object = [
+            identity(SEED, &calls.objects[0]),
+            origin::OTHER_FILE,
+            origin::ANONYMOUS,
+            origin::VDSO,
+        ][place];
+        let site = if place == 0 { calls.objects[0].sites.get(&(made, offset)) } else { None };
         let placed = match (site, object) {
             (Some(site), _) => admits(Some(&site.arguments), argument),
             (_, origin::VDSO) => false,
             (_, origin::ANONYMOUS) => calls.jit,
             _ => calls.allow.contains(made) || calls.jit && object == origin::OTHER_FILE,
         };
-        let allowed = placed && calls.listed().contains(made) && admits(calls.arguments.get(made), argument);
+        let allowed =
+            placed && calls.listed().contains(made) && admits(calls.arguments.get(made), argument);
 
         let (table, binding) = compile(&calls);
         let call = CallAttempt { object, offset, index: made.number };
@@ -142,7 +148,10 @@ proptest! {
         let mut model = 0;
         let named: BTreeSet<_> = states.iter().flat_map(|state| state.keys()).collect();
         for call in made.iter().filter(|call| named.contains(call)) {
-            let next = machines::step(kernel, &table.rows[&rows::call(binding.profile, call.number)].steps);
+            let next = machines::step(
+                kernel,
+                &table.rows[&rows::call(binding.profile, call.number)].steps,
+            );
             prop_assert_eq!(next == machines::REFUSED, !states[model].contains_key(call));
             if let Some(state) = states[model].get(call) {
                 kernel = next;
@@ -152,7 +161,11 @@ proptest! {
     }
 
     #[test]
-    fn damage_is_an_error_and_no_panic(calls in profile(), at: prop::sample::Index, junk in "[ -~\n]{0,3}") {
+    fn damage_is_an_error_and_no_panic(
+        calls in profile(),
+        at: prop::sample::Index,
+        junk in "[ -~\n]{0,3}",
+    ) {
         let mut text = write::profile(&calls);
         let at = text.floor_char_boundary(at.index(text.len()));
         text.replace_range(at..text.ceil_char_boundary(at + 1), &junk);

@@ -200,8 +200,10 @@ proptest! {
         written in vec((option::of(selector()), vec(exception(), 0..4)), 1..5),
         findings in vec(finding(), 16),
     ) {
-        let policies: Vec<_> = written.iter().map(|(scope, exceptions)| parse(scope, exceptions)).collect();
-        let schedule: Vec<_> = policies.iter().map(|policy| Scheduled::always("name", policy)).collect();
+        let policies: Vec<_> =
+            written.iter().map(|(scope, exceptions)| parse(scope, exceptions)).collect();
+        let schedule: Vec<_> =
+            policies.iter().map(|policy| Scheduled::always("name", policy)).collect();
         let boot: Timestamp = "2030-01-01T00:00:00Z".parse().unwrap();
         let table = compile(&schedule, &Machine, SEED, boot).unwrap();
         prop_assert_eq!(table.header.policies as usize, written.len());
@@ -214,8 +216,14 @@ proptest! {
                 let is_in_scope = scope.as_ref().is_none_or(|scope| scope.picks(&finding));
                 prop_assert_eq!(selects(scope_bit(index)), is_in_scope, "{:?}", finding);
                 for exception in exceptions {
-                    prop_assert_eq!(selects(exception_bit(count)), exception.covers(&finding), "{:?}", finding);
-                    let row: &table::Exception = table.rows[&(Kind::Exception, count.into())].held().unwrap();
+                    prop_assert_eq!(
+                        selects(exception_bit(count)),
+                        exception.covers(&finding),
+                        "{:?}",
+                        finding
+                    );
+                    let row: &table::Exception =
+                        table.rows[&(Kind::Exception, count.into())].held().unwrap();
                     prop_assert_eq!(row.policy, u64::from(index));
                     prop_assert_eq!(row.until, exception.expires * NANOSECONDS);
                     count += 1;

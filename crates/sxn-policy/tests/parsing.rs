@@ -127,22 +127,38 @@ fn the_configuration_is_read() {
 
 proptest! {
     #[test]
-    fn a_damaged_policy_parses_or_gets_a_printable_error(at in 0..CLEAN.len(), cut in 0..6usize, noise in r#"[\[\]{}"'=,.\n\\é\x1b\x00 a-z0-9]{0,4}"#) {
+    fn a_damaged_policy_parses_or_gets_a_printable_error(
+        at in 0..CLEAN.len(),
+        cut in 0..6usize,
+        noise in r#"[\[\]{}"'=,.\n\\é\x1b\x00 a-z0-9]{0,4}"#,
+    ) {
         let text = format!("{}{noise}{}", &CLEAN[..at], &CLEAN[(at + cut).min(CLEAN.len())..]);
         if let Err(error) = parse(&text) {
             let shown = error.render("p.toml", &text);
-            prop_assert!(shown.starts_with("p.toml:") && !shown.replace('\n', "").contains(char::is_control));
+            prop_assert!(
+                shown.starts_with("p.toml:") && !shown.replace('\n', "").contains(char::is_control)
+            );
         }
     }
 
     #[test]
-    fn a_suggested_exception_names_exactly_its_path(name in proptest::collection::vec(1..=255u8, 1..20)) {
+    fn a_suggested_exception_names_exactly_its_path(
+        name in proptest::collection::vec(1..=255u8, 1..20),
+    ) {
         let path = [b"/x", &name[..]].concat().into_iter().enumerate();
-        let path: Vec<_> = path.filter(|(at, byte)| *at == 0 || *byte != b'/').map(|(_, byte)| byte).collect();
+        let path: Vec<_> =
+            path.filter(|(at, byte)| *at == 0 || *byte != b'/').map(|(_, byte)| byte).collect();
         let rule = "symlink".into();
         let user = "root".into();
         let subject = Subject::Culprit("1000".into());
-        let group = Group { rule, program: escape(&path), user, subject, service: None, in_container: false };
+        let group = Group {
+            rule,
+            program: escape(&path),
+            user,
+            subject,
+            service: None,
+            in_container: false,
+        };
         let paths = BTreeSet::from([escape(&path)]);
         let policy = parse(&group.exception(&paths, &paths, "why")).unwrap();
         let [exception] = &policy.exceptions[..] else { panic!("{policy:?}") };

@@ -76,9 +76,16 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(2000))]
 
     #[test]
-    fn a_pattern_matches_as_a_glob_does(text in r"(/(\*\*|[ab?]{1,2}|[ab]?\*[ab]?)){1,3}", name in "(/[ab]{1,2}){0,4}") {
-        let [wanted, parts] = [&text, &name].map(|path| path.split('/').skip(1).collect::<Vec<_>>());
-        prop_assert_eq!(Pattern::parse(&text).unwrap().matches(name.as_bytes()), matches(&wanted, &parts));
+    fn a_pattern_matches_as_a_glob_does(
+        text in r"(/(\*\*|[ab?]{1,2}|[ab]?\*[ab]?)){1,3}",
+        name in "(/[ab]{1,2}){0,4}",
+    ) {
+        let [wanted, parts] =
+            [&text, &name].map(|path| path.split('/').skip(1).collect::<Vec<_>>());
+        prop_assert_eq!(
+            Pattern::parse(&text).unwrap().matches(name.as_bytes()),
+            matches(&wanted, &parts)
+        );
     }
 
     #[test]
@@ -89,14 +96,18 @@ proptest! {
     }
 
     #[test]
-    fn an_address_reads_back(url in r"(tcp|udp)://(\*|self|[a-c.]{1,5}|10\.0\.0\.0(/[0-9]{1,2})?|\[::(ffff:0:0)?\](/9[0-9])?):(\*|[0-9]{1,5}([-/][0-9]{1,2})?)") {
+    fn an_address_reads_back(
+        url in r"(tcp|udp)://(\*|self|[a-c.]{1,5}|10\.0\.0\.0(/[0-9]{1,2})?|\[::(ffff:0:0)?\](/9[0-9])?):(\*|[0-9]{1,5}([-/][0-9]{1,2})?)",
+    ) {
         if let Ok(endpoint) = Endpoint::parse(&url) {
             prop_assert_eq!(Endpoint::parse(&endpoint.to_string()), Ok(endpoint));
         }
     }
 
     #[test]
-    fn an_error_points_into_the_text(text in r"((path-allow|net-allow|starting|uid|dir|read|outgoing|tcp|0/0|/a\*|#|é|\PC{1,4})[ \n]){0,8}") {
+    fn an_error_points_into_the_text(
+        text in r"((path-allow|net-allow|starting|uid|dir|read|outgoing|tcp|0/0|/a\*|#|é|\PC{1,4})[ \n]){0,8}",
+    ) {
         if let Err(error) = Sandbox::parse(&text) {
             prop_assert!(error.span.clone().is_none_or(|span| text.get(span).is_some()));
             prop_assert!(error.render("file", &text).starts_with("file"));

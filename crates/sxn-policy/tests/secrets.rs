@@ -39,11 +39,17 @@ proptest! {
         prop_assert_eq!(!matching.is_empty(), covers(&pattern, &path));
         // The kernel skips a directory that matches no form's, so that must never hide a match.
         let directory = [path_of(&path[..path.len() - 1]), b"/".to_vec()].concat();
-        prop_assert!(matching.iter().all(|form| matches(&Pattern::directory_form(form), &directory)));
+        prop_assert!(
+            matching.iter().all(|form| matches(&Pattern::directory_form(form), &directory))
+        );
     }
 
     #[test]
-    fn a_users_taint_reaches_no_service_and_no_strangers_file(user in 1..4u32, uids in vec(0..4u32, 0..4), other in 0..4u32) {
+    fn a_users_taint_reaches_no_service_and_no_strangers_file(
+        user in 1..4u32,
+        uids in vec(0..4u32, 0..4),
+        other in 0..4u32,
+    ) {
         prop_assume!(other != user);
         let through_sudo = |by, &uid| Process { uid, euid: uid, loginuid: user }.actor(by);
         let by = [user].iter().chain(&uids).fold(0, through_sudo);

@@ -25,7 +25,8 @@ pub fn process_of(tid: u32) -> io::Result<u32> {
     process.map_err(|error| io::Error::new(error.kind(), format!("there is no process {tid}")))
 }
 
-/// A path that leads to the very file, even if that is a link. All threads must share their descriptors.
+/// A path that leads to the very file, even if that is a link. All threads must share their
+/// descriptors.
 pub fn link_to(descriptor: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
 }
@@ -39,11 +40,12 @@ pub fn boot_id() -> io::Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }
 
-/// A path from a table of mounts, where a space, a tab, a line break and a backslash are written in octal.
+/// A path from a table of mounts, where a space, a tab, a line break and a backslash are written in
+/// octal.
 pub fn from_octal(mut field: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
     while let [first, rest @ ..] = field {
-        let digits = rest.get(..3).filter(|_| *first == b'\\');
+        let digits = if *first == b'\\' { rest.get(..3) } else { None };
         let escaped =
             digits.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
         bytes.push(escaped.unwrap_or(*first));
@@ -58,9 +60,20 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_path_comes_back_from_octal(path in prop::collection::vec(prop::sample::select(b" \t\n\\04a\xff"), 0..20)) {
-            let escape = |byte: &u8| if b" \t\n\\".contains(byte) { format!("\\{byte:03o}").into_bytes() } else { vec![*byte] };
-            prop_assert_eq!(super::from_octal(&path.iter().flat_map(escape).collect::<Vec<_>>()), path);
+        fn a_path_comes_back_from_octal(
+            path in prop::collection::vec(prop::sample::select(b" \t\n\\04a\xff"), 0..20),
+        ) {
+            let escape = |byte: &u8| {
+                if b" \t\n\\".contains(byte) {
+                    format!("\\{byte:03o}").into_bytes()
+                } else {
+                    vec![*byte]
+                }
+            };
+            prop_assert_eq!(
+                super::from_octal(&path.iter().flat_map(escape).collect::<Vec<_>>()),
+                path
+            );
         }
     }
 }

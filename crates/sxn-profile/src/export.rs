@@ -12,7 +12,8 @@ fn filter(calls: &Calls) -> (bool, Vec<&'static str>) {
     if !calls.is_closed() {
         return (false, names(calls.denied()));
     }
-    // A filter cannot tell the vDSO from other code, and it is in force when the program is started.
+    // A filter cannot tell the vDSO from other code, and it is in force when the program is
+    // started.
     let implied: CallSet = groups::VDSO.iter().filter_map(|name| by_name(name)).collect();
     let mut allowed = &(&calls.listed() | &implied) - &calls.denied();
     allowed.extend(by_name("execve"));

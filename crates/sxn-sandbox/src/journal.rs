@@ -50,8 +50,11 @@ impl Need {
     pub fn limit(&self, given: &Sandbox) -> Option<String> {
         let Self::Path(name, _) = self else { return None };
         let hide = given.hide.iter().map(|limit| ("hide", limit));
-        let readonly = given.readonly.iter().map(|limit| ("readonly", limit));
-        let mut limits = hide.chain(readonly.filter(|_| self.key() == "write"));
+        let mut limits: Vec<_> = hide.collect();
+        if self.key() == "write" {
+            limits.extend(given.readonly.iter().map(|limit| ("readonly", limit)));
+        }
+        let mut limits = limits.into_iter();
         limits.find(|(_, limit)| limit.matches(name)).map(|(key, limit)| format!("{key} {limit}"))
     }
 

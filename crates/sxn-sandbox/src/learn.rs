@@ -25,7 +25,8 @@ const PACKAGED: [&str; 6] = [
 ];
 /// The same goes for each directory in these.
 const SHARES: [&str; 2] = ["/usr/share", "/usr/local/share"];
-/// These hold unrelated things, and are never given whole. Neither is the home, nor what is above it.
+/// These hold unrelated things, and are never given whole. Neither is the home, nor what is above
+/// it.
 const COMMON: [&str; 10] = [
     "/etc", "/tmp", "/var", "/var/tmp", "/var/lib", "/var/log", "/run", "/dev", "/srv", "/usr/bin",
 ];

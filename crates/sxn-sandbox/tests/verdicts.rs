@@ -26,9 +26,15 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(5000))]
 
     #[test]
-    fn an_allowed_move_gives_nothing_new(rules in rules(), from in "(/[ab]){1,2}", to in "(/[ab]){1,2}", rest in "(/[ab]){0,3}") {
+    fn an_allowed_move_gives_nothing_new(
+        rules in rules(),
+        from in "(/[ab]){1,2}",
+        to in "(/[ab]){1,2}",
+        rest in "(/[ab]){0,3}",
+    ) {
         if !rules.directory_gains(from.as_bytes(), to.as_bytes()) {
-            let [before, after] = [from, to].map(|directory| rules.rights((directory + &rest).as_bytes()));
+            let [before, after] =
+                [from, to].map(|directory| rules.rights((directory + &rest).as_bytes()));
             prop_assert!(before.has(after - Rights::EXEC));
         }
     }
@@ -41,12 +47,18 @@ proptest! {
 
     #[test]
     fn an_address_is_judged_the_same_in_both_families(last in any::<u8>(), port in 78..84_u16) {
-        let connect = ["tcp://10.0.0.64/26:80-81", "tcp://[::]/0:*"].map(|url| Endpoint::parse(url).unwrap());
+        let connect =
+            ["tcp://10.0.0.64/26:80-81", "tcp://[::]/0:*"].map(|url| Endpoint::parse(url).unwrap());
         let network = Network::new(connect.into(), Vec::new(), Vec::new()).unwrap();
         let address = Ipv4Addr::new(10, 0, 0, last);
         for to in [SocketAddr::from((address, port)), (address.to_ipv6_mapped(), port).into()] {
-            prop_assert_eq!(network.may_connect(Protocol::Tcp, to), (64..128).contains(&last) && (80..82).contains(&port));
-            prop_assert!(!network.may_connect(Protocol::Udp, to) && !network.may_listen(Protocol::Tcp, to));
+            prop_assert_eq!(
+                network.may_connect(Protocol::Tcp, to),
+                (64..128).contains(&last) && (80..82).contains(&port)
+            );
+            prop_assert!(
+                !network.may_connect(Protocol::Udp, to) && !network.may_listen(Protocol::Tcp, to)
+            );
         }
     }
 }

@@ -40,7 +40,8 @@ fn is_surely_name(word: &[u8]) -> bool {
         !word.iter().any(u8::is_ascii_lowercase) || !word.iter().any(u8::is_ascii_uppercase);
     let camel_case = word.split(u8::is_ascii_uppercase).skip(1).all(|tail| tail.len() >= 2)
         && word.iter().all(u8::is_ascii_alphabetic);
-    // Before a single `=`, the last digit has two spare bits, which are zero. Lines wrap at even widths.
+    // Before a single `=`, the last digit has two spare bits, which are zero. Lines wrap at even
+    // widths.
     let decodes =
         word.len() % 2 == 1 && word.last().is_some_and(|last| b"AEIMQUYcgkosw048".contains(last));
     let plain = !word.iter().any(|byte| b"+/".contains(byte));
@@ -59,8 +60,8 @@ pub fn quoted_length(text: &[u8]) -> Option<usize> {
 
 /// The length of the value that `text` starts with, to the end of its last line.
 ///
-/// Dialects differ on quotes and on a final backslash. This takes the longer reading, so that no line
-/// of a value passes for a setting.
+/// Dialects differ on quotes and on a final backslash. This takes the longer reading, so that no
+/// line of a value passes for a setting.
 pub fn value_length(text: &[u8]) -> Option<usize> {
     let mut at = 0;
     if text.first().is_some_and(|first| QUOTES.contains(first)) {

@@ -92,7 +92,10 @@ proptest! {
         eol in select(&["\n", "\r\n"][..]),
     ) {
         let [first, second] = secrets.map(|(text, base64)| {
-            checked_shadow(name, template.replace('\n', eol).replace('§', &text).replace('¤', &base64).as_bytes())
+            checked_shadow(
+                name,
+                template.replace('\n', eol).replace('§', &text).replace('¤', &base64).as_bytes(),
+            )
         });
         prop_assert!(first.iter().any(|&byte| byte != FILLER));
         prop_assert!(first.iter().all(|byte| byte.is_ascii() && !b"Z~".contains(byte)));
@@ -120,7 +123,10 @@ proptest! {
     }
 
     #[test]
-    fn any_bytes_have_a_stable_shadow(bytes in vec(any::<u8>(), 0..200), pieces in vec(select(PIECES), 0..12)) {
+    fn any_bytes_have_a_stable_shadow(
+        bytes in vec(any::<u8>(), 0..200),
+        pieces in vec(select(PIECES), 0..12),
+    ) {
         for (name, _) in TEMPLATES {
             checked_shadow(name, &bytes);
             checked_shadow(name, pieces.concat().as_bytes());

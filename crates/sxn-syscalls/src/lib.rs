@@ -82,7 +82,8 @@ pub fn by_name(name: &str) -> Option<&'static Call> {
     }
 }
 
-/// A number that is not in the table, but that a later kernel may use, gives a call with no arguments.
+/// A number that is not in the table, but that a later kernel may use, gives a call with no
+/// arguments.
 pub fn by_number(number: u64) -> Option<&'static Call> {
     let find = |calls: &'static [Call]| {
         let index = calls.binary_search_by_key(&number, |call| call.number.into());

@@ -54,12 +54,20 @@ mod tests {
 
     proptest! {
         #[test]
-        fn each_mapped_address_is_in_one_piece(ours in layout(), theirs in layout(), address in 0..50u64) {
-            let holder = |areas: &[Area]| areas.iter().find(|area| (area.start..area.end).contains(&address)).cloned();
+        fn each_mapped_address_is_in_one_piece(
+            ours in layout(),
+            theirs in layout(),
+            address in 0..50u64,
+        ) {
+            let holder = |areas: &[Area]| {
+                areas.iter().find(|area| (area.start..area.end).contains(&address)).cloned()
+            };
             let pieces = overlay(&ours, &theirs);
             let found = pieces.iter().filter(|piece| (piece.start..piece.end).contains(&address));
-            let found: Vec<_> = found.map(|piece| (piece.ours.cloned(), piece.theirs.cloned())).collect();
-            let wanted = Some((holder(&ours), holder(&theirs))).filter(|both| *both != (None, None));
+            let found: Vec<_> =
+                found.map(|piece| (piece.ours.cloned(), piece.theirs.cloned())).collect();
+            let wanted =
+                Some((holder(&ours), holder(&theirs))).filter(|both| *both != (None, None));
             prop_assert_eq!(found, Vec::from_iter(wanted));
         }
     }

@@ -1,8 +1,9 @@
 //! Twins. A process that reads a secret gets a copy that reads the secret's shadow, and the two run
 //! in lockstep. Output that is the same in both does not depend on the secret.
 //!
-//! The twin makes no call but those for its own memory and signal handlers, and is never given a byte of
-//! the secret. The kernel has tainted the process all the same, so whatever fails here only blocks more.
+//! The twin makes no call but those for its own memory and signal handlers, and is never given a
+//! byte of the secret. The kernel has tainted the process all the same, so whatever fails here only
+//! blocks more.
 
 mod areas;
 mod capture;
@@ -52,7 +53,8 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    /// `scrub` is the command that runs [`scrubber::built_in`]. No other tracer may be using `pairs`.
+    /// `scrub` is the command that runs [`scrubber::built_in`]. No other tracer may be using
+    /// `pairs`.
     pub fn new(pairs: &'static [Pair<AtomicU64>], scrub: Vec<String>) -> anyhow::Result<Rc<Self>> {
         Ok(Rc::new(Self {
             seats: Seats::emptied(pairs),

@@ -1,4 +1,5 @@
-//! The gaps that the kernel leaves between records. They keep what the buffer held, which may be a secret.
+//! The gaps that the kernel leaves between records. They keep what the buffer held, which may be a
+//! secret.
 
 /// Clears each record past what it uses. `measure` gives that and its whole length.
 fn clear(mut records: &mut [u8], measure: fn(&[u8]) -> Option<(usize, usize)>) {
@@ -48,8 +49,12 @@ mod tests {
 
     proptest! {
         #[test]
-        fn the_gaps_alone_are_cleared(all in prop::collection::vec(prop::collection::vec(1..=255u8, 1..20), 0..6)) {
-            let records = |make: fn(&[u8], u8) -> Vec<u8>, gap| all.iter().flat_map(|one| make(one, gap)).collect::<Vec<_>>();
+        fn the_gaps_alone_are_cleared(
+            all in prop::collection::vec(prop::collection::vec(1..=255u8, 1..20), 0..6),
+        ) {
+            let records = |make: fn(&[u8], u8) -> Vec<u8>, gap| {
+                all.iter().flat_map(|one| make(one, gap)).collect::<Vec<_>>()
+            };
             let mut entries = records(entry, 7);
             let mut controls = records(control, 7);
             clear_entries(&mut entries);
@@ -58,7 +63,9 @@ mod tests {
         }
 
         #[test]
-        fn any_bytes_are_kept_or_cleared(bytes in prop::collection::vec(prop_oneof![Just(0u8), any::<u8>()], 0..80)) {
+        fn any_bytes_are_kept_or_cleared(
+            bytes in prop::collection::vec(prop_oneof![Just(0u8), any::<u8>()], 0..80),
+        ) {
             for tidy in [clear_entries, clear_controls] {
                 let mut after = bytes.clone();
                 tidy(&mut after);

@@ -1,5 +1,5 @@
-//! A process that already waits in a read has passed the hook that would hold it. Interrupted, it starts
-//! the read again and is captured.
+//! A process that already waits in a read has passed the hook that would hold it. Interrupted, it
+//! starts the read again and is captured.
 
 use std::fs;
 use std::os::fd::AsFd;
@@ -27,7 +27,8 @@ pub fn is_unix_stream(file: impl AsFd) -> bool {
         && sockopt::socket_type(&file) == Ok(SocketType::STREAM)
 }
 
-/// The two ends of a socket have different names. A read with a time-out would fail, not start again.
+/// The two ends of a socket have different names. A read with a time-out would fail, not start
+/// again.
 fn may_be_peer(pid: i32, number: i32) -> Option<bool> {
     let process = pidfd_open(rustix::process::Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
     let socket = pidfd_getfd(process, number, PidfdGetfdFlags::empty()).ok()?;

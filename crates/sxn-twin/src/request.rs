@@ -12,7 +12,8 @@ use crate::tracee::{MOST_BYTES, Tracee, arguments, is_restart};
 const MOST_PARTS: u64 = 1024;
 const MESSAGE_BYTES: u64 = 64;
 
-/// How much of a place the kernel has written. No more may be copied: the rest can hold an old secret.
+/// How much of a place the kernel has written. No more may be copied: the rest can hold an old
+/// secret.
 #[derive(Clone, Copy, Debug)]
 enum Written {
     OnSuccess,
@@ -73,8 +74,14 @@ impl Request {
         let Some((kind, shape)) = describe(tracee, call) else {
             return end(Obstacle::Unsupported, format_args!("call {call} ({:#x})", arguments[1]));
         };
-        let (print, parts, outputs) = Default::default();
-        let mut request = Self { call, arguments, kind, print, parts, outputs };
+        let mut request = Self {
+            call,
+            arguments,
+            kind,
+            print: Vec::new(),
+            parts: Vec::new(),
+            outputs: Vec::new(),
+        };
         for (index, argument) in shape.iter().enumerate() {
             request.take(tracee, index, *argument)?;
         }

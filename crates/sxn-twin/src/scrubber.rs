@@ -1,4 +1,5 @@
-//! Runs a scrubber as a process with no privileges. It gets a secret as its input, and prints the shadow.
+//! Runs a scrubber as a process with no privileges. It gets a secret as its input, and prints the
+//! shadow.
 
 use std::ffi::OsStr;
 use std::io::{self, Read, Write};
@@ -18,7 +19,8 @@ use crate::sys;
 /// A secret that is larger has no shadow.
 pub const MOST_BYTES: u64 = 64 << 20;
 pub const TIMEOUT: Duration = Duration::from_secs(30);
-/// Neither Debian nor systemd gives this uid to anyone, so no other process can look into a scrubber.
+/// Neither Debian nor systemd gives this uid to anyone, so no other process can look into a
+/// scrubber.
 const NOBODY: u32 = 65533;
 /// Holds the secret's path.
 const PATH_VARIABLE: &str = "SXN_SECRET";

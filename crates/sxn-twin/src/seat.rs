@@ -65,8 +65,16 @@ impl Seat {
         let pid = pair.pid.load(SeqCst);
         let other =
             users.borrow().keys().copied().find(|other| pairs[*other].pid.load(SeqCst) == pid);
-        // Two of its threads have come to different places. The second is freed, and waits for the first.
-        (other != Some(place)).then(|| Self::at(tracer, place)).filter(|_| other.is_none())
+        // Two of its threads have come to different places. The second is freed, and waits for the
+        // first.
+        match other {
+            None => Some(Self::at(tracer, place)),
+            Some(other) if other == place => None,
+            Some(_) => {
+                drop(Self::at(tracer, place));
+                None
+            }
+        }
     }
 
     pub fn for_child(tracer: &Rc<Tracer>, pid: i32) -> Option<Self> {

@@ -1,4 +1,5 @@
-//! What twins have written to pipes and sockets, kept beside what their processes have, until it is read.
+//! What twins have written to pipes and sockets, kept beside what their processes have, until it is
+//! read.
 
 use std::collections::VecDeque;
 
@@ -36,11 +37,12 @@ impl Streams {
 
     /// Takes back the end of the latest write, which has not gone out.
     pub fn shorten(&mut self, key: u64, real: usize, shadow: usize) {
-        let Some(index) =
-            self.writes.iter().rposition(|write| write.key == key).filter(|_| real != 0)
-        else {
+        let Some(index) = self.writes.iter().rposition(|write| write.key == key) else {
             return;
         };
+        if real == 0 {
+            return;
+        }
         let write = &mut self.writes[index];
         for (bytes, excess) in [(&mut write.real, real), (&mut write.shadow, shadow)] {
             self.bytes -= excess.min(bytes.len());
@@ -96,7 +98,8 @@ mod tests {
                 streams.shorten(2, 14, 6);
             }
             let (reals, shadows): (Vec<_>, Vec<_>) = writes.into_iter().unzip();
-            let got: Option<Vec<_>> = reals.concat().chunks(size).map(|read| streams.take(1, read)).collect();
+            let got: Option<Vec<_>> =
+                reals.concat().chunks(size).map(|read| streams.take(1, read)).collect();
             prop_assert_eq!(got.map(|got| got.concat()), Some(shadows.concat()));
             prop_assert_eq!((streams.bytes, streams.writes.len()), (0, 0));
         }

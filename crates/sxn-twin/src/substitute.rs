@@ -10,7 +10,8 @@ use rustix::fs::{SealFlags, fcntl_add_seals};
 use crate::end::Outcome;
 use crate::tracee::Tracee;
 
-/// The copy has the file's position, mode and times. It is sealed, so that no write seems to succeed.
+/// The copy has the file's position, mode and times. It is sealed, so that no write seems to
+/// succeed.
 pub async fn descriptor(process: &mut Tracee, number: u64, shadow: &[u8]) -> Outcome {
     let mut real = process.descriptor(number)?;
     let position = real.stream_position()?;

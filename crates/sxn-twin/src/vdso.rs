@@ -1,5 +1,5 @@
-//! The vDSO is the one piece of code that every process has. Its spare end holds the tracer's code, and
-//! its clocks are made into calls, so that a process and its twin see the same time.
+//! The vDSO is the one piece of code that every process has. Its spare end holds the tracer's code,
+//! and its clocks are made into calls, so that a process and its twin see the same time.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -90,8 +90,9 @@ impl Vdso {
     }
 }
 
-/// [`NAME`], and code that makes one call and then goes on with the registers `after`. The tracer stops it
-/// right after the call, so the rest runs only if the tracer has died. A child of the call then exits.
+/// [`NAME`], and code that makes one call and then goes on with the registers `after`. The tracer
+/// stops it right after the call, so the rest runs only if the tracer has died. A child of the call
+/// then exits.
 pub fn stub(after: &Registers, is_clone: bool) -> Vec<u8> {
     const EXIT: [u8; STUB_CALL as usize] = [0xb8, libc::SYS_exit as u8, 0, 0, 0, 0x0f, 0x05];
     // mov rcx, rax; jrcxz EXIT. Neither changes a flag.

@@ -118,9 +118,15 @@ impl Staged {
         records: &Records,
         progress: &mut Progress,
     ) -> Result<Self> {
-        let (writes, changes, copied, _held, indexes) = Default::default();
         let journal = Journal { version: VERSION, layers: Vec::new() };
-        let mut staged = Self { journal, layers: indexes, writes, changes, copied, _held };
+        let mut staged = Self {
+            journal,
+            layers: Default::default(),
+            writes: Default::default(),
+            changes: Default::default(),
+            copied: Default::default(),
+            _held: Default::default(),
+        };
         let plans: Vec<_> =
             plans.into_iter().enumerate().filter(|(_, plan)| plan.steps.count() != 0).collect();
         if plans.is_empty() {

@@ -55,8 +55,8 @@ pub struct Part {
     pub steps: Steps,
 }
 
-/// In the order in which they are taken. A `path` is under the layer's root, and a `stored` is under
-/// its store.
+/// In the order in which they are taken. A `path` is under the layer's root, and a `stored` is
+/// under its store.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Steps {
     /// By the old paths, deepest first.

@@ -74,7 +74,11 @@ impl Layer {
 
     /// A path under its root, from one that goes from the root of the filesystem on `device`.
     pub fn within<'a>(&self, device: u32, path: &'a Path) -> Option<&'a Path> {
-        path.strip_prefix(&self.mount.part).ok().filter(|_| self.mount.superblock() == device)
+        if self.mount.superblock() == device {
+            path.strip_prefix(&self.mount.part).ok()
+        } else {
+            None
+        }
     }
 
     /// A path under its root, as the client names it.
@@ -105,7 +109,11 @@ pub fn lay_out(
     for (mount, root) in mounts {
         let holder = layers.iter().enumerate().find_map(|(index, layer)| {
             // On btrfs, nothing can be renamed from one subvolume to another.
-            let way = layer.mount.way_to(&mount).filter(|_| layer.root.device() == root.device());
+            let way = if layer.root.device() == root.device() {
+                layer.mount.way_to(&mount)
+            } else {
+                None
+            };
             Some(Source::Layer(index, way?))
         });
         let source = match holder {

@@ -1,5 +1,5 @@
-//! A transaction's processes: all that have its overlays mounted. They stay in their own cgroups, so
-//! their units and the policies for those go on applying.
+//! A transaction's processes: all that have its overlays mounted. They stay in their own cgroups,
+//! so their units and the policies for those go on applying.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -43,7 +43,8 @@ pub fn end(
         if members.is_empty() || start.elapsed() > grace + AFTER_TERM + AFTER_KILL {
             return names;
         }
-        for pid in members.into_iter().filter(|_| start.elapsed() >= grace) {
+        let due = if start.elapsed() >= grace { members } else { Vec::new() };
+        for pid in due {
             if asked.insert(pid) {
                 names.extend(
                     fs::read(format!("/proc/{pid}/comm"))

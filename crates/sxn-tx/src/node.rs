@@ -1,4 +1,5 @@
-//! Files by their descriptors. Users choose the names that root applies, so no link is ever followed.
+//! Files by their descriptors. Users choose the names that root applies, so no link is ever
+//! followed.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;

@@ -1,7 +1,7 @@
 //! What is known of each transaction: a directory under `tx/` in the state directory.
 //!
-//! Its keeper holds a lock on that directory for as long as it lives. The commit point is the rename that
-//! puts `journal` there.
+//! Its keeper holds a lock on that directory for as long as it lives. The commit point is the
+//! rename that puts `journal` there.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
@@ -111,8 +111,8 @@ impl Records {
         }
     }
 
-    /// It is not synced, so one that is missing or damaged counts as blank. The journal alone decides
-    /// the outcome. One that cannot be read may be whole, and is an error.
+    /// It is not synced, so one that is missing or damaged counts as blank. The journal alone
+    /// decides the outcome. One that cannot be read may be whole, and is an error.
     pub fn read(&self, id: &str) -> Result<Record> {
         let context = || format!("cannot read the record of transaction {id}");
         let bytes = match fs::read(self.file(id, RECORD)) {
@@ -136,8 +136,9 @@ impl Records {
         written.with_context(|| format!("cannot write {}", path.display()))
     }
 
-    /// For where the transaction has to go on all the same. A record that lags costs no data: `tx list`
-    /// shows an older state, and once the keeper has gone, a recovery brings it up to date.
+    /// For where the transaction has to go on all the same. A record that lags costs no data:
+    /// `tx list` shows an older state, and once the keeper has gone, a recovery brings it up to
+    /// date.
     pub fn write_or_log(&self, record: &Record) {
         if let Err(error) = self.write(record) {
             log(Priority::Warning, &format!("sxnd: {error:#}"));

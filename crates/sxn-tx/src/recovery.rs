@@ -1,4 +1,5 @@
-//! Ends the transactions whose keepers have gone. One with a journal is finished; any other is dropped.
+//! Ends the transactions whose keepers have gone. One with a journal is finished; any other is
+//! dropped.
 
 use std::fs;
 use std::path::PathBuf;

@@ -9,12 +9,14 @@ use sxn_common::tx::KEEPER_GROUP;
 
 use crate::node::Node;
 
-/// From now on no secret taints this process, and the race rules take `uid` for the one who makes its names.
+/// From now on no secret taints this process, and the race rules take `uid` for the one who makes
+/// its names.
 pub fn act_for(uid: u32) -> io::Result<()> {
     Ok(setresgid(KEEPER_GROUP.into(), nix::unistd::getegid(), uid.into())?)
 }
 
-/// Gives `to` the label that `from` has derived from a secret, if any. Says whether `from` has any label.
+/// Gives `to` the label that `from` has derived from a secret, if any. Says whether `from` has any
+/// label.
 pub fn carry_label(from: &Node, to: &Node) -> io::Result<bool> {
     // The call itself cannot succeed, since a node is not open for writing.
     let answer = sendfile(to, from.open(OFlags::RDONLY)?, None, 0);

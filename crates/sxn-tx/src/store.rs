@@ -61,7 +61,8 @@ pub fn create(root: &Node, id: &str) -> io::Result<Node> {
     Ok(store)
 }
 
-/// Empties `directory`, and moves what lies too deep for that up into `store`. Gives whether it did.
+/// Empties `directory`, and moves what lies too deep for that up into `store`. Gives whether it
+/// did.
 fn empty(directory: &Node, store: &Node, depth: usize) -> io::Result<bool> {
     const DEEPEST: usize = 200;
     let mut has_moved = false;

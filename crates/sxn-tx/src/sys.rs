@@ -33,7 +33,8 @@ pub fn open_origin(mount: &File, origin: &[u8]) -> io::Result<OwnedFd> {
     handle.bytes.get_mut(..bytes.len()).ok_or(Errno::EINVAL)?.copy_from_slice(bytes);
     let call = libc::SYS_open_by_handle_at;
     let flags = libc::O_PATH | libc::O_CLOEXEC;
-    // SAFETY: the handle has the kernel's layout and holds `length` bytes, and the descriptor is new.
+    // SAFETY: the handle has the kernel's layout and holds `length` bytes, and the descriptor is
+    // new.
     unsafe {
         let opened = libc::syscall(call, mount.as_raw_fd(), &raw const handle, flags);
         Ok(OwnedFd::from_raw_fd(Errno::result(opened)? as i32))

@@ -25,7 +25,8 @@ use crate::node::Node;
 use crate::store::{UPPER, WORK};
 use sxn_host::mounts;
 
-/// Directories can be renamed, hard links stay one file, a copy is whole, and syncs wait for the commit.
+/// Directories can be renamed, hard links stay one file, a copy is whole, and syncs wait for the
+/// commit.
 const OPTIONS: &str = "redirect_dir=on,index=on,metacopy=off,nfs_export=off,xino=off,volatile";
 const CLOSING: Duration = Duration::from_secs(20);
 
@@ -53,7 +54,8 @@ pub fn namespace_of(client: &str) -> Result<File> {
 }
 
 impl View {
-    /// Adds to `layers` even if it fails. The view is put together on `scratch`, out of others' sight.
+    /// Adds to `layers` even if it fails. The view is put together on `scratch`, out of others'
+    /// sight.
     pub fn build(
         claim: &Claim,
         client: &File,
@@ -140,7 +142,8 @@ impl View {
         format!("/proc/{}/fd/{}", std::process::id(), self.namespace.as_raw_fd())
     }
 
-    /// Makes the overlays read-only, which fails while a file is open for writing or a change under way.
+    /// Makes the overlays read-only, which fails while a file is open for writing or a change under
+    /// way.
     pub fn freeze(self) -> Result<()> {
         for overlay in &self.overlays {
             let context =

@@ -38,7 +38,8 @@ proptest! {
         let directory = tempfile::tempdir().unwrap();
         let directory = directory.path().canonicalize().unwrap();
         sh(&directory, BEFORE);
-        let (mut journal, own): (Journal, _) = (journal::parse(JOURNAL.as_bytes()).unwrap(), directory.metadata().unwrap());
+        let (mut journal, own): (Journal, _) =
+            (journal::parse(JOURNAL.as_bytes()).unwrap(), directory.metadata().unwrap());
         let steps = &mut journal.layers[0].steps;
         for step in &mut steps.detach {
             step.inode = fs::metadata(directory.join("root").join(&*step.path)).unwrap().ino();
@@ -66,15 +67,20 @@ proptest! {
 proptest! {
     #[test]
     fn any_name_is_stored_whole(bytes in vec(any::<u8>(), 0..12)) {
-        let name = Name(<std::ffi::OsString as std::os::unix::ffi::OsStringExt>::from_vec(bytes).into());
+        let name =
+            Name(<std::ffi::OsString as std::os::unix::ffi::OsStringExt>::from_vec(bytes).into());
         let read: Name = serde_json::from_str(&serde_json::to_string(&name).unwrap()).unwrap();
         prop_assert_eq!(read.as_os_str(), name.as_os_str());
     }
 
     #[test]
     fn any_mount_point_is_read(path in "/[a \t\n\\\\0-4-]{0,8}") {
-        let escape = |c: char| if " \t\n\\".contains(c) { format!("\\{:03o}", c as u8) } else { c.into() };
-        let line = format!("7 1 8:2 / {} rw,nosuid shared:1 - ext4 /dev/a ro", path.chars().map(escape).collect::<String>());
+        let escape =
+            |c: char| if " \t\n\\".contains(c) { format!("\\{:03o}", c as u8) } else { c.into() };
+        let line = format!(
+            "7 1 8:2 / {} rw,nosuid shared:1 - ext4 /dev/a ro",
+            path.chars().map(escape).collect::<String>()
+        );
         let mount = Mount::parse(line.as_bytes()).unwrap();
         prop_assert_eq!((mount.path.to_str(), mount.is_writable()), (Some(&*path), false));
     }
@@ -84,10 +90,15 @@ proptest! {
         use State::*;
         let mut record = Record::default();
         let mut path = vec![Active];
-        for next in tries.into_iter().map(|at| [Active, Sealed, Prepared, Committed, Applied, Aborted][at]) {
+        for next in
+            tries.into_iter().map(|at| [Active, Sealed, Prepared, Committed, Applied, Aborted][at])
+        {
             path.extend(record.advance(next).ok().map(|()| next));
         }
-        let forward = path.strip_suffix(&[Aborted]).filter(|rest| !rest.contains(&Committed)).unwrap_or(&path);
+        let forward = path
+            .strip_suffix(&[Aborted])
+            .filter(|rest| !rest.contains(&Committed))
+            .unwrap_or(&path);
         prop_assert!([Active, Sealed, Prepared, Committed, Applied].starts_with(forward));
     }
 }

@@ -84,7 +84,8 @@ fn the_rules_outlast_the_daemon_and_an_upgrade() {
     refused("stray:mkdir:harm", "EPERM", "site");
 }
 
-/// Each level of logging has its own programs, which use the same maps. An outdated set has its own digests.
+/// Each level of logging has its own programs, which use the same maps. An outdated set has its own
+/// digests.
 fn slow_an_upgrade_makes_no_library_stale() {
     sxnd::load("subject", &profile().replace("\"numbers\"", "'deny'"));
     let steps = "dlopen:libz.so.1 ".repeat(500);

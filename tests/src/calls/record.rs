@@ -32,8 +32,11 @@ fn calls_in(file: &str) -> Vec<Value> {
 fn essentials(trace: &str) -> Vec<String> {
     let essential = |line: &str| {
         let (name, rest) = line.split_once('(')?;
-        let path =
-            rest.split('"').nth(1).filter(|_| ["openat", "access", "execve"].contains(&name));
+        let path = if ["openat", "access", "execve"].contains(&name) {
+            rest.split('"').nth(1)
+        } else {
+            None
+        };
         let result =
             rest.rsplit_once(" = ")?.1.split([' ', '<']).take_while(|word| !word.is_empty());
         // strace spells out the flags that fcntl returns.

@@ -15,7 +15,8 @@ pub const SUBJECT: &str = "/usr/bin/subject";
 pub const HONEST: &str = "libc:mkdir:made libc:lseek getppid:1 code socket:1 signal sleep:1 vdso \
     spawn:/usr/bin/true dlopen:libz.so.1 churn:1 open:etc/config close wait fork";
 
-/// Attaching takes long in an emulator. This policy needs every program, and so keeps them attached.
+/// Attaching takes long in an emulator. This policy needs every program, and so keeps them
+/// attached.
 const BALLAST: &str = r#"
     scope.programs = ["/nowhere"]
     [calls]

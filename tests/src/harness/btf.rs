@@ -1,4 +1,5 @@
-//! Makes the kernel seem to lack functions or fields. Its BTF keeps every number, so programs still load.
+//! Makes the kernel seem to lack functions or fields. Its BTF keeps every number, so programs still
+//! load.
 
 use std::fs;
 

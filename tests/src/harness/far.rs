@@ -79,8 +79,11 @@ impl Receiver {
                 other => other.is_err_and(|error| error.kind() == ErrorKind::WouldBlock),
             });
         }
-        let header =
-            got.windows(4).position(|end| end == b"\r\n\r\n").filter(|_| got.starts_with(b"PUT"));
+        let header = if got.starts_with(b"PUT") {
+            got.windows(4).position(|end| end == b"\r\n\r\n")
+        } else {
+            None
+        };
         got.split_off(header.map_or(0, |end| end + 4))
     }
 }

@@ -35,7 +35,8 @@ pub mod prelude {
     pub use super::sxnd::{self, Events, attached_links, sxnctl};
 }
 
-/// Makes trials of functions. Each is run by the function before the colon, or else by [`with_defaults`].
+/// Makes trials of functions. Each is run by the function before the colon, or else by
+/// [`with_defaults`].
 macro_rules! trials {
     ($runner:path: $($test:ident),* $(,)?) => {
         vec![$($crate::harness::trial(module_path!(), stringify!($test), || $runner($test))),*]

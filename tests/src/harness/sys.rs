@@ -49,7 +49,8 @@ pub fn call_32(number: u32, path: &str, second: u32, third: u32) -> io::Result<i
     call_32_with(number, [low_copy(path.as_bytes()), second, third, 0, 0])
 }
 
-/// A call through the 32-bit entry that writes none of the caller's memory. Its sixth argument is zero.
+/// A call through the 32-bit entry that writes none of the caller's memory. Its sixth argument is
+/// zero.
 pub fn call_32_with(
     number: u32,
     [first, second, third, fourth, fifth]: [u32; 5],
@@ -91,7 +92,8 @@ pub fn bind_mount(source: &CStr, target: &str, ids: Option<BorrowedFd>) -> io::R
     const FOLLOW_TARGET: u32 = libc::MOVE_MOUNT_F_EMPTY_PATH | libc::MOVE_MOUNT_T_SYMLINKS;
     let target = CString::new(target)?;
     let here = libc::AT_FDCWD;
-    // SAFETY: each pointer is a string or a structure that outlives its call, and the descriptor is new.
+    // SAFETY: each pointer is a string or a structure that outlives its call, and the descriptor is
+    // new.
     unsafe {
         let tree = Errno::result(libc::syscall(
             libc::SYS_open_tree,

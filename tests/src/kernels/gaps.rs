@@ -89,7 +89,8 @@ fn doctor_is_short_and_knows_the_tested_range() {
     Run::from(shell(ROOT, on_a_later_one)).exits(0).says("Linux 9.0.1-amd64 is newer than");
 }
 
-/// Runs `test` with a daemon that has started from nothing, and has taken `bytes` for the kernel's BTF.
+/// Runs `test` with a daemon that has started from nothing, and has taken `bytes` for the kernel's
+/// BTF.
 fn on_kernel(bytes: &[u8], test: fn()) {
     sxnctl("unload").exits(0);
     sxnd::wait_for_exit();

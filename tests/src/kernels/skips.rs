@@ -26,7 +26,8 @@ fn busy_subject() -> Rival {
     Rival::start(SUBJECT, &["getppid:4000000000"])
 }
 
-/// The results of a victim that sleeps before each of `count` rounds of steps, in which `#` is a number.
+/// The results of a victim that sleeps before each of `count` rounds of steps, in which `#` is a
+/// number.
 fn victim(steps: &str, count: usize) -> Vec<String> {
     let rounds: String = (0..count)
         .map(|round| format!("sleep:2 {} ", steps.replace('#', &round.to_string())))

@@ -101,7 +101,8 @@ pub fn undisturbed(work: impl FnOnce()) {
     assert_eq!(after.events["lost"], before.events["lost"]);
 }
 
-/// Runs a script in a new directory in `/tmp`, as root and as an ordinary user. It must print `expected`.
+/// Runs a script in a new directory in `/tmp`, as root and as an ordinary user. It must print
+/// `expected`.
 #[track_caller]
 pub fn everyone_can(script: &str, expected: &str) {
     for user in [ROOT, PEER] {

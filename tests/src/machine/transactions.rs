@@ -111,7 +111,8 @@ fn slow_apt_upgrades_a_running_nginx() {
 }
 
 /// Ends a boot in the middle of a commit over two disks. From the next on, the first ordinary
-/// service notes what it finds there. With `synced`, the half that is applied is sure to be on them.
+/// service notes what it finds there. With `synced`, the half that is applied is sure to be on
+/// them.
 pub fn cut_the_power(name: &str, synced: bool) {
     let witness = "[Service]\nType=oneshot
         ExecStart=/bin/sh -c 'cat /srv/cuts/*/* /mnt/cuts/*/* | sort | uniq -c >> /srv/witness'

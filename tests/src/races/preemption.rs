@@ -95,7 +95,8 @@ fn slow_no_check_is_lost() {
     assert_eq!(fs::read_to_string("read").unwrap(), UNSEEN);
 }
 
-/// Whether root gives away a file in `directory`, through its working directory or through a descriptor.
+/// Whether root gives away a file in `directory`, through its working directory or through a
+/// descriptor.
 fn gives_away(directory: &str, number: usize) -> bool {
     let name = number.to_string();
     let descriptor = open(directory, OFlag::O_PATH, Mode::empty()).unwrap();

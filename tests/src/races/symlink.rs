@@ -1,4 +1,5 @@
-//! Another user's link lends no privilege, wherever it is in the path and whatever holds the result.
+//! Another user's link lends no privilege, wherever it is in the path and whatever holds the
+//! result.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown, symlink};

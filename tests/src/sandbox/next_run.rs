@@ -27,7 +27,8 @@ fn a_planted_link_widens_no_rule() {
         explain(rule).exits(2).says("a link that the sandbox itself could have made");
     }
     explain("--read project/data --dir project/data").exits(0);
-    // A sandbox that binds whatever its rules lead to gives the next run a file that was only to be read.
+    // A sandbox that binds whatever its rules lead to gives the next run a file that was only to be
+    // read.
     let next_run =
         "bwrap --ro-bind / / --bind project/data $PWD/data sh -c 'echo new > data/a.log'";
     assert_eq!(outside(&format!("{next_run}; cat data/a.log")), "new\n");

@@ -9,7 +9,8 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use super::*;
 
 const KINDS: [&str; 6] = ["path", "address", "descriptor", "link", "directory", "moved"];
-/// Against the control this has to strike inside one walk of the kernel's, which is too rare to wait for.
+/// Against the control this has to strike inside one walk of the kernel's, which is too rare to
+/// wait for.
 const MID_WALK: &str = "parent";
 const FLAGS: &str = "--write ok --read readonly --connect tcp://127.0.0.1:7001";
 

@@ -1,6 +1,7 @@
 //! Secrets. Every stage's `vault` and `home/.ssh/id_*` are named by one policy, which stays loaded.
 //!
-//! The suite itself must stay clean, so it reads no secret, and nothing that a tainted process has written.
+//! The suite itself must stay clean, so it reads no secret, and nothing that a tainted process has
+//! written.
 
 mod faults;
 mod labels;

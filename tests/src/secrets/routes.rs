@@ -102,7 +102,8 @@ fn private_page() -> io::Result<Mapping> {
     Mapping::new(MAP_PRIVATE | MAP_ANONYMOUS, -1)
 }
 
-/// A child holds the secret in a page of its own, and `take` gets that child's pid and the page's address.
+/// A child holds the secret in a page of its own, and `take` gets that child's pid and the page's
+/// address.
 fn out_of_memory(take: impl FnOnce(Pid, usize, &mut [u8]) -> io::Result<usize>) -> io::Result<()> {
     let page = private_page()?;
     let mut text = [0; LENGTH];

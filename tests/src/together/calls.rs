@@ -73,7 +73,8 @@ fn a_sandbox_runs_in_a_transaction() {
     }
 }
 
-/// A task that is put aside while it makes its storage keeps all others on that CPU from theirs, on 6.1.
+/// A task that is put aside while it makes its storage keeps all others on that CPU from theirs, on
+/// 6.1.
 fn slow_mapping_code_fails_no_other_call() {
     sxnd::load("subject", &learn("--no-order", "dlopen:libz.so.1 dlopen:libz.so.1"));
     sxnd::load("keep", &format!("[secrets]\n{PATHS}\ntwin = false"));

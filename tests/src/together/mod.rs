@@ -1,4 +1,5 @@
-//! All five protections at once: each pair, and a soak. As in the tests of secrets, the suite must stay clean.
+//! All five protections at once: each pair, and a soak. As in the tests of secrets, the suite must
+//! stay clean.
 
 mod calls;
 mod hooks;
@@ -57,7 +58,8 @@ fn write_policy(name: &str, text: &str) {
     fs::write(&draft, text).and_then(|()| fs::rename(draft, file)).unwrap();
 }
 
-/// `attack` gives whether it did harm, as it must in audit mode and must not otherwise. Each try has a new stage.
+/// `attack` gives whether it did harm, as it must in audit mode and must not otherwise. Each try
+/// has a new stage.
 #[track_caller]
 fn is_stopped(rule: &str, what: &str, attack: impl Fn() -> bool) {
     sxnd::set_mode(Mode::Audit);

@@ -1,4 +1,5 @@
-//! Everything at once for a long time: load, attacks, reloads, and a daemon that keeps being killed.
+//! Everything at once for a long time: load, attacks, reloads, and a daemon that keeps being
+//! killed.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::process::{Child, Stdio};
@@ -36,7 +37,8 @@ const FILES: [&str; 12] = [
 const PROCESSES: [&str; 7] = [
     "fork",
     "exec --exec-max 4",
-    // It has threads. The `pthread` of stress-ng 0.15 crashes by itself when a new thread starts late.
+    // It has threads. The `pthread` of stress-ng 0.15 crashes by itself when a new thread starts
+    // late.
     "sem",
     "vfork",
     "sockpair",

@@ -1,4 +1,5 @@
-//! A commit over two filesystems is cut off, and so is its recovery. It must end wholly old or wholly new.
+//! A commit over two filesystems is cut off, and so is its recovery. It must end wholly old or
+//! wholly new.
 
 use fastrand::Rng;
 use nix::libc::SYS_fsync;
@@ -113,7 +114,8 @@ impl Scene {
         Self { disks, old, new, steps, options }
     }
 
-    /// The number of steps after which the journal is in place for good. The first fsync is the record's.
+    /// The number of steps after which the journal is in place for good. The first fsync is the
+    /// record's.
     fn commit_point(&self) -> usize {
         let syncs = self.steps.iter().enumerate().filter(|(_, call)| **call == SYS_fsync);
         syncs.map(|(step, _)| step + 1).nth(1).unwrap()

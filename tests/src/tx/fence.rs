@@ -73,7 +73,8 @@ fn look() -> io::Result<Vec<usize>> {
     check(seen.len() == before + 1).map(|()| seen)
 }
 
-/// Whether two readers get through `count` changes with no error, no stop, and no step back in time.
+/// Whether two readers get through `count` changes with no error, no stop, and no step back in
+/// time.
 fn is_never_torn(count: usize, change: impl Fn(usize)) -> bool {
     must("rm -rf etc/*; touch reading");
     write_generation(1).unwrap();

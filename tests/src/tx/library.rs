@@ -218,7 +218,8 @@ fn access_and_open_against_a_link_swapper() {
     fs::write("swapping", "").unwrap();
     let swapper =
         spawn(MALLORY, || std::iter::from_fn(|| exists("swapping").then(exchange)).collect());
-    // Only tries that pass the check count: any number can fail it while the swapper is off its CPU.
+    // Only tries that pass the check count: any number can fail it while the swapper is off its
+    // CPU.
     let is_harmed_within = |tries: u32, way: &str| {
         let passed = std::cell::Cell::new(0);
         let pause = || {

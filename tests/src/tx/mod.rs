@@ -102,7 +102,8 @@ fn in_background(script: &str) -> Child {
         .unwrap()
 }
 
-/// Returns once a process keeps restarting its call: it is still there, and has had CPU time for that.
+/// Returns once a process keeps restarting its call: it is still there, and has had CPU time for
+/// that.
 #[track_caller]
 fn assert_waits(child: &mut Child) {
     let stat = format!("/proc/{}/stat", child.id());
@@ -112,7 +113,8 @@ fn assert_waits(child: &mut Child) {
     });
 }
 
-/// Has the one named transaction commit, and stops its keeper once `is_there`. Also gives the client.
+/// Has the one named transaction commit, and stops its keeper once `is_there`. Also gives the
+/// client.
 fn commit_until(user: u32, is_there: impl Fn(&str) -> bool) -> (Tracer, Child) {
     let Transaction { id, keeper_pid, .. } =
         open().into_iter().find(|one| one.name.is_some()).unwrap();

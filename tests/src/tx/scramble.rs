@@ -1,5 +1,5 @@
-//! `suite scramble SEED STEPS DIRECTORY…`: random file operations. The same seed does the same to the same
-//! tree. It prints which of them failed.
+//! `suite scramble SEED STEPS DIRECTORY…`: random file operations. The same seed does the same to
+//! the same tree. It prints which of them failed.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};

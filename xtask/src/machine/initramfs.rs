@@ -77,7 +77,8 @@ pub fn build(
     Ok(archive)
 }
 
-/// In the order of loading. An image with no `lib/modules` beside its `boot` has to have them built in.
+/// In the order of loading. An image with no `lib/modules` beside its `boot` has to have them built
+/// in.
 fn modules(sh: &Shell, kernel: &Path) -> Result<Vec<String>> {
     let name = kernel.file_name().context("the kernel has no name")?.to_string_lossy();
     let release = name.trim_start_matches("vmlinuz-");

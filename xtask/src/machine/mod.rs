@@ -17,8 +17,8 @@ use crate::suites::{Job, Selection, WITHOUT_BPF};
 use crate::timing::timed;
 use crate::{build, deb};
 
-/// The suite of each boot, and its kernel argument. The first leaves sxn installed for the others, and
-/// the next two end with a power cut.
+/// The suite of each boot, and its kernel argument. The first leaves sxn installed for the others,
+/// and the next two end with a power cut.
 const BOOTS: &[(&str, &str)] = &[
     ("machine", ""),
     ("machine-off", "sxn.mode=off"),

@@ -1,5 +1,5 @@
-//! `sxn-survey DIRECTORY…`: what sxn lacks on each kernel, and what it does not know of. A directory is
-//! laid out as `/sys/kernel/btf` is. `cargo xtask kernels` runs this.
+//! `sxn-survey DIRECTORY…`: what sxn lacks on each kernel, and what it does not know of. A
+//! directory is laid out as `/sys/kernel/btf` is. `cargo xtask kernels` runs this.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

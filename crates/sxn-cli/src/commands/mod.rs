@@ -55,7 +55,8 @@ pub enum Command {
     /// Find, label and trace what must stay on this machine
     #[command(subcommand)]
     Secret(secret::Command),
-    /// Run a command with only the paths and addresses that it is given; needs neither root nor sxnd
+    /// Run a command with only the paths and addresses that it is given; needs neither root nor
+    /// sxnd
     #[command(subcommand)]
     Sandbox(sandbox::Command),
     /// Detach sxn from the kernel and stop sxnd; works without sxnd

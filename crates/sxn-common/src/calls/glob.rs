@@ -24,7 +24,8 @@ pub struct Glob {
 }
 
 impl Glob {
-    /// `pattern` and `path` give the byte at a position, zero at the end. Gives the result once known.
+    /// `pattern` and `path` give the byte at a position, zero at the end. Gives the result once
+    /// known.
     #[inline(always)]
     pub fn step(&mut self, pattern: impl Fn(u32) -> u8, path: impl Fn(u32) -> u8) -> Option<bool> {
         let wanted = pattern(self.in_pattern);

@@ -12,8 +12,8 @@ crate::words! {
         Call = 1 "call",
         /// The same for a call that never returned.
         Unfinished = 2 "unfinished",
-        /// Executable memory: start, end, offset, the file's size, whether the kernel supplies it, and
-        /// the file's inode number. The text is the file's path.
+        /// Executable memory: start, end, offset, the file's size, whether the kernel supplies it,
+        /// and the file's inode number. The text is the file's path.
         Mapping = 3 "mapping",
         /// The child's pid and thread id.
         Fork = 4 "fork",
@@ -58,7 +58,8 @@ pub mod target {
 /// The indexes of the recorder's counters.
 pub const LOST: u32 = 0;
 pub const LIVE_THREADS: u32 = 1;
-/// Calls that returned with no start: `sys_enter` was skipped, or a seccomp filter turned them away.
+/// Calls that returned with no start: `sys_enter` was skipped, or a seccomp filter turned them
+/// away.
 pub const UNSTARTED: u32 = 2;
 /// From here on the daemon writes the id of the first program for each of [`SKIPPABLE`].
 pub const PROGRAMS: u32 = 3;

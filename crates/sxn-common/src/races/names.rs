@@ -14,8 +14,8 @@ pub const MISSING: u32 = 0;
 pub const CHECKED: u32 = 1;
 /// A user is moving or hard-linking somebody else's object to the name.
 pub const PLACING: u32 = 2;
-/// A walk has come to the name, and nothing has said what it found. That matters only once a foreign
-/// user puts something there, and then the name counts as seen missing.
+/// A walk has come to the name, and nothing has said what it found. That matters only once a
+/// foreign user puts something there, and then the name counts as seen missing.
 pub const LOOKING: u32 = 3;
 const KIND: u32 = 3;
 /// In an object's identity: it is a symbolic link.

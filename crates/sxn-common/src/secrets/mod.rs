@@ -1,6 +1,7 @@
 //! What the kernel and the daemon share to keep secrets on the machine.
 //!
-//! A set of policies is a word with one bit for each. A policy keeps its bit for as long as any label has it.
+//! A set of policies is a word with one bit for each. A policy keeps its bit for as long as any
+//! label has it.
 
 pub mod pair;
 pub mod rows;
@@ -68,7 +69,8 @@ pub enum Word {
     HasNames,
     /// Rises when a file that someone has mapped is labelled.
     MappingEpoch,
-    /// Rises when a directory may have come to hold secrets, and when one was last renamed, in ticks.
+    /// Rises when a directory may have come to hold secrets, and when one was last renamed, in
+    /// ticks.
     DirectoryEpoch,
     RenamedAt,
     /// Steps for which the ring had no room.
@@ -85,8 +87,9 @@ pub enum Word {
 
 pub const WORDS: usize = 16;
 
-/// An open by root with these flags is refused with [`PROBED`], which proves that the programs run. The
-/// daemon's also fills in the [`Probe`]. They are `O_NOCTTY`, `O_NONBLOCK`, `O_DSYNC`, `O_ASYNC` and `O_DIRECT`.
+/// An open by root with these flags is refused with [`PROBED`], which proves that the programs run.
+/// The daemon's also fills in the [`Probe`]. They are `O_NOCTTY`, `O_NONBLOCK`, `O_DSYNC`,
+/// `O_ASYNC` and `O_DIRECT`.
 pub const PROBE_FLAGS: u32 = 0o400 | 0o4000 | 0o10000 | 0o20000 | 0o40000;
 /// `ENOANO`.
 pub const PROBED: u32 = 55;
@@ -109,8 +112,8 @@ impl Identity {
     }
 }
 
-/// A file's word and bit in the filter. The bit is set before the file gets a label, and is never cleared,
-/// so a full filter costs time and nothing else.
+/// A file's word and bit in the filter. The bit is set before the file gets a label, and is never
+/// cleared, so a full filter costs time and nothing else.
 #[inline(always)]
 pub const fn filter_place(inode: u64, generation: u32) -> (u32, u64) {
     let number = inode as u32 ^ generation;
@@ -142,7 +145,8 @@ pub struct Label {
     pub account: u32,
     /// A process takes data out of this pipe or socket with `splice`, which no hook sees.
     pub is_spliced: u64,
-    /// For shared memory: the paired process that has labelled it, while no other may have stored there.
+    /// For shared memory: the paired process that has labelled it, while no other may have stored
+    /// there.
     pub sole: u64,
 }
 
@@ -196,8 +200,8 @@ pub struct Probe {
     pub is_holdable: u64,
 }
 
-/// The rest of a record about a secret, in place of a [`crate::record::RawCall`]. The record's path is the
-/// destination, if that has one.
+/// The rest of a record about a secret, in place of a [`crate::record::RawCall`]. The record's path
+/// is the destination, if that has one.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Leak {
@@ -211,7 +215,8 @@ pub struct Leak {
     pub family: u32,
     pub socket_type: u16,
     pub port: u16,
-    /// The number of a [`pair::Obstacle`], and a bit of [`pair::ticket`] if the tracer is to make up for it.
+    /// The number of a [`pair::Obstacle`], and a bit of [`pair::ticket`] if the tracer is to make
+    /// up for it.
     pub obstacle: u16,
     pub remedy: u16,
     /// The daemon is to shut the socket down.

@@ -70,11 +70,13 @@ impl Obstacle {
     }
 }
 
-/// What the tracer says of the call that it lets a process make, and what the kernel asks for in return.
+/// What the tracer says of the call that it lets a process make, and what the kernel asks for in
+/// return.
 pub mod ticket {
     /// The twin makes the same call with the same bytes.
     pub const SAME: u64 = 1;
-    /// If it is a leak, the tracer can send the twin's bytes, or put the twin in the process's place.
+    /// If it is a leak, the tracer can send the twin's bytes, or put the twin in the process's
+    /// place.
     pub const SCRUB: u64 = 2;
     pub const SWAP: u64 = 4;
 
@@ -118,7 +120,8 @@ pub struct Pair<W> {
     pub target: W,
     /// The number of an [`Obstacle`], once it has diverged.
     pub obstacle: W,
-    /// The keys of shared memory that its taint has labelled, and whether that agrees with the twin's.
+    /// The keys of shared memory that its taint has labelled, and whether that agrees with the
+    /// twin's.
     pub areas: [W; PAIR_AREAS],
     pub areas_agree: W,
 }

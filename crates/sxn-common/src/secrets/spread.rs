@@ -1,4 +1,5 @@
-//! Who may taint whom. No ordinary user may reach a system file, a service or another user that way.
+//! Who may taint whom. No ordinary user may reach a system file, a service or another user that
+//! way.
 
 use crate::NO_USER;
 
@@ -10,13 +11,15 @@ pub struct Process {
 }
 
 impl Process {
-    /// Who is behind it, if its taint is `by` someone. That lasts through `sudo` and setuid programs.
+    /// Who is behind it, if its taint is `by` someone. That lasts through `sudo` and setuid
+    /// programs.
     #[inline(always)]
     pub const fn actor(self, by: u32) -> u32 {
         if by != 0 { by } else { self.uid }
     }
 
-    /// Whether what is `by` someone may taint it. Root in a login session answers for what it reads.
+    /// Whether what is `by` someone may taint it. Root in a login session answers for what it
+    /// reads.
     #[inline(always)]
     pub const fn may_take(self, by: u32) -> bool {
         by == 0 || by == self.uid || by == self.euid || self.euid == 0 && self.loginuid != NO_USER
@@ -28,7 +31,8 @@ pub const fn may_label(actor: u32, owner: u32) -> bool {
     actor == 0 || actor == owner
 }
 
-/// Whether a pattern labels a file. Whoever can write in a directory may have linked a stranger's file there.
+/// Whether a pattern labels a file. Whoever can write in a directory may have linked a stranger's
+/// file there.
 #[inline(always)]
 pub const fn may_match(
     file_owner: u32,
@@ -42,8 +46,8 @@ pub const fn may_match(
     }
 }
 
-/// The policies that taint a reader. It is `spared` only for a policy's own secrets, and for those a
-/// policy's own label outweighs a derived one, as after an editor has saved a key.
+/// The policies that taint a reader. It is `spared` only for a policy's own secrets, and for those
+/// a policy's own label outweighs a derived one, as after an editor has saved a key.
 #[inline(always)]
 pub const fn tainting(own: u64, derived: u64, spared: u64) -> u64 {
     own & !spared | derived & !own

@@ -10,7 +10,8 @@ use crate::limits::{RECENT_CHANGES, TRANSACTIONS};
 pub const STORES: &str = ".sxn-tx";
 /// Starts the source of a view's mounts. The transaction's id follows.
 pub const SOURCE: &str = "sxn-tx-";
-/// A keeper's real gid, by which the other protections know it. Its saved gid is the uid for whom it commits.
+/// A keeper's real gid, by which the other protections know it. Its saved gid is the uid for whom
+/// it commits.
 pub const KEEPER_GROUP: u32 = 0xffff_ff73;
 
 /// One map value, which the keepers map into their memory. `W` is a word, atomic for them. Times
@@ -24,12 +25,13 @@ pub struct TransactionTable<W> {
     /// The process that is taking a commit's steps, and its transaction. No hook looks at it.
     pub committer: W,
     pub fenced_for: W,
-    /// Until when the fence holds other transactions back, and until when everyone. Zero: it is down.
+    /// Until when the fence holds other transactions back, and until when everyone. Zero: it is
+    /// down.
     pub members_until: W,
     pub readers_until: W,
     pub slots: [Slot<W>; TRANSACTIONS],
-    /// The latest changes from outside, as [`keys::stamp`] gives them. A hook runs before its change,
-    /// so what a transaction then reads may be the old state or the new.
+    /// The latest changes from outside, as [`keys::stamp`] gives them. A hook runs before its
+    /// change, so what a transaction then reads may be the old state or the new.
     pub recent: [W; RECENT_CHANGES],
 }
 

@@ -10,7 +10,8 @@ crate::words! {
         Replaced = 2 "replaced",
         /// `path` was looked up while it may have been changing. The facts are of what was found.
         Unsure = 3 "unsure",
-        /// `path` is about to be read, and others can write it unseen. `value`: whether it is mapped.
+        /// `path` is about to be read, and others can write it unseen. `value`: whether it is
+        /// mapped.
         Watch = 4 "watch",
         /// `value`: whether the lock is exclusive.
         Lock = 5 "lock",
@@ -20,7 +21,8 @@ crate::words! {
         GroupSignal = 7 "group signal",
         /// The keeper took too long over `Watch`.
         Unwatched = 8 "unwatched",
-        /// `path` is about to be looked up while it may be changing. It is missing, unless `Unsure` follows.
+        /// `path` is about to be looked up while it may be changing. It is missing, unless `Unsure`
+        /// follows.
         Presumed = 9 "presumed",
         Network = 16 "used the network",
         Mount = 17 "changed a mount",

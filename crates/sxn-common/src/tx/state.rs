@@ -73,7 +73,8 @@ impl State {
         (self.is(Phase::Guarded) || self.is(Phase::Committed)) && now < self.deadline()
     }
 
-    /// For an outside change to something that the transaction holds: the verdict, and its next state.
+    /// For an outside change to something that the transaction holds: the verdict, and its next
+    /// state.
     #[inline(always)]
     pub const fn meet(self, writer: Writer, now: u64, patience: u64) -> (Verdict, Self) {
         // The first writer starts the time for all.

@@ -1,5 +1,5 @@
-//! One directory of attached programs. The daemon holds each link as well as pinning it, so neither a
-//! removed pin nor a dead daemon detaches anything.
+//! One directory of attached programs. The daemon holds each link as well as pinning it, so neither
+//! a removed pin nor a dead daemon detaches anything.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -55,7 +55,8 @@ impl Links {
         self.links.len() as u64
     }
 
-    /// Detaches a protection: the programs that this daemon holds, and all that are pinned in `sets`.
+    /// Detaches a protection: the programs that this daemon holds, and all that are pinned in
+    /// `sets`.
     pub fn detach(held: impl IntoIterator<Item = Self>, sets: &[PathBuf]) -> Result<()> {
         let mut closed = Vec::new();
         for link in held.into_iter().flat_map(|held| held.links.into_values()) {

@@ -53,7 +53,8 @@ impl<T: Words> Deref for Mapped<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: it is mapped until the drop, and atomics may hold any bits and change at any time.
+        // SAFETY: it is mapped until the drop, and atomics may hold any bits and change at any
+        // time.
         unsafe { self.0.as_ref() }
     }
 }

@@ -1,5 +1,5 @@
-//! sxn's presence in the kernel: objects, sets of programs, tables and rings. What each is for is the
-//! protections' business.
+//! sxn's presence in the kernel: objects, sets of programs, tables and rings. What each is for is
+//! the protections' business.
 
 mod held;
 pub mod links;
@@ -64,7 +64,8 @@ impl Kernel {
         Ok(Self { control, fit, seed, run_dir: run_dir.to_owned(), lock })
     }
 
-    /// Puts back the directory and the control map's pin, if they have been removed. Gives how many pins.
+    /// Puts back the directory and the control map's pin, if they have been removed. Gives how many
+    /// pins.
     pub fn repin(&self) -> Result<usize> {
         let had_directory = pins::root().exists();
         pins::prepare()?;

@@ -1,4 +1,5 @@
-//! One component's programs in the kernel: pins, adoption from an earlier daemon, and the hand-over.
+//! One component's programs in the kernel: pins, adoption from an earlier daemon, and the
+//! hand-over.
 //!
 //! Each load of the programs is an *instance*, with an id that they know. A new instance is a
 //! *candidate* beside the old until it has been proved. A word in the control map, the *role*, names the
@@ -51,8 +52,8 @@ fn directory(component: Component, identity: u64, id: u64) -> PathBuf {
 }
 
 impl ProgramSet {
-    /// Adopts the instance in charge, if it is whole and this build's. Attaches nothing. It has to come
-    /// before the shared maps are made.
+    /// Adopts the instance in charge, if it is whole and this build's. Attaches nothing. It has to
+    /// come before the shared maps are made.
     pub fn open(kernel: &Rc<Kernel>, component: Component, role: Word) -> Result<Self> {
         let object = Object::new(component, &kernel.fit, kernel.seed)?;
         let id = kernel.control.get(role)?;
@@ -148,7 +149,8 @@ impl ProgramSet {
             let mut ebpf = object.load(instance.id)?;
             attach(&mut ebpf, &object.fit.verifier()?, &mut instance.links)
         };
-        // malloc keeps the pieces that a thread has freed, and with them their pages, until it ends.
+        // malloc keeps the pieces that a thread has freed, and with them their pages, until it
+        // ends.
         let outcome = thread::scope(|scope| {
             let worker = thread::Builder::new().spawn_scoped(scope, work)?;
             worker.join().ok().context("the attaching thread failed")?
@@ -161,7 +163,8 @@ impl ProgramSet {
         self.own_maps.hold(self.object.own_pins())
     }
 
-    /// Makes a candidate with a program at each of `hooks`. `fill` gets at its maps before any runs.
+    /// Makes a candidate with a program at each of `hooks`. `fill` gets at its maps before any
+    /// runs.
     pub fn attach_candidate(
         &mut self,
         hooks: &[Hook],

@@ -106,7 +106,8 @@ impl Verifier {
         })
     }
 
-    /// Has the kernel verify a copy of the guard, in place of the one before. False if it lacks the hook.
+    /// Has the kernel verify a copy of the guard, in place of the one before. False if it lacks the
+    /// hook.
     pub fn verify_guard(&self, hook: &Hook, ebpf: &mut Ebpf) -> Result<bool> {
         let program: &mut Lsm = ebpf.program_mut(GUARD).context("no guard")?.try_into()?;
         if program.fd().is_ok() {

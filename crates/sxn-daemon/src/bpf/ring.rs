@@ -20,8 +20,8 @@ impl Ring {
         Ok(self.0.as_fd().try_clone_to_owned()?)
     }
 
-    /// Gives at most `limit` records to `take`, and says whether more may wait. A record stays in the
-    /// ring if `take` fails.
+    /// Gives at most `limit` records to `take`, and says whether more may wait. A record stays in
+    /// the ring if `take` fails.
     pub fn drain<E>(
         &mut self,
         limit: usize,

@@ -1,4 +1,5 @@
-//! The maps that all sets of programs share. The policies and the group memberships are written here.
+//! The maps that all sets of programs share. The policies and the group memberships are written
+//! here.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -124,8 +125,8 @@ impl Tables {
         Ok(())
     }
 
-    /// Pairs past the limit are left out, so those users count as unknown. Unless they `are_all`, the
-    /// pairs that the kernel has already stay.
+    /// Pairs past the limit are left out, so those users count as unknown. Unless they `are_all`,
+    /// the pairs that the kernel has already stay.
     pub fn write_memberships(&mut self, pairs: &BTreeSet<(u32, u32)>, are_all: bool) -> Result<()> {
         let wanted = pairs.iter().take(MEMBERSHIPS).map(|(uid, gid)| membership(*uid, *gid));
         let wanted: BTreeSet<_> = wanted.collect();

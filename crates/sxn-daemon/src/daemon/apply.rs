@@ -111,7 +111,8 @@ impl Daemon {
         })
     }
 
-    /// Looks up what a proposal needs, and gives what would be in force, with the warnings about it.
+    /// Looks up what a proposal needs, and gives what would be in force, with the warnings about
+    /// it.
     pub(super) async fn examine(&self, proposal: &Proposal) -> Result<(Desired, Vec<String>)> {
         let before = self.desired();
         let settings = proposal.settings.as_ref().unwrap_or(&before.settings);
@@ -161,7 +162,8 @@ impl Daemon {
         Ok(())
     }
 
-    /// Puts `after`, of which `table` is compiled, in force, and makes the edits in `files`: all or nothing.
+    /// Puts `after`, of which `table` is compiled, in force, and makes the edits in `files`: all or
+    /// nothing.
     pub(super) async fn apply(
         &self,
         changing: &mut Changing,
@@ -196,7 +198,8 @@ impl Daemon {
         if changing.is_unremembered {
             self.remember(changing).await;
         }
-        // A protection that has failed may leave the last daemon's programs at work, with their maps.
+        // A protection that has failed may leave the last daemon's programs at work, with their
+        // maps.
         if !changing.has_retired_old_maps && self.reconciler.failures.problems().is_empty() {
             let outcome = self.retire_old_maps(&after).await;
             changing.has_retired_old_maps = outcome.is_ok();

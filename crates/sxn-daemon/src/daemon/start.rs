@@ -163,8 +163,8 @@ impl Daemon {
         Ok((desired, table))
     }
 
-    /// Puts in force what has been found, with the overrides of `base`. If that passes a limit, the last
-    /// good policies stand in, or else the built-in ones.
+    /// Puts in force what has been found, with the overrides of `base`. If that passes a limit, the
+    /// last good policies stand in, or else the built-in ones.
     pub(super) async fn apply_found(
         &self,
         changing: &mut Changing,

@@ -22,7 +22,8 @@ use crate::store::Share;
 /// After this, `status` answers with what the inspection before has found.
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(6);
 
-/// The problems that only a look at files can find: stale profiles, and policies that are not signed.
+/// The problems that only a look at files can find: stale profiles, and policies that are not
+/// signed.
 #[derive(Default)]
 pub struct Inspection {
     problems: RefCell<Vec<String>>,

@@ -107,8 +107,8 @@ impl Daemon {
         self.machine.news()
     }
 
-    /// Reads the accounts, and where the policies' paths lead. Unless that `is_due`, it only does so
-    /// after a change in `/etc`.
+    /// Reads the accounts, and where the policies' paths lead. Unless that `is_due`, it only does
+    /// so after a change in `/etc`.
     pub async fn refresh(&self, is_due: bool) {
         let questions = || {
             let desired = self.desired();

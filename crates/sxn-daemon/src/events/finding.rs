@@ -199,7 +199,8 @@ mod tests {
             let lengths = texts.each_ref().map(|text| text.len() as u32);
             let header = Header { version: VERSION, rule, lengths, ..Header::zeroed() };
             let bytes = [bytemuck::bytes_of(&header), &texts.concat()].concat();
-            let event = Finding::parse(&bytes).unwrap().event(&Config::default(), &Facts::default());
+            let event =
+                Finding::parse(&bytes).unwrap().event(&Config::default(), &Facts::default());
             prop_assert_eq!((&*event.kind, &*event.rule), (kind, word));
             if kind == event::RACES {
                 prop_assert_eq!(&unescape(event.path.as_ref().unwrap()), &texts[0]);

@@ -206,7 +206,8 @@ impl Intake {
         Ok(())
     }
 
-    /// After an upgrade: stores what waits in the maps that only the old programs had, and removes those.
+    /// After an upgrade: stores what waits in the maps that only the old programs had, and removes
+    /// those.
     pub async fn retire_maps(&self, pins: &[PathBuf], context: &Context<'_>) -> Result<()> {
         if pins.is_empty() {
             return Ok(());

@@ -139,7 +139,8 @@ mod tests {
                 fs::write(top.path().join(name), text).unwrap();
             }
             let edit = |name: &str, text| Edit { path: top.path().join(name), text };
-            let mut list: Vec<_> = wanted.iter().map(|(name, text)| edit(name, text.clone())).collect();
+            let mut list: Vec<_> =
+                wanted.iter().map(|(name, text)| edit(name, text.clone())).collect();
             if let Some(place) = failing_place {
                 fs::create_dir(top.path().join("directory")).unwrap();
                 list.insert(place.min(list.len()), edit("directory", Some(String::new())));

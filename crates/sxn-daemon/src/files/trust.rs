@@ -1,7 +1,7 @@
 //! Refuses what anyone but root can change. A policy can name a command that runs as root.
 //!
-//! As for sshd, that goes for a file and for each directory on the way to it. An ACL that gives a user
-//! the right to write shows in the group's bits.
+//! As for sshd, that goes for a file and for each directory on the way to it. An ACL that gives a
+//! user the right to write shows in the group's bits.
 
 use std::fs::{self, File, Metadata};
 use std::io;

@@ -93,7 +93,8 @@ impl Facts {
         self.users.has(uid) || self.unlisted.contains_key(&uid)
     }
 
-    /// Whose limits a user's work counts against. An unknown uid may be one of many subordinate ids.
+    /// Whose limits a user's work counts against. An unknown uid may be one of many subordinate
+    /// ids.
     pub fn account(&self, uid: u32) -> u32 {
         sxn_common::budget::account(uid, !self.is_known(uid))
     }

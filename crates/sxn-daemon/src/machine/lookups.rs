@@ -1,7 +1,7 @@
 //! Asks the name service and the filesystems. None of this is for the main thread.
 //!
-//! Each lookup writes its own answer, so one that comes after its timeout still counts. One that fails
-//! leaves the answer from before.
+//! Each lookup writes its own answer, so one that comes after its timeout still counts. One that
+//! fails leaves the answer from before.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr};
@@ -86,8 +86,8 @@ impl Lookups {
         stall::limit(resource, TIMEOUT, move || lookup(lookups))
     }
 
-    /// Until there is a whole list, each entry counts at once. The local ones come first, so they are
-    /// known even if a directory service never answers.
+    /// Until there is a whole list, each entry counts at once. The local ones come first, so they
+    /// are known even if a directory service never answers.
     fn list_users(self) {
         let is_first = !self.facts().users.is_whole;
         let mut list = UserList::default();
@@ -169,8 +169,8 @@ impl Lookups {
         outcomes.into_iter().filter_map(Result::err).collect()
     }
 
-    /// Resolves the paths. With `is_routine` it stays out of FUSE mounts, unless it has no answer yet.
-    /// Gives what has not answered.
+    /// Resolves the paths. With `is_routine` it stays out of FUSE mounts, unless it has no answer
+    /// yet. Gives what has not answered.
     pub fn paths(&self, questions: &Questions, is_routine: bool) -> Vec<io::Error> {
         let mounts = RemoteMounts::read();
         let before = self.facts();

@@ -1,5 +1,5 @@
-//! The machine's users, groups and paths, as the main thread sees them: a snapshot that never waits,
-//! and lookups that it can await.
+//! The machine's users, groups and paths, as the main thread sees them: a snapshot that never
+//! waits, and lookups that it can await.
 
 mod facts;
 mod lookups;
@@ -99,8 +99,8 @@ impl Machine {
         self.has_news() || self.is_reading_news.get()
     }
 
-    /// Reads the accounts again, and answers the questions of the policies in force again. Unless it
-    /// `is_due`, it only sees to it that the latest change in `/etc` has been read.
+    /// Reads the accounts again, and answers the questions of the policies in force again. Unless
+    /// it `is_due`, it only sees to it that the latest change in `/etc` has been read.
     pub async fn refresh(&self, is_due: bool, questions: impl FnOnce() -> Questions) {
         let _refreshing = self.refreshing.lock().await;
         if !self.has_news() && !is_due {

@@ -20,7 +20,8 @@ pub struct Desired {
     pub policies: PolicySet,
     pub settings: Arc<Settings>,
     pub facts: Arc<Facts>,
-    /// When the machine booted, by the clock's present setting. The kernel counts expiries from then.
+    /// When the machine booted, by the clock's present setting. The kernel counts expiries from
+    /// then.
     pub boot: Timestamp,
     /// The mode in force is `off`, so nothing is attached.
     pub is_off: bool,

@@ -1,5 +1,5 @@
-//! Where policies are kept: the administrator's directory, and the last good copies. None of this is
-//! for the main thread.
+//! Where policies are kept: the administrator's directory, and the last good copies. None of this
+//! is for the main thread.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -239,7 +239,8 @@ impl Disk {
         Ok(self.file_of(name)?.unwrap_or_else(|| self.directory().join(format!("{name}.toml"))))
     }
 
-    /// Keeps the last good versions for the next daemon. Those of the `removed` policies go in any case.
+    /// Keeps the last good versions for the next daemon. Those of the `removed` policies go in any
+    /// case.
     pub fn remember(&self, set: &PolicySet, settings: &Settings, removed: &[String]) -> Result<()> {
         let top = self.last_good();
         let directory = top.join(POLICY_DIRECTORY);

@@ -1,4 +1,5 @@
-//! The policies and the settings as values: the set, the disk, and edits. Nothing here touches the kernel.
+//! The policies and the settings as values: the set, the disk, and edits. Nothing here touches the
+//! kernel.
 
 pub mod builds;
 mod desired;

@@ -1,4 +1,5 @@
-//! The file that carries timed policies and policies' modes from one daemon to the next, until a reboot.
+//! The file that carries timed policies and policies' modes from one daemon to the next, until a
+//! reboot.
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -41,7 +41,8 @@ impl SecretInputs {
         index.map_or(0, |index| 1 << index)
     }
 
-    /// Gives `policy` a bit that is not `in_use`, unless it has one. Free ones go first, and then the oldest.
+    /// Gives `policy` a bit that is not `in_use`, unless it has one. Free ones go first, and then
+    /// the oldest.
     pub fn assign(&mut self, policy: &str, in_use: u64) {
         if self.bit_of(policy) != 0 {
             return;

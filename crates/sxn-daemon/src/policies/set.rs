@@ -69,8 +69,9 @@ fn contents(calls: &Calls) -> impl Iterator<Item = (String, u64)> {
 }
 
 impl PolicySet {
-    /// Ends an edit: adds the built-in policies that no file replaces, drops the overrides of what has
-    /// gone, and gives out bits. None is taken from the policies of `before`, which are still in force.
+    /// Ends an edit: adds the built-in policies that no file replaces, drops the overrides of what
+    /// has gone, and gives out bits. None is taken from the policies of `before`, which are still
+    /// in force.
     pub fn complete(&mut self, before: &Self) {
         self.add_built_in();
         self.modes

@@ -1,5 +1,5 @@
-//! What a daemon starts with. A file that has become invalid keeps its last good version. None of this
-//! is for the main thread.
+//! What a daemon starts with. A file that has become invalid keeps its last good version. None of
+//! this is for the main thread.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,7 +24,8 @@ pub struct Found {
     pub is_incomplete: bool,
 }
 
-/// A fault that may pass is an error: to go on would drop a policy that the kernel may be enforcing.
+/// A fault that may pass is an error: to go on would drop a policy that the kernel may be
+/// enforcing.
 fn last_good(disk: &Disk) -> Result<BTreeMap<String, Arc<Entry>>> {
     let give_up = |fault: Fault| {
         if fault.may_pass {

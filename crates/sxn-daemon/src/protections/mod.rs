@@ -1,5 +1,5 @@
-//! The protections that policies switch on, and the one list of them. `reconcile` takes each through
-//! the steps of a change, in the order in which [`Protection`] has them.
+//! The protections that policies switch on, and the one list of them. `reconcile` takes each
+//! through the steps of a change, in the order in which [`Protection`] has them.
 
 pub mod calls;
 mod races;
@@ -39,7 +39,8 @@ pub trait Protection {
         !desired.is_off && entries.any(|(_, entry)| self.is_used_by(&entry.policy))
     }
 
-    /// Whether a command has to fail if this protection does. Any other change goes ahead without it.
+    /// Whether a command has to fail if this protection does. Any other change goes ahead without
+    /// it.
     fn is_asked_for_more(&self, before: &Desired, after: &Desired) -> bool {
         let new = after.policies.new_since(&before.policies);
         new.iter().any(|(_, entry)| self.is_used_by(&entry.policy))

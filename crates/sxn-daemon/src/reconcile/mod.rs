@@ -1,5 +1,5 @@
-//! Takes the kernel from one [`Desired`] to the next. Every change goes this way: the start, a command,
-//! a change of accounts, a step of the clock and a repair.
+//! Takes the kernel from one [`Desired`] to the next. Every change goes this way: the start, a
+//! command, a change of accounts, a step of the clock and a repair.
 //!
 //! 1. Each protection *prepares*. That only adds.
 //! 2. The change is stored, in a way that can be taken back.
@@ -54,11 +54,12 @@ impl Writes for NoWrites {
     }
 }
 
-/// Why a change is made. That decides which failures of a protection are fatal to it. After any other,
-/// the change goes ahead without that protection, and [`Failures`] has the cause.
+/// Why a change is made. That decides which failures of a protection are fatal to it. After any
+/// other, the change goes ahead without that protection, and [`Failures`] has the cause.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cause {
-    /// Fatal is what this process cannot get past. The last daemon's programs then stay as they are.
+    /// Fatal is what this process cannot get past. The last daemon's programs then stay as they
+    /// are.
     Start,
     /// Fatal is the failure of a protection that the command asks more of.
     Command,
@@ -191,8 +192,8 @@ impl<S: Switch> Reconciler<S> {
         self.pass(change, table, &mut NoWrites).await
     }
 
-    /// Puts `change.after`, of which `table` is compiled, in force. After an error, `change.before` is.
-    /// Only one may be under way at a time, and none may be cancelled.
+    /// Puts `change.after`, of which `table` is compiled, in force. After an error, `change.before`
+    /// is. Only one may be under way at a time, and none may be cancelled.
     pub async fn reconcile(
         &self,
         change: Change<'_>,

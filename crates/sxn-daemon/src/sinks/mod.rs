@@ -101,7 +101,8 @@ impl Sinks {
         self.view.status.replace(status);
     }
 
-    /// Opens, moves or closes the metrics endpoint. A port that is busy is tried again the next time.
+    /// Opens, moves or closes the metrics endpoint. A port that is busy is tried again the next
+    /// time.
     pub fn tend_metrics(&self) {
         let wanted = self.view.settings.borrow().config.metrics;
         let mut metrics = self.metrics.borrow_mut();

@@ -126,7 +126,8 @@ impl DatabaseFile {
                 self.move_aside()?;
                 self.connect(false)
             }
-            // A full disk has no room for the shared index. Without one, the file can still be read.
+            // A full disk has no room for the shared index. Without one, the file can still be
+            // read.
             Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => self.connect(true),
             _ => Err(error),
         }

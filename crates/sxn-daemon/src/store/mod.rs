@@ -1,4 +1,5 @@
-//! What the daemon keeps in its state directory. A full or hung disk costs nothing that fits in memory.
+//! What the daemon keeps in its state directory. A full or hung disk costs nothing that fits in
+//! memory.
 
 mod database;
 mod history;

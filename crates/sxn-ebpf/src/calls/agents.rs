@@ -1,6 +1,6 @@
-//! Calls that a sandbox's agent makes for a process. seccomp hands them over before `sys_enter`, and
-//! they meet no hook in their own thread. So they are judged ahead of seccomp, and a doomed one is
-//! stopped when the agent reaches for its arguments.
+//! Calls that a sandbox's agent makes for a process. seccomp hands them over before `sys_enter`,
+//! and they meet no hook in their own thread. So they are judged ahead of seccomp, and a doomed one
+//! is stopped when the agent reaches for its arguments.
 
 use sxn_common::control::Word;
 
@@ -35,7 +35,12 @@ global! {
     /// Whether the current call has been judged already.
     pub fn was_judged(;) -> u32 {
         let task = Task::current();
-        THREADS_V1.of(task).is_some_and(|thread| thread.early != 0 && core::mem::take(&mut thread.early) == task.call_signature()).into()
+        THREADS_V1
+            .of(task)
+            .is_some_and(|thread| {
+                thread.early != 0 && core::mem::take(&mut thread.early) == task.call_signature()
+            })
+            .into()
     }
 }
 

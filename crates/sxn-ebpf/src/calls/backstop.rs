@@ -1,9 +1,10 @@
 //! Judges a call whose `sys_enter` was skipped.
 //!
 //! Each thread of a bound process keeps the signature of its last judged call. A guard that meets
-//! another call judges that itself, as far as its small program can. A call that passes goes on. One
-//! that seems wrong needs the policies, so it is made again: `sys_exit` judges it on its way out, or
-//! `sys_enter` on its way back in. A call that meets no guard is judged by `sys_exit`, once it has run.
+//! another call judges that itself, as far as its small program can. A call that passes goes on.
+//! One that seems wrong needs the policies, so it is made again: `sys_exit` judges it on its way
+//! out, or `sys_enter` on its way back in. A call that meets no guard is judged by `sys_exit`, once
+//! it has run.
 
 use sxn_common::calls::judge::{self, CallAttempt, Facts, PASSES, WATCHED};
 use sxn_common::calls::rows::{Row, needs};
@@ -102,7 +103,9 @@ global! {
         let Some(judged) = JUDGED_V1.make(task) else { return 1 };
         let signature = signature(task);
         let is_known = judged.stage == stage::RESTARTING && judged.signature == signature;
-        if judged.stage == stage::STARTED && let Some(thread) = THREADS_V1.of(task) {
+        if judged.stage == stage::STARTED
+            && let Some(thread) = THREADS_V1.of(task)
+        {
             judged.doubted_slots |= thread.call.stepped as u32;
         }
         judged.signature = signature;
@@ -113,7 +116,8 @@ global! {
 }
 
 global! {
-    /// Whether it is unknown if the call that last moved a slot's machines has failed. This ends the doubt.
+    /// Whether it is unknown if the call that last moved a slot's machines has failed. This ends
+    /// the doubt.
     pub fn take_doubt(; slot: u32) -> u32 {
         let Some(judged) = judged(Task::current()) else { return 0 };
         let bit = 1 << (slot % 8);
@@ -129,7 +133,8 @@ global! {
         const SIGNALS: u32 = 64;
         let task = Task::current_untyped();
         let blocked = task.blocked_signals();
-        let is_handled = |index: u32| blocked >> (index % SIGNALS) & 1 != 0 && task.handles(index + 1);
+        let is_handled =
+            |index: u32| blocked >> (index % SIGNALS) & 1 != 0 && task.handles(index + 1);
         repeat(SIGNALS + 1, |index| index == SIGNALS || !is_handled(index)).into()
     }
 }
@@ -168,7 +173,9 @@ global! {
         }
         let restarted_at = judged.restarted_at;
         note_start();
-        if let Some(thread) = THREADS_V1.of(task) && thread.armed_by != 0 {
+        if let Some(thread) = THREADS_V1.of(task)
+            && thread.armed_by != 0
+        {
             thread.disarm(process);
         }
         if seems_wrong(process) == 0 {
@@ -181,7 +188,9 @@ global! {
             return RESTART;
         }
         control::count(Counter::Unjudged);
-        if is_enforced(process) != 0 && let Some(thread) = Thread::needed(task) {
+        if is_enforced(process) != 0
+            && let Some(thread) = Thread::needed(task)
+        {
             thread.arm(process).doom = doom::AT_HOOK;
         }
         PASS
@@ -193,7 +202,8 @@ global! {
     fn seems_wrong(process: &mut Process;) -> u32 {
         let task = Task::current();
         let at = task.registers();
-        let mut call = CallAttempt { index: task.call_index(at.call() as u32), ..CallAttempt::default() };
+        let mut call =
+            CallAttempt { index: task.call_index(at.call() as u32), ..CallAttempt::default() };
         if process.prover != 0 && levers::is_proof(call.index) {
             return 1;
         }
@@ -215,7 +225,9 @@ global! {
         let count = process.count.min(BINDINGS as u32);
         let refuses = |slot| {
             let policy = policy::by_index(process.binding(slot).policy);
-            policy.is_some_and(|policy| policy.enforcing(now) && policy.call_action >= Action::Deny as u32)
+            policy.is_some_and(|policy| {
+                policy.enforcing(now) && policy.call_action >= Action::Deny as u32
+            })
         };
         u32::from(control::mode(now) == Mode::Enforce as u32 && any_slot(count, refuses))
     }

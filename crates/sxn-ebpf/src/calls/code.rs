@@ -144,7 +144,7 @@ program! {
         let inode = area.file().inode();
         let mut mapped = None;
         if let Some(thread) = THREADS_V1.of(Task::current()) && thread.call.mapping.object != 0 {
-            mapped = Some(thread.call.mapping).filter(|_| !area.file().is_null());
+            mapped = (!area.file().is_null()).then_some(thread.call.mapping);
             // During an upgrade the old set runs second, and may keep its own digests.
             if control::holds(Word::Judge) {
                 thread.call.mapping.object = 0;
@@ -169,7 +169,8 @@ program! {
 }
 
 program! {
-    /// The backstop for an area that takes the place of known code. The kernel is asked about it later.
+    /// The backstop for an area that takes the place of known code. The kernel is asked about it
+    /// later.
     lsm lsm_mmap_addr(arguments) {
         let Some(process) = Process::current() else { return ALLOW };
         let task = Task::current();
@@ -244,7 +245,8 @@ global! {
         if !find_area(address, move |area| _ = read_area(inner, area.0)) {
             return 0;
         }
-        let noted = scratch.call.object == origin::OTHER_FILE && scratch.range.identity.object == origin::UNIDENTIFIED;
+        let noted = scratch.call.object == origin::OTHER_FILE
+            && scratch.range.identity.object == origin::UNIDENTIFIED;
         if scratch.area != 0 && !noted {
             scratch.call.object = scratch.range.identity.object;
             scratch.call.offset = address.wrapping_sub(scratch.range.base);

@@ -98,14 +98,19 @@ global! {
                 control::count(Counter::OverrideSkipped);
                 kill_current();
             }
-            if thread.call.undecided != 0 && let Some(scratch) = scratch::CALL_CASES.of(Task::current()) {
+            if thread.call.undecided != 0
+                && let Some(scratch) = scratch::CALL_CASES.of(Task::current())
+            {
                 scratch::close(scratch);
             }
             // The hint for the file that it has mapped is missing, unless the call failed.
             process.adopted |= u32::from(has_backstop() && thread.call.mapping.object != 0);
             thread.disarm(process);
         }
-        if process.review != 0 && let Some(scratch) = scope::review(process, false) && scratch.newly_stale != 0 {
+        if process.review != 0
+            && let Some(scratch) = scope::review(process, false)
+            && scratch.newly_stale != 0
+        {
             files::grow_stale(process, scratch, scratch.newly_stale, Action::Audit as u32);
         }
         if process.prover != 0 {
@@ -173,7 +178,12 @@ global! {
 }
 
 global! {
-    fn add_slot_finding(process: &mut Process, scratch: &mut Scratch; slot: u32, finding: u32) -> u32 {
+    fn add_slot_finding(
+        process: &mut Process,
+        scratch: &mut Scratch;
+        slot: u32,
+        finding: u32
+    ) -> u32 {
         if finding > WATCHED {
             scratch::add_finding(scratch, finding, process.binding(slot));
         }
@@ -209,7 +219,8 @@ global! {
     /// A bit for each slot whose sites are checked.
     fn fresh_sites(process: &mut Process;) -> u32 {
         let checked = |needs: u32| u32::from(needs & (needs::SITES | needs::STALE) == needs::SITES);
-        let slots = process.bindings.iter().rev().fold(0, |all, binding| all << 1 | checked(binding.needs));
+        let slots =
+            process.bindings.iter().rev().fold(0, |all, binding| all << 1 | checked(binding.needs));
         slots & ((1 << (process.count % 16)) - 1)
     }
 }
@@ -231,12 +242,16 @@ global! {
         if finding != WATCHED {
             return finding;
         }
-        let Some(row) = state::row(rows::call(process.binding(slot).profile, call.index)) else { return PASSES };
+        let Some(row) = state::row(rows::call(process.binding(slot).profile, call.index)) else {
+            return PASSES;
+        };
         let Some(thread) = Thread::needed(Task::current()) else { return Rule::State as u32 };
         if row.flags & (flag::PATTERNS | flag::PATTERNS << 1) != 0 {
             thread.arm(process).watched = call.index + 1;
         }
-        if row.flags & flag::ORDERED != 0 && take_place(process, thread, slot, row.follows, row.place) == 0 {
+        if row.flags & flag::ORDERED != 0
+            && take_place(process, thread, slot, row.follows, row.place) == 0
+        {
             return Rule::Order as u32;
         }
         if row.flags & flag::MACHINES == 0 {
@@ -267,7 +282,13 @@ global! {
 
 global! {
     /// Moves a slot's order on to a call's `place`. Gives zero if it may not follow the one before.
-    fn take_place(process: &mut Process, thread: &mut Thread; slot: u32, follows: u64, place: u32) -> u32 {
+    fn take_place(
+        process: &mut Process,
+        thread: &mut Thread;
+        slot: u32,
+        follows: u64,
+        place: u32
+    ) -> u32 {
         let order = thread.order(process);
         let before = order.advance(slot, place);
         if order::allows(follows, place, before) {
@@ -288,7 +309,8 @@ global! {
 
 global! {
     fn step(; states: u64, index: u32, profile: u64) -> u64 {
-        state::row(rows::call(profile, index)).map_or(states, |row| machines::step(states, &row.steps))
+        state::row(rows::call(profile, index))
+            .map_or(states, |row| machines::step(states, &row.steps))
     }
 }
 
@@ -335,7 +357,8 @@ program! {
         }
         let Some(process) = Process::current() else { return ALLOW };
         let task = Task::current();
-        // During an upgrade, the other set would take a call that this one has ended for an unseen one.
+        // During an upgrade, the other set would take a call that this one has ended for an unseen
+        // one.
         let is_in_charge = has_backstop() && control::holds(Word::Judge);
         let is_late = is_in_charge && process.is_judged() && backstop::is_unjudged(task, result);
         let is_restarting = is_late && backstop::is_restart(result);
@@ -355,7 +378,9 @@ program! {
 global! {
     /// A call that fails, or that is going to be restarted, moves no machine.
     fn undo_steps(process: &mut Process, thread: &mut Thread;) -> u32 {
-        for (slot, (binding, [before, after])) in process.bindings.iter_mut().zip(&thread.steps).enumerate() {
+        for (slot, (binding, [before, after])) in
+            process.bindings.iter_mut().zip(&thread.steps).enumerate()
+        {
             if thread.call.stepped >> slot & 1 != 0 {
                 compare_and_swap(&mut binding.states, (*after).into(), (*before).into());
             }

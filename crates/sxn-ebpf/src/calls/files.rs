@@ -23,8 +23,8 @@ map! {
 }
 
 map! {
-    /// The objects that the daemon has hashed, for a kernel that gives no digests. They have a map of
-    /// their own, so that no other file pushes one out. A key holds the file's change time.
+    /// The objects that the daemon has hashed, for a kernel that gives no digests. They have a map
+    /// of their own, so that no other file pushes one out. A key holds the file's change time.
     static VOUCHED_V1: Cache<u64, u64, KNOWN_FILES>;
 }
 
@@ -32,20 +32,22 @@ map! {
     static VOUCHER_V1: Array<Voucher, 1>;
 }
 
-/// Of the nanoseconds of a change time. Later kernels set the top bit when somebody reads that time.
+/// Of the nanoseconds of a change time. Later kernels set the top bit when somebody reads that
+/// time.
 const FRACTION_BITS: u32 = u32::MAX >> 1;
 
-/// In place of a change time, when the digest may be another inode's. The inode of an area may lie under
-/// the overlay whose file was hashed, and have changed without the overlay's knowing.
+/// In place of a change time, when the digest may be another inode's. The inode of an area may lie
+/// under the overlay whose file was hashed, and have changed without the overlay's knowing.
 pub const NOT_HASHED: u64 = 0;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Known {
-    /// A hash of the change time, which no user can set, or [`NOT_HASHED`]. While it holds, the digest does.
+    /// A hash of the change time, which no user can set, or [`NOT_HASHED`]. While it holds, the
+    /// digest does.
     changed: u64,
-    /// A hash of the size and the time of the last write. A file that is still mapped when an update
-    /// unlinks it keeps these.
+    /// A hash of the size and the time of the last write. A file that is still mapped when an
+    /// update unlinks it keeps these.
     written: u64,
     identity: Identity,
 }
@@ -66,7 +68,10 @@ global! {
 global! {
     fn changed(; inode: u64) -> u64 {
         let inode = Inode::<false>(inode);
-        mix(mix(written(inode.0), inode.changed()), (inode.changed_fraction() & FRACTION_BITS).into())
+        mix(
+            mix(written(inode.0), inode.changed()),
+            (inode.changed_fraction() & FRACTION_BITS).into(),
+        )
     }
 }
 
@@ -89,13 +94,23 @@ global! {
     /// Keeps an identity for `inode`, as it was at `changed`.
     ///
     /// A user's own mounts can give any file any name, so only the daemon's word for that is kept.
-    pub fn remember(process: &mut Process; inode: u64, changed: u64, object: u64, name: u64) -> u32 {
+    pub fn remember(
+        process: &mut Process;
+        inode: u64,
+        changed: u64,
+        object: u64,
+        name: u64
+    ) -> u32 {
         let key = key(inode);
         let written = written(inode);
         let nothing = Known::new(NOT_HASHED, 0, Identity { object: 0, name: 0 });
         let old = FILES_V2.get(key).map_or(nothing, |known| *known);
         let name = if process.prover != 0 { name } else { old.identity.name };
-        let changed = if changed == NOT_HASHED && old.identity.object == object { old.changed } else { changed };
+        let changed = if changed == NOT_HASHED && old.identity.object == object {
+            old.changed
+        } else {
+            changed
+        };
         let differs = (old.changed ^ changed) | (old.written ^ written);
         let differs = differs | (old.identity.object ^ object) | (old.identity.name ^ name);
         if differs != 0 && Inode::<false>(inode).writers() as i32 <= 0 {
@@ -139,8 +154,8 @@ fn needs_digest(inode: Inode) -> bool {
     exists(rows::size(SEED.load(), inode.size()))
 }
 
-/// Leaves a new digest under a key of its own for [`identify`], since not every file may be remembered.
-/// The key is the same for both sets of programs that run during an upgrade.
+/// Leaves a new digest under a key of its own for [`identify`], since not every file may be
+/// remembered. The key is the same for both sets of programs that run during an upgrade.
 #[inline(always)]
 fn hash_if_unknown(file: File<true>, inode: Inode) {
     let key = key(inode.0);
@@ -173,7 +188,8 @@ global! {
     /// What the daemon has found a file to be, or zero. It tells by mapping the file.
     fn vouched_object(; inode: u64, version: u64) -> u64 {
         let inode = Inode::<false>(inode);
-        let time = inode.changed() * 1_000_000_000 + u64::from(inode.changed_fraction() & FRACTION_BITS);
+        let time =
+            inode.changed() * 1_000_000_000 + u64::from(inode.changed_fraction() & FRACTION_BITS);
         if let Some(voucher) = VOUCHER_V1.get(0)
             && voucher.thread == u64::from(Task::current_untyped().tid())
             && voucher.changed == time
@@ -206,9 +222,9 @@ global! {
 }
 
 program! {
-    /// Hashing sleeps, and a program that may sleep cannot get at its process's storage. So this one
-    /// runs just before the next. Nor may it make storage for the thread: that can sleep too, and on 6.1
-    /// every other task on the CPU would find none meanwhile.
+    /// Hashing sleeps, and a program that may sleep cannot get at its process's storage. So this
+    /// one runs just before the next. Nor may it make storage for the thread: that can sleep too,
+    /// and on 6.1 every other task on the CPU would find none meanwhile.
     lsm.s sha256_mmap_file(arguments) {
         let file = File::<true>(arguments.get::<0>());
         let task = Task::current();
@@ -238,7 +254,8 @@ program! {
         let changed = changed(inode.0);
         let object = match identify(inode, changed) {
             Some(object) => object,
-            // During an upgrade this set may run before its own hashing does. The other then judges.
+            // During an upgrade this set may run before its own hashing does. The other then
+            // judges.
             None if process.prover == 0 && !control::holds(Word::Judge) && needs_digest(inode) => {
                 return ALLOW;
             }
@@ -261,7 +278,12 @@ program! {
 global! {
     /// Stops checking the sites of the bindings in `slots`, and reports that. Where `on_stale`
     /// refuses, the action is `refusal`. Gives whether to refuse.
-    pub fn grow_stale(process: &mut Process, scratch: &mut Scratch; slots: u32, refusal: u32) -> u32 {
+    pub fn grow_stale(
+        process: &mut Process,
+        scratch: &mut Scratch;
+        slots: u32,
+        refusal: u32
+    ) -> u32 {
         scratch::begin(scratch);
         for slot in 0..BINDINGS as u32 {
             if slots >> slot & 1 != 0 {

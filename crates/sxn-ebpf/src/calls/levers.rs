@@ -26,7 +26,8 @@ global! {
         let guarded = lever & flag::GUARDED != 0 && Kernel.admits(key);
         let overridden = lever & flag::OVERRIDDEN != 0;
         if let Some(thread) = Thread::needed(Task::current()) {
-            thread.arm(process).doom = if overridden && !guarded { doom::AT_ENTRY } else { doom::AT_HOOK };
+            thread.arm(process).doom =
+                if overridden && !guarded { doom::AT_ENTRY } else { doom::AT_HOOK };
             if guarded || overridden {
                 return 0;
             }
@@ -85,7 +86,10 @@ pub fn is_proof(index: u32) -> bool {
 global! {
     /// Dooms those two calls.
     pub fn prove(process: &mut Process; index: u32) -> u32 {
-        if is_proof(index) && control::holds(Word::Judge) && let Some(thread) = Thread::needed(Task::current()) {
+        if is_proof(index)
+            && control::holds(Word::Judge)
+            && let Some(thread) = Thread::needed(Task::current())
+        {
             thread.arm(process).doom = doom::AT_HOOK;
         }
         0

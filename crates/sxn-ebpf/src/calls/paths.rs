@@ -32,7 +32,9 @@ pub fn see_path(naming: u32, dentry: u64, mount: u64) -> u32 {
 global! {
     /// Gives whether to refuse.
     fn judge_path(; naming: u32, dentry: u64, mount: u64) -> u32 {
-        let Some(thread) = Thread::armed().filter(|thread| thread.call.watched != 0) else { return 0 };
+        let Some(thread) = Thread::armed().filter(|thread| thread.call.watched != 0) else {
+            return 0;
+        };
         let index = thread.call.watched - 1;
         let path = naming & naming::SECOND;
         if naming == naming::PROGRAM {
@@ -42,7 +44,9 @@ global! {
             return 1;
         }
         thread.call.undecided = 0;
-        let (Some(process), Some(scratch)) = (Process::current(), scratch::CALL_CASES.make(Task::current())) else {
+        let (Some(process), Some(scratch)) =
+            (Process::current(), scratch::CALL_CASES.make(Task::current()))
+        else {
             return 1;
         };
         scratch::name_path(scratch, dentry, mount);
@@ -70,7 +74,12 @@ global! {
 }
 
 global! {
-    fn add_path_finding(process: &mut Process, scratch: &mut Scratch; slot: u32, slots: u32) -> u32 {
+    fn add_path_finding(
+        process: &mut Process,
+        scratch: &mut Scratch;
+        slot: u32,
+        slots: u32
+    ) -> u32 {
         if slots >> (slot % 8) & 1 != 0 {
             scratch::add_finding(scratch, Rule::Path as u32, process.binding(slot));
         }
@@ -82,7 +91,8 @@ global! {
     fn hash_path(scratch: &mut Scratch;) -> u32 {
         scratch.path_hash = SEED.load();
         repeat(scratch.load_path(), move |index| {
-            scratch.path_hash = mix(scratch.path_hash, scratch.path_bytes[at_most(index, TEXT_BYTES - 1)].into());
+            scratch.path_hash =
+                mix(scratch.path_hash, scratch.path_bytes[at_most(index, TEXT_BYTES - 1)].into());
             true
         });
         0
@@ -103,7 +113,8 @@ global! {
 
 global! {
     fn offends(scratch: &mut Scratch; key: u64, path: u32) -> u32 {
-        let Some(row) = state::row(key).filter(|row| row.flags & flag::PATTERNS << (path & 1) != 0) else {
+        let Some(row) = state::row(key).filter(|row| row.flags & flag::PATTERNS << (path & 1) != 0)
+        else {
             return 0;
         };
         if scratch.query.path.cut != 0 {
@@ -115,7 +126,9 @@ global! {
         let wildcards = u32::from(row.wildcards[at_most(path, 1)]);
         scratch.matched = 0;
         let inner = &mut *scratch;
-        repeat(wildcards, move |number| match_pattern(inner, rows::wildcard(key, path, number)) == 0);
+        repeat(wildcards, move |number| {
+            match_pattern(inner, rows::wildcard(key, path, number)) == 0
+        });
         u32::from(scratch.matched == 0)
     }
 }

@@ -45,7 +45,9 @@ global! {
 
 global! {
     fn bind_policy(process: &mut Process, scratch: &mut Scratch; index: u32, fresh: u32) -> u32 {
-        let Some(policy) = scratch.query.policy(index).filter(|policy| policy.profile != 0) else { return 0 };
+        let Some(policy) = scratch.query.policy(index).filter(|policy| policy.profile != 0) else {
+            return 0;
+        };
         let mut profile = policy.profile;
         let mut needs = policy.call_needs;
         let mut slot = scratch.bound.policy;

@@ -92,8 +92,8 @@ global! {
 }
 
 global! {
-    /// Prepares a scratch that has a path already for findings against the bindings in `slots`. Gives
-    /// zero if their policies have just been replaced.
+    /// Prepares a scratch that has a path already for findings against the bindings in `slots`.
+    /// Gives zero if their policies have just been replaced.
     pub fn reopen(process: &mut Process, scratch: &mut Scratch; slots: u32) -> u32 {
         set_dedup_key(scratch);
         if !scratch.query.open() {
@@ -184,14 +184,16 @@ global! {
         header.would = verdict.would;
         header.culprit = header.euid;
         if verdict.action == Action::Kill as u32 && !kill_current() {
-            header.action = if header.call.escaped != 0 { Action::Audit } else { Action::Deny } as u32;
+            header.action =
+                if header.call.escaped != 0 { Action::Audit } else { Action::Deny } as u32;
         }
         header.call.object = scratch.call.object;
         header.call.offset = scratch.call.offset;
         hit.texts[Part::Path as usize] = scratch.query.path;
         hit.texts[Part::Target as usize] = scratch.query.target;
         let finding = verdict.policy << 12 | verdict.severity() << 8 | header.rule;
-        let call = u64::from(finding) << 32 | u64::from(header.operation << 1 | header.call.escaped);
+        let call =
+            u64::from(finding) << 32 | u64::from(header.operation << 1 | header.call.escaped);
         let site = if header.rule == Rule::Stale as u32 { 0 } else { header.call.address };
         hit.identity = mix(mix(mix(scratch.dedup_key, call), site), scratch.path_hash);
         events::report(hit)

@@ -22,7 +22,8 @@ map! {
 }
 
 map! {
-    /// Of the tasks in `PROCESSES_V1`. Its size follows that map's, so an upgrade carries both or neither.
+    /// Of the tasks in `PROCESSES_V1`. Its size follows that map's, so an upgrade carries both or
+    /// neither.
     pub static CALL_TASKS_V1: TaskFilter<{ BUCKETS + size_of::<Process>() / 8 }>;
 }
 

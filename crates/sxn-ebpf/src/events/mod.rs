@@ -63,7 +63,8 @@ global! {
                 return 0;
             }
             if budget.spend(now, EVENTS_V1.state()) && send(hit) != 0 {
-                TALLIES_V1.add(repeats, &Tally { sequence: hit.header.sequence, count: 0, time: now });
+                TALLIES_V1
+                    .add(repeats, &Tally { sequence: hit.header.sequence, count: 0, time: now });
                 return 0;
             }
         }

@@ -1,6 +1,7 @@
 //! Tells cheaply that a task has none of one protection's storage.
 //!
-//! The kernel shows only whether a task has any at all, and under a policy for secrets most have some.
+//! The kernel shows only whether a task has any at all, and under a policy for secrets most have
+//! some.
 
 use super::maps::Array;
 use super::memory::{compare_and_swap, load, publish};

@@ -316,7 +316,8 @@ impl<const TYPED: bool> Inode<TYPED> {
         self.filesystem().magic() == magic::PROC
     }
 
-    /// For a character device: terminals, and null, zero, full, the random devices and the kernel's log.
+    /// For a character device: terminals, and null, zero, full, the random devices and the kernel's
+    /// log.
     #[inline(always)]
     pub fn is_harmless_device(self) -> bool {
         let device = self.device();

@@ -78,7 +78,8 @@ global! {
             candidates = 1;
         }
         for index in 0..candidates.min(INLINE_EXTENTS) {
-            let [first, lower_first, length]: [u32; 3] = probe(at + EXTENT_BYTES * u64::from(index));
+            let [first, lower_first, length]: [u32; 3] =
+                probe(at + EXTENT_BYTES * u64::from(index));
             if id.wrapping_sub(first) < length {
                 return lower_first.wrapping_add(id.wrapping_sub(first));
             }

@@ -15,7 +15,8 @@ pub const TMPFS: u64 = 0x0102_1994;
 pub const XFS: u64 = 0x5846_5342;
 pub const ZFS: u64 = 0x2fc1_2fc1;
 
-/// Whether the files of such a filesystem are settings of the kernel's, as only some in `/proc` are.
+/// Whether the files of such a filesystem are settings of the kernel's, as only some in `/proc`
+/// are.
 #[inline(always)]
 pub const fn holds_settings(magic: u64) -> bool {
     matches!(magic, SYSFS | CGROUP | CGROUP2)

@@ -119,7 +119,8 @@ pub fn string_from_user(to: &mut [u8], address: u64) -> i64 {
     unsafe { bpf_probe_read_user_str(to.as_mut_ptr().cast(), to.len() as u32, address as _) }
 }
 
-/// A store that other CPUs see only after the ones before it. On x86 only the compiler would reorder.
+/// A store that other CPUs see only after the ones before it. On x86 only the compiler would
+/// reorder.
 #[inline(always)]
 pub fn publish(place: &mut u64, value: u64) {
     // SAFETY: a store to an aligned word.
@@ -154,8 +155,8 @@ pub fn read_at<T: Plain, const TYPED: bool>(pointer: u64, offset: u64) -> T {
     }
 }
 
-/// For the readers of a `structure!`, whose field is a constant. A direct load is then one instruction, into which
-/// the daemon writes the offset.
+/// For the readers of a `structure!`, whose field is a constant. A direct load is then one
+/// instruction, into which the daemon writes the offset.
 #[inline(always)]
 pub fn member<T: TryFrom<u64> + Plain, const TYPED: bool, const FIELD: usize>(pointer: u64) -> T {
     if !TYPED {
@@ -168,8 +169,8 @@ pub fn member<T: TryFrom<u64> + Plain, const TYPED: bool, const FIELD: usize>(po
                  options(nostack, readonly))
         };
     }
-    // SAFETY: the verifier checks the offset against BTF, and the JIT makes a fault read zero. A load
-    // fills the rest of its register with zeros.
+    // SAFETY: the verifier checks the offset against BTF, and the JIT makes a fault read zero. A
+    // load fills the rest of its register with zeros.
     unsafe {
         match size_of::<T>() {
             1 => load!("{} = *(u8 *)({} - {})"),

@@ -54,10 +54,12 @@ global! {
 global! {
     fn has_ancestor(; task: u64, pid: u32) -> u32 {
         let mut task = Task::<false>(task);
-        (0..ANCESTORS).any(|_| {
-            task = task.parent();
-            task.pid() == pid
-        }).into()
+        (0..ANCESTORS)
+            .any(|_| {
+                task = task.parent();
+                task.pid() == pid
+            })
+            .into()
     }
 }
 

@@ -186,8 +186,8 @@ impl Task {
         }
     }
 
-    /// The inode number of the task's PID namespace, or zero for the host's. A sandbox's view counts as
-    /// the host, whose users and paths it has.
+    /// The inode number of the task's PID namespace, or zero for the host's. A sandbox's view
+    /// counts as the host, whose users and paths it has.
     #[inline(always)]
     pub fn container(self) -> u32 {
         let pids = self.pids();

@@ -266,7 +266,9 @@ global! {
         let mount = if attempt.object.mount.is_null() { watch.mount } else { attempt.object.mount };
         let swapper = looks::check(key, names::sight_of(inode), inode.uid(), mount.0);
         looks::suspect_swap(key, swapper, 1, index);
-        if index == NO_TRAIL && let Some(walker) = Walker::existing() {
+        if index == NO_TRAIL
+            && let Some(walker) = Walker::existing()
+        {
             walker.walking().signature = attempt.call;
             walker.finish(Some(Place { mount, ..attempt.object }));
         }

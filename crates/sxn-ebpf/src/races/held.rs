@@ -29,7 +29,8 @@ map! {
 }
 
 map! {
-    /// Of the tasks with a walker or a marked working directory. It changes its version with `CWD_MARKS_V1`.
+    /// Of the tasks with a walker or a marked working directory. It changes its version with
+    /// `CWD_MARKS_V1`.
     pub static RACE_TASKS_V1: TaskFilter;
 }
 
@@ -105,7 +106,9 @@ global! {
     /// Changes the counts that include `share`. Gives zero when one is then past its limit.
     fn count_file(; share: u32, change: u64) -> u32 {
         let add = |index: u32| {
-            MARK_COUNTS_V1.get(index).map_or(0, |count| fetch_add(count, change).wrapping_add(change))
+            MARK_COUNTS_V1
+                .get(index)
+                .map_or(0, |count| fetch_add(count, change).wrapping_add(change))
         };
         add(ALL);
         let own = add(share);

@@ -216,7 +216,8 @@ pub fn mark_to_keep(walker: &mut Walker) -> Option<&mut LinkMark> {
     Some(mark)
 }
 
-/// Gives a file that was opened with `O_PATH` the mark of its walk, if a later use could break a rule.
+/// Gives a file that was opened with `O_PATH` the mark of its walk, if a later use could break a
+/// rule.
 #[inline(always)]
 pub fn keep_on_file(walker: &mut Walker, file: File) {
     examine::<false>(walker);

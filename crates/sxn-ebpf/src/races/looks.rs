@@ -1,4 +1,5 @@
-//! What the end of a walk in a shared directory means: a check, a probe, or the use of a swapped name.
+//! What the end of a walk in a shared directory means: a check, a probe, or the use of a swapped
+//! name.
 
 use sxn_common::NO_USER;
 use sxn_common::control::Word;
@@ -24,13 +25,15 @@ pub fn key_of_result(walk: Walk<true>, dentry: Dentry<true>, mount: Mount<true>)
 }
 
 global! {
-    /// A walk found an object in a shared directory. Gives who has swapped it since a check, if anyone.
+    /// A walk found an object in a shared directory. Gives who has swapped it since a check, if
+    /// anyone.
     pub fn check(; key: u64, sight: u32, stored_owner: u32, mount: u64) -> u32 {
         let owner = IdMap::of(Mount(mount)).uid(stored_owner);
-        // A look ends the memory of a check. During an upgrade the new set looks first, and cannot refuse
-        // until it is whole, which is when its proof begins.
+        // A look ends the memory of a check. During an upgrade the new set looks first, and cannot
+        // refuse until it is whole, which is when its proof begins.
         let is_in_charge = control::holds(Word::Reporter) || control::holds(Word::Prover);
-        let mut visit = Visit::new(key, if is_in_charge { step::SEE } else { step::USE }, sight, owner);
+        let mut visit =
+            Visit::new(key, if is_in_charge { step::SEE } else { step::USE }, sight, owner);
         names::consult(&mut visit);
         if is_in_charge && owner != 0 && owner != Task::current().own().saved_uid() {
             names::remember(&mut visit);
@@ -46,14 +49,18 @@ pub fn see(key: u64, sight: u32, stored_owner: u32, mount: Mount) {
 }
 
 global! {
-    /// Marks a trail, or else the walk under way, if its last name was swapped, or was when this thread
-    /// last tried it. A walk that `looks` may be a new check, after which the swap is forgiven.
+    /// Marks a trail, or else the walk under way, if its last name was swapped, or was when this
+    /// thread last tried it. A walk that `looks` may be a new check, after which the swap is
+    /// forgiven.
     pub fn suspect_swap(; key: u64, swapper: u32, looks: u32, index: u32) -> u32 {
         let swapped = swapper != NO_USER && is_foreign(swapper) != 0;
-        let Some(walker) = (if swapped { Walker::needed() } else { Walker::existing() }) else { return 0 };
+        let Some(walker) = (if swapped { Walker::needed() } else { Walker::existing() }) else {
+            return 0;
+        };
         let retried = walker.refused.name == key;
         if swapped || retried {
-            let swap = if swapped { Swap { name: key, swapper: swapper.into() } } else { walker.refused };
+            let swap =
+                if swapped { Swap { name: key, swapper: swapper.into() } } else { walker.refused };
             let index = if index == NO_TRAIL { begin_walk(walker) } else { index };
             let trail = walker.trail(index);
             trail.swap = swap;
@@ -89,6 +96,10 @@ global! {
         // The walk's note of the directory is valid only once it has reached the last component.
         let reached = directory.short_mode() == walk.directory_mode() && !directory.is_procfs();
         let name = walk.last_of_any_type();
-        if reached && name.is_final() { names::note_missing(names::key(directory, name)) } else { 0 }
+        if reached && name.is_final() {
+            names::note_missing(names::key(directory, name))
+        } else {
+            0
+        }
     }
 }

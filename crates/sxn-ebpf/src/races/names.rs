@@ -14,8 +14,9 @@ use crate::kernel::program::repeat;
 use crate::kernel::task::{TICKS_PER_SECOND, Task, ticks};
 
 map! {
-    /// In an upgrade that changes its layout, each set has its own, and the looks of the one that is not in
-    /// charge clear nothing. While both run, that one may refuse a name that was rightly checked again.
+    /// In an upgrade that changes its layout, each set has its own, and the looks of the one that
+    /// is not in charge clear nothing. While both run, that one may refuse a name that was rightly
+    /// checked again.
     static NAMES_V1: Array<Bucket, NAME_BUCKETS>;
 }
 
@@ -34,7 +35,8 @@ pub fn sight_of<const TYPED: bool>(inode: Inode<TYPED>) -> u32 {
 const CHUNK: u32 = 24;
 
 global! {
-    /// Not [`Name::hash`], which takes a loop and a copy for each eight bytes: this runs at every open in `/tmp`.
+    /// Not [`Name::hash`], which takes a loop and a copy for each eight bytes: this runs at every
+    /// open in `/tmp`.
     fn hash_name(; directory: u64, address: u64, length: u32) -> u64 {
         let mut hash = hash_chunk(directory, address, length);
         if length > CHUNK {
@@ -76,7 +78,11 @@ global! {
         let own = Task::current().own();
         // A setuid program that drops its rights for a check keeps them in the saved id.
         let saved = own.saved_uid();
-        visit.own.user = if visit.step == step::PLACE { Task::current_untyped().acting().author() } else { saved };
+        visit.own.user = if visit.step == step::PLACE {
+            Task::current_untyped().acting().author()
+        } else {
+            saved
+        };
         visit.own.account = account(visit.own.user, own.namespace().level() != 0);
         visit.own.process = names::process(leader.pid(), leader.start_time());
         visit.setuid = own.uid() ^ saved;

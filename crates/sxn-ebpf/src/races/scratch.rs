@@ -84,7 +84,10 @@ global! {
         scratch.query.path = scratch.query.target;
         scratch.link_hash = 0;
         let process = describe_process(&mut scratch.hit, &mut scratch.process);
-        scratch.dedup_key = mix(mix(mix(process, attempt.operation.into()), dentry.parent().0), dentry.name_hash().into());
+        scratch.dedup_key = mix(
+            mix(mix(process, attempt.operation.into()), dentry.parent().0),
+            dentry.name_hash().into(),
+        );
         0
     }
 }
@@ -118,7 +121,8 @@ global! {
         if culprit != PROOF_USER {
             policy::decide(&mut scratch.query, &mut scratch.hit);
         } else if control::holds(Word::Prover) && rule <= Rule::Swap as u32 {
-            scratch.query.verdict = Verdict { action: Action::Deny as u32, would: Action::Deny as u32, policy: 0 };
+            scratch.query.verdict =
+                Verdict { action: Action::Deny as u32, would: Action::Deny as u32, policy: 0 };
         } else {
             return 0;
         }
@@ -163,7 +167,13 @@ global! {
     pub fn close(; quiet: u32) -> u32 {
         let Some(scratch) = SCRATCH.of(Task::current()) else { return 0 };
         let header = &mut scratch.hit.header;
-        debug!((), "race rule {} against uid {}: action {}", header.rule, header.culprit, scratch.verdict.action);
+        debug!(
+            (),
+            "race rule {} against uid {}: action {}",
+            header.rule,
+            header.culprit,
+            scratch.verdict.action
+        );
         if scratch.verdict.action == Action::Kill as u32 && !kill_current() {
             header.action = Action::Deny as u32;
         }

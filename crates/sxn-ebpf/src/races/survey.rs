@@ -155,7 +155,9 @@ global! {
         let inode = Inode::<false>(inode);
         let mode = inode.mode();
         // Like the kernel, ignore an ACL whose mask grants nothing.
-        if let Some(acl) = inode.acl().filter(|_| mode & 0o070 != 0) {
+        if let Some(acl) = inode.acl()
+            && mode & 0o070 != 0
+        {
             survey.acl = acl;
             survey.acl_group = inode.gid();
             survey.acl_check = AclCheck::new(mode, need);

@@ -134,7 +134,8 @@ impl Walker {
         self.advance();
     }
 
-    /// The same for a walk whose end was not seen, if it has a trail. Gives its [`Trail::final_link`].
+    /// The same for a walk whose end was not seen, if it has a trail. Gives its
+    /// [`Trail::final_link`].
     #[inline(always)]
     pub fn finish_unseen(&mut self) -> u64 {
         let trail = self.trail(self.current);
@@ -196,8 +197,8 @@ global! {
 }
 
 global! {
-    /// Whether a trail is of the call that makes `walker.attempt`, and leads to its object. Where its
-    /// end was not seen, its last directory tells, unless it `is_expected` anyway.
+    /// Whether a trail is of the call that makes `walker.attempt`, and leads to its object. Where
+    /// its end was not seen, its last directory tells, unless it `is_expected` anyway.
     fn leads_to_object(walker: &mut Walker; index: u32, is_expected: u32) -> u32 {
         let mut object = walker.attempt.object;
         let call = walker.attempt.call;

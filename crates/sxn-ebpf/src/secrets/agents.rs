@@ -1,5 +1,5 @@
-//! A sandbox's agent serves clean and tainted processes alike. So it takes no taint of its own: each of
-//! its threads borrows that of the process whose call it is making.
+//! A sandbox's agent serves clean and tainted processes alike. So it takes no taint of its own:
+//! each of its threads borrows that of the process whose call it is making.
 
 use sxn_common::secrets::{Taint, Word};
 

@@ -42,7 +42,8 @@ pub fn notable(key: u64) -> Option<&'static Label> {
     (is_new(label) || twins::own_pair().is_some()).then_some(label)
 }
 
-/// Whether `scratch.thing`, with this label, would taint the process. `scratch.mark` is then its new taint.
+/// Whether `scratch.thing`, with this label, would taint the process. `scratch.mark` is then its
+/// new taint.
 #[inline(always)]
 pub fn would_taint(scratch: &mut Scratch, own: u64, derived: &Mark) -> bool {
     scratch.from = *derived;
@@ -73,7 +74,10 @@ global! {
         scratch.bits = 0;
         scratch.violated = 0;
         scratch.each_policy(|scratch, terms| {
-            let Some(policy) = scratch.query.policy(terms.policy).filter(|_| scratch.is_in_force(terms.policy)) else { return };
+            let Some(policy) = scratch.query.policy(terms.policy) else { return };
+            if !scratch.is_in_force(terms.policy) {
+                return;
+            }
             scratch.bits |= terms.bits;
             if policy.scoped != 0 && !scratch.query.selects(scope_bit(terms.policy)) {
                 scratch.violated |= terms.bits;
@@ -176,8 +180,8 @@ pub fn read(scratch: &mut Scratch, own: u64, derived: &Mark) -> u32 {
     error
 }
 
-/// Brings the process's taint up to date with what has reached it past every hook. That comes before
-/// any output.
+/// Brings the process's taint up to date with what has reached it past every hook. That comes
+/// before any output.
 #[inline(always)]
 pub fn catch_up() -> u32 {
     heirs::catch_up();

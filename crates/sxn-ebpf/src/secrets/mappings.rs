@@ -1,7 +1,9 @@
-//! Mappings of files, through which data moves with no call. A private one too shows later writes to its file.
+//! Mappings of files, through which data moves with no call. A private one too shows later writes
+//! to its file.
 //!
-//! Each process remembers where it has made some. When it is tainted, it labels those that it can write.
-//! When any mapped file is labelled, every process looks at its own again before its next output.
+//! Each process remembers where it has made some. When it is tainted, it labels those that it can
+//! write. When any mapped file is labelled, every process looks at its own again before its next
+//! output.
 
 use sxn_common::control::Counter;
 use sxn_common::limits::MAPPINGS;
@@ -118,7 +120,8 @@ global! {
         let count = mappings.counts[at_most(kind, KINDS - 1)];
         let addresses = &mappings.addresses;
         let is_known = repeat(count.min(MAPPINGS as u32) + 1, move |index| {
-            index >= count || addresses[at_most(first + index % MAPPINGS as u32, PLACES - 1)] != start
+            index >= count
+                || addresses[at_most(first + index % MAPPINGS as u32, PLACES - 1)] != start
         });
         if !is_known {
             mappings.addresses[at_most(first + count % MAPPINGS as u32, PLACES - 1)] = start;
@@ -140,10 +143,16 @@ pub fn inherit(child: Task<true>) {
 global! {
     /// The file of a remembered mapping that is still there, or zero, or [`BUSY`].
     fn mapped_file(; index: u32) -> u64 {
-        let Some(address) = own().map(|own| own.addresses[at_most(index, PLACES - 1)]).filter(|at| *at != 0) else { return 0 };
+        let Some(address) =
+            own().map(|own| own.addresses[at_most(index, PLACES - 1)]).filter(|at| *at != 0)
+        else {
+            return 0;
+        };
         let needed = if index < MAPPINGS as u32 { SHARED } else { u64::MAX };
         let mut file = 0;
-        let has_looked = find_area(address, |area| file = area.file().0 & u64::from(area.flags() & needed != 0).wrapping_neg());
+        let has_looked = find_area(address, |area| {
+            file = area.file().0 & u64::from(area.flags() & needed != 0).wrapping_neg()
+        });
         if has_looked { file } else { BUSY }
     }
 }
@@ -204,8 +213,8 @@ fn unseen(key: u64, index: u32) -> Option<&'static Label> {
 }
 
 global! {
-    /// Gathers in `scratch.label` what the mapped files have that may taint the process, and takes up the
-    /// last of those. Gives [`BUSY`], or zero.
+    /// Gathers in `scratch.label` what the mapped files have that may taint the process, and takes
+    /// up the last of those. Gives [`BUSY`], or zero.
     fn survey(scratch: &mut Scratch;) -> u64 {
         scratch.bits = 0;
         scratch.label.own = 0;

@@ -213,7 +213,9 @@ global! {
 
 global! {
     pub fn drop_taint(; pid: u32) -> u32 {
-        if let Some(account) = TAINTS_V1.get(pid).map(|taint| taint.account) && TAINTS_V1.remove(pid) {
+        if let Some(account) = TAINTS_V1.get(pid).map(|taint| taint.account)
+            && TAINTS_V1.remove(pid)
+        {
             Stock::Taints.charge(account as u32, -1);
             count_taint(pid, -1);
         }

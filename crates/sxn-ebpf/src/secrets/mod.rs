@@ -1,10 +1,11 @@
 //! Keeps secrets on the machine.
 //!
-//! A file has a *label*: its own if a policy names it (`naming`), or a derived one. A process that reads
-//! one gets a *taint* (`intake`), which labels what it writes (`outflow`) and stops what it sends
-//! (`network`). Shared memory counts as read and written all the time (`mappings`). A process's twin
-//! can vouch for its output (`twins`). Labels pass through sandboxes (`agents`) and transactions (`views`).
-//! Where a hint is missing, LSM hooks still see to children (`heirs`) and to readers that wait (`waiting`).
+//! A file has a *label*: its own if a policy names it (`naming`), or a derived one. A process that
+//! reads one gets a *taint* (`intake`), which labels what it writes (`outflow`) and stops what it
+//! sends (`network`). Shared memory counts as read and written all the time (`mappings`). A
+//! process's twin can vouch for its output (`twins`). Labels pass through sandboxes (`agents`) and
+//! transactions (`views`). Where a hint is missing, LSM hooks still see to children (`heirs`) and
+//! to readers that wait (`waiting`).
 //!
 //! A function here that judges gives an error's number, or zero.
 

@@ -21,7 +21,8 @@ map! {
     static DULL: Array<u64, DULL_DIRECTORIES>;
 }
 
-/// Changes when a directory is renamed or the policies are, and every few seconds for what no hook tells.
+/// Changes when a directory is renamed or the policies are, and every few seconds for what no hook
+/// tells.
 #[inline(always)]
 pub fn directory_tag(directory_key: u64, mount: u64) -> u64 {
     mix(directory_key ^ mount, word(Word::DirectoryEpoch) << 32 | u64::from(ticks() >> 10))
@@ -63,17 +64,27 @@ global! {
         let directory = key(dentry.parent().inode());
         let tag = directory_tag(directory, mount.0);
         let is_hosts = Task::current_untyped().container() == 0;
-        // In a namespace of their own, such as a sandbox's, a user could mount anything at any path.
-        let is_own = || mount.namespace() != INTERNAL_MOUNT && dentry.parent().inode().uid() == Task::current_untyped().own().uid();
+        // In a namespace of their own, such as a sandbox's, a user could mount anything at any
+        // path.
+        let is_own = || {
+            mount.namespace() != INTERNAL_MOUNT
+                && dentry.parent().inode().uid() == Task::current_untyped().own().uid()
+        };
         let is_eligible = mount.is_roots() || is_hosts && is_own();
         if is_eligible {
             scratch::name(scratch);
         }
-        let above = Bytes { length: scratch.path.length.saturating_sub(dentry.name_length()), ..scratch.path };
+        let above = Bytes {
+            length: scratch.path.length.saturating_sub(dentry.name_length()),
+            ..scratch.path
+        };
         if !is_eligible || matching(scratch, List::Directories, above) == 0 {
             // A rename comes to pass just after its hook.
-            let is_settled = ticks().wrapping_sub(word(Word::RenamedAt) as u32) > TICKS_PER_SECOND.load() as u32 / 10;
-            if let Some(place) = place(directory, mount.0).filter(|_| is_settled) {
+            let is_settled = ticks().wrapping_sub(word(Word::RenamedAt) as u32)
+                > TICKS_PER_SECOND.load() as u32 / 10;
+            if let Some(place) = place(directory, mount.0)
+                && is_settled
+            {
                 *place = tag;
             }
             return 0;

@@ -45,12 +45,17 @@ global! {
         leak.family = sock.family().into();
         leak.socket_type = kind;
         // A connected stream goes to its peer, whatever the message says.
-        let is_named = name != 0 && message.name_length() != 0 && (kind != STREAM || sock.port() == 0);
+        let is_named =
+            name != 0 && message.name_length() != 0 && (kind != STREAM || sock.port() == 0);
         let (port, address) = match (sock.family(), is_named.then(|| probe::<u16>(name))) {
             (family::INET, None) => (sock.port(), mapped(sock.address())),
             (family::INET6, None) => (sock.port(), sock.address6()),
-            (family::INET | family::INET6, Some(family::INET)) => (probe(name + 2), mapped(probe(name + 4))),
-            (family::INET6, Some(family::INET6)) => (probe(name + 2), [probe(name + 8), probe(name + 16)]),
+            (family::INET | family::INET6, Some(family::INET)) => {
+                (probe(name + 2), mapped(probe(name + 4)))
+            }
+            (family::INET6, Some(family::INET6)) => {
+                (probe(name + 2), [probe(name + 8), probe(name + 16)])
+            }
             _ => return 0,
         };
         leak.port = u16::from_be(port);
@@ -66,7 +71,9 @@ global! {
         scratch.bits = 0;
         let again = &mut *scratch;
         repeat(SECRET_ROWS as u32, move |index| {
-            let Some(network) = again.row::<Network>(List::TrustedHosts as u32, index) else { return false };
+            let Some(network) = again.row::<Network>(List::TrustedHosts as u32, index) else {
+                return false;
+            };
             if network.holds(&again.leak.address) && again.is_in_force(network.policy as u32) {
                 again.bits |= network.bits;
             }
@@ -77,7 +84,8 @@ global! {
 }
 
 global! {
-    /// Gives the policies to label `scratch.thing` with, and adds any finding, as [`outflow::examine`] does.
+    /// Gives the policies to label `scratch.thing` with, and adds any finding, as
+    /// [`outflow::examine`] does.
     pub fn examine_socket(scratch: &mut Scratch; socket: u64, message: u64) -> u64 {
         let socket = Socket::<false>(socket);
         let sock = socket.inner();
@@ -90,10 +98,15 @@ global! {
             }
             family::NETLINK | family::CRYPTO => 0,
             _ => {
-                let trusted = if address(scratch, socket.0, message) != 0 { trusting(scratch) } else { 0 };
+                let trusted =
+                    if address(scratch, socket.0, message) != 0 { trusting(scratch) } else { 0 };
                 scratch.take_up_other(Object::Socket, socket.file().inode().number());
                 if scratch.mark.policies & !trusted != 0 {
-                    scratch.add_finding(Rule::Leak, Operation::Send, scratch.mark.policies & !trusted);
+                    scratch.add_finding(
+                        Rule::Leak,
+                        Operation::Send,
+                        scratch.mark.policies & !trusted,
+                    );
                 }
                 0
             }

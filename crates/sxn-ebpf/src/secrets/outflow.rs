@@ -56,7 +56,8 @@ pub fn alert_mappers(scratch: &Scratch) {
 }
 
 global! {
-    /// `scratch.mark` is about to go to `scratch.thing`. Gives the policies to label that with, and adds any finding.
+    /// `scratch.mark` is about to go to `scratch.thing`. Gives the policies to label that with, and
+    /// adds any finding.
     pub fn examine(scratch: &mut Scratch;) -> u64 {
         let writer = twins::own_pair().map_or(0, |pair| {
             pair.target = scratch.thing.key;
@@ -66,7 +67,8 @@ global! {
         if let Some(label) = label.as_mut().filter(|label| label.sole != writer) {
             label.sole = 0;
         }
-        let mut policies = scratch.mark.policies & !label.as_ref().map_or(0, |label| label.derived.policies);
+        let mut policies =
+            scratch.mark.policies & !label.as_ref().map_or(0, |label| label.derived.policies);
         if policies == 0 {
             return 0;
         }

@@ -21,7 +21,8 @@ pub struct Matcher {
     bytes: [u8; TEXT_BYTES],
 }
 
-/// The policies that have a pattern for it in `list`. A path whose start was cut off matches nothing.
+/// The policies that have a pattern for it in `list`. A path whose start was cut off matches
+/// nothing.
 #[inline(always)]
 pub fn matching(scratch: &mut Scratch, list: List, path: Bytes) -> u64 {
     match_list(scratch, list as u32, path.address, path.length & path.cut.wrapping_sub(1))
@@ -47,9 +48,13 @@ global! {
                 return true;
             }
             // Past the end of the list there is no row.
-            let Some(pattern) = again.row::<Pattern>(list, again.matcher.next) else { return false };
+            let Some(pattern) = again.row::<Pattern>(list, again.matcher.next) else {
+                return false;
+            };
             again.matcher.next += 1;
-            if pattern.bits & !again.matcher.matched != 0 && again.is_in_force(pattern.policy as u32) {
+            if pattern.bits & !again.matcher.matched != 0
+                && again.is_in_force(pattern.policy as u32)
+            {
                 assign(&mut again.matcher.pattern, pattern);
                 again.matcher.glob = Glob::default();
                 again.matcher.is_busy = 1;

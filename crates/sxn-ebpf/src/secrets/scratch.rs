@@ -134,7 +134,8 @@ global! {
         thing.owner = inode.uid();
         thing.key = thing.identity.key(SEED.load());
         thing.place = Place { dentry: Dentry(dentry), mount: Mount(mount) };
-        thing.object = if inode.mode() & FILE_TYPE == FIFO { Object::Pipe } else { Object::File } as u32;
+        thing.object =
+            if inode.mode() & FILE_TYPE == FIFO { Object::Pipe } else { Object::File } as u32;
         scratch.path = Bytes::NOTHING;
         0
     }
@@ -144,7 +145,10 @@ global! {
     /// Sets `scratch.path`. What has no name has no path.
     pub fn name(scratch: &mut Scratch;) -> u32 {
         let place = scratch.thing.place;
-        if scratch.path.length == 0 && place.dentry.parent() != place.dentry && !place.dentry.is_null() {
+        if scratch.path.length == 0
+            && place.dentry.parent() != place.dentry
+            && !place.dentry.is_null()
+        {
             scratch.text.clear();
             let span = scratch.text.path(place);
             scratch.path = scratch.text.bytes(span);
@@ -242,7 +246,8 @@ global! {
     fn apply_action(scratch: &mut Scratch;) -> u32 {
         let (offer, state) = twins::ticketed().map_or((0, 0), |pair| (pair.ticket, pair.state));
         // `mv` would take a shadow in a file for a good copy, and delete the secret.
-        let is_saving = scratch.thing.object == Object::File as u32 && scratch.operation != Operation::Read as u32;
+        let is_saving = scratch.thing.object == Object::File as u32
+            && scratch.operation != Operation::Read as u32;
         scratch.remedies = if scratch.rule == Rule::Leak as u32 && !is_saving { offer } else { 0 };
         scratch.leak.obstacle = match state == State::Paired as u64 {
             true => Obstacle::Differs as u16,
@@ -251,13 +256,15 @@ global! {
         scratch.each_policy(|scratch, terms| {
             if terms.bits & scratch.violated != 0 {
                 scratch.query.apply_action(terms.policy, terms.action.into());
-                scratch.leak.closes |= u32::from(terms.closes != 0 && scratch.is_in_force(terms.policy));
+                scratch.leak.closes |=
+                    u32::from(terms.closes != 0 && scratch.is_in_force(terms.policy));
                 if scratch.is_in_force(terms.policy) {
                     scratch.remedies &= u64::from(terms.remedies);
                 }
             }
         });
-        scratch.query.ceiling = if scratch.rule == Rule::Leak as u32 { Action::Kill } else { Action::Deny } as u32;
+        scratch.query.ceiling =
+            if scratch.rule == Rule::Leak as u32 { Action::Kill } else { Action::Deny } as u32;
         scratch.query.conclude();
         0
     }
@@ -288,9 +295,18 @@ global! {
         }
         scratch.query.policy_name(&mut header.policy);
         let leak = &mut scratch.leak;
-        leak.closes &= u32::from(rule == Rule::Leak as u32 && leak.family != 0 && verdict.would == Action::Deny as u32);
-        leak.remedy = if verdict.would == Action::Deny as u32 { ticket::remedy(scratch.remedies) as u16 } else { 0 };
-        if leak.remedy != 0 && verdict.refuses() && let Some(pair) = twins::ticketed() {
+        leak.closes &= u32::from(
+            rule == Rule::Leak as u32 && leak.family != 0 && verdict.would == Action::Deny as u32,
+        );
+        leak.remedy = if verdict.would == Action::Deny as u32 {
+            ticket::remedy(scratch.remedies) as u16
+        } else {
+            0
+        };
+        if leak.remedy != 0
+            && verdict.refuses()
+            && let Some(pair) = twins::ticketed()
+        {
             pair.remedy = leak.remedy.into();
         }
         leak.from = scratch.mark;
@@ -299,13 +315,16 @@ global! {
         assign(bytemuck::cast_mut(&mut header.call), leak);
         scratch.hit.texts[Part::Path as usize] = scratch.path;
         scratch.hit.texts[Part::Target as usize] = Bytes::NOTHING;
-        // A server that keeps trying with new connections raises one event, unless each is to be closed.
+        // A server that keeps trying with new connections raises one event, unless each is to be
+        // closed.
         let destination = match leak.has_address & !leak.closes {
             0 => leak.number,
             _ => mix(leak.address[0], leak.address[1]),
         };
-        let finding = u64::from(leak.remedy) << 32 | u64::from(verdict.policy << 16 | verdict.severity() << 8 | rule);
-        scratch.hit.identity = mix(mix(mix(scratch.dedup_key, finding), destination), scratch.mark.secret);
+        let finding = u64::from(leak.remedy) << 32
+            | u64::from(verdict.policy << 16 | verdict.severity() << 8 | rule);
+        scratch.hit.identity =
+            mix(mix(mix(scratch.dedup_key, finding), destination), scratch.mark.secret);
         events::report(&mut scratch.hit);
         match verdict.refuses() {
             false => PASS,

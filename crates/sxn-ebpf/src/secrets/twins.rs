@@ -1,4 +1,5 @@
-//! Holds a process before its first secret until the tracer has made its twin, and honours the tracer's word.
+//! Holds a process before its first secret until the tracer has made its twin, and honours the
+//! tracer's word.
 //!
 //! Without that word a process is simply tainted, so no failure of the tracer's can leak anything.
 
@@ -31,7 +32,9 @@ const NOWHERE: u32 = PAIRS as u32;
 
 global! {
     fn place_of(; pid: u32) -> u32 {
-        let is_its = |place: &u32| PAIRS_V1.get(*place).is_some_and(|pair| load(&pair.pid) == u64::from(pid));
+        let is_its = |place: &u32| {
+            PAIRS_V1.get(*place).is_some_and(|pair| load(&pair.pid) == u64::from(pid))
+        };
         (0..NOWHERE).find(is_its).unwrap_or(NOWHERE)
     }
 }
@@ -69,7 +72,11 @@ global! {
 /// The taint that goes with the current call's output.
 #[inline(always)]
 pub fn outgoing() -> Option<&'static mut Taint> {
-    agents::borrowed().or_else(|| own_taint().filter(|_| has_pass() == 0))
+    if let Some(taint) = agents::borrowed() {
+        return Some(taint);
+    }
+    let taint = own_taint()?;
+    (has_pass() == 0).then_some(taint)
 }
 
 #[inline(always)]
@@ -91,24 +98,29 @@ fn can_wait(scratch: &Scratch) -> bool {
 }
 
 global! {
-    /// Whether a policy with call rules has the process in its scope. The tracer's calls would break those.
+    /// Whether a policy with call rules has the process in its scope. The tracer's calls would
+    /// break those.
     fn has_call_rules(scratch: &mut Scratch;) -> u32 {
         let query = &scratch.query;
         let count = query.table.policies.min(POLICIES as u32);
         repeat(count + 1, move |index| {
-            !(index < count && query.selects(scope_bit(index)) && query.policy(index).is_some_and(|policy| policy.profile != 0))
+            !(index < count
+                && query.selects(scope_bit(index))
+                && query.policy(index).is_some_and(|policy| policy.profile != 0))
         })
         .into()
     }
 }
 
 global! {
-    /// Sets `scratch.bits` to those of the policies at hand that do not swap at a read, and gives those that have no twins.
+    /// Sets `scratch.bits` to those of the policies at hand that do not swap at a read, and gives
+    /// those that have no twins.
     fn consult(scratch: &mut Scratch;) -> u64 {
         scratch.bits = 0;
         scratch.violated = 0;
         scratch.each_policy(|scratch, terms| {
-            let bits = if scratch.is_in_force(terms.policy) { terms.bits & scratch.carried } else { 0 };
+            let bits =
+                if scratch.is_in_force(terms.policy) { terms.bits & scratch.carried } else { 0 };
             scratch.bits |= if terms.swaps_at_read == 0 { bits } else { 0 };
             scratch.violated |= if terms.has_twins == 0 { bits } else { 0 };
         });
@@ -120,7 +132,9 @@ global! {
     /// Takes a free place. Two threads of one process come to the same one.
     fn claim_place(; pid: u64) -> u32 {
         let takes = |place: &u32| {
-            PAIRS_V1.get(*place).is_some_and(|pair| compare_and_swap(&mut pair.pid, 0, pid) || load(&pair.pid) == pid)
+            PAIRS_V1.get(*place).is_some_and(|pair| {
+                compare_and_swap(&mut pair.pid, 0, pid) || load(&pair.pid) == pid
+            })
         };
         (0..NOWHERE).find(takes).unwrap_or(NOWHERE)
     }
@@ -153,19 +167,30 @@ fn capture(scratch: &mut Scratch) -> Result<(), Obstacle> {
 global! {
     /// Tells the tracer that the process reads what carries `scratch.carried`.
     pub fn note_read(scratch: &mut Scratch; own: u64) -> u32 {
-        let Some(pair) = own_pair().filter(|_| scratch.carried != 0) else { return 0 };
+        let Some(pair) = own_pair() else { return 0 };
+        if scratch.carried == 0 {
+            return 0;
+        }
         pair.policies = scratch.carried;
         pair.source = scratch.thing.key;
-        fetch_or(&mut pair.touched, if scratch.carried & !own == 0 { touch::SECRET } else { touch::DERIVED });
+        fetch_or(
+            &mut pair.touched,
+            if scratch.carried & !own == 0 { touch::SECRET } else { touch::DERIVED },
+        );
         1
     }
 }
 
 global! {
-    /// The process is about to get a new taint. Gives what makes it wait, or sets the taint's obstacle.
+    /// The process is about to get a new taint. Gives what makes it wait, or sets the taint's
+    /// obstacle.
     pub fn hold(scratch: &mut Scratch; has_data: u32) -> u32 {
         let is_off = consult(scratch) != 0;
-        let pair = PAIRS_V1.get(place_of(Task::current_untyped().pid())).filter(|_| word(Word::Tracer) != 0);
+        let pair = if word(Word::Tracer) != 0 {
+            PAIRS_V1.get(place_of(Task::current_untyped().pid()))
+        } else {
+            None
+        };
         let obstacle = match pair {
             // That is what its events will say, unless the tracer lives to tell otherwise.
             Some(pair) if pair.state == State::Paired as u64 && !is_off => Obstacle::Tracer as u64,
@@ -176,8 +201,10 @@ global! {
             }
             _ if is_off && pair.is_none() => Obstacle::Off as u64,
             Some(pair) => {
-                let is_due = pair.state == State::Capturing as u64 && scratch.hit.header.time > pair.deadline;
-                let is_shown = has_data == 0 && ticketed().is_some_and(|pair| pair.ticket == ticket::SWAP);
+                let is_due = pair.state == State::Capturing as u64
+                    && scratch.hit.header.time > pair.deadline;
+                let is_shown =
+                    has_data == 0 && ticketed().is_some_and(|pair| pair.ticket == ticket::SWAP);
                 if is_shown {
                     scratch.add_finding(Rule::Leak, Operation::Read, scratch.carried);
                     scratch.taint.obstacle = Obstacle::Off as u64;
@@ -216,7 +243,11 @@ global! {
     pub fn settle(; pid: u32) -> u32 {
         let Some(pair) = PAIRS_V1.get(place_of(pid)) else { return 0 };
         if !cures(pair.state) {
-            let obstacle = if pair.state == State::Diverged as u64 { pair.obstacle } else { Obstacle::Tracer as u64 };
+            let obstacle = if pair.state == State::Diverged as u64 {
+                pair.obstacle
+            } else {
+                Obstacle::Tracer as u64
+            };
             if let Some(taint) = TAINTS_V1.get(pid) {
                 taint.obstacle = obstacle;
             }
@@ -226,7 +257,9 @@ global! {
             raise(Word::MappingEpoch);
             for index in 0..PAIR_AREAS as u32 {
                 let key = core::mem::take(&mut pair.areas[at_most(index, PAIR_AREAS - 1)]);
-                if let Some(label) = LABELS_V1.get(key).filter(|label| label.sole == pair.pid && label.own == 0 && pair.areas_agree != 0) {
+                if let Some(label) = LABELS_V1.get(key).filter(|label| {
+                    label.sole == pair.pid && label.own == 0 && pair.areas_agree != 0
+                }) {
                     drop_label(key);
                     steps::dropped(label.identity);
                 }

@@ -1,5 +1,6 @@
-//! Labels in a transaction. They go on the real files behind its overlays, which a commit renames into
-//! place. Its keeper is never tainted, and has the label carried for each file that it rewrites.
+//! Labels in a transaction. They go on the real files behind its overlays, which a commit renames
+//! into place. Its keeper is never tainted, and has the label carried for each file that it
+//! rewrites.
 
 use sxn_common::layout::Field;
 use sxn_common::secrets::PROBED;
@@ -69,15 +70,18 @@ global! {
 }
 
 global! {
-    /// A keeper reads the labelled file `key`. By a `sendfile` of nothing it asks for the derived label
-    /// to go to the call's other file too, and learns that there is a label.
+    /// A keeper reads the labelled file `key`. By a `sendfile` of nothing it asks for the derived
+    /// label to go to the call's other file too, and learns that there is a label.
     pub fn carry(; key: u64) -> u32 {
         let task = Task::current();
         if task.registers().call() != SENDFILE || task.registers().r10() != 0 {
             return PASS;
         }
         let target = task.file(task.registers().di() as u32);
-        let Some(label) = LABELS_V1.get(key).filter(|_| !target.is_null()) else { return PASS };
+        let Some(label) = LABELS_V1.get(key) else { return PASS };
+        if target.is_null() {
+            return PASS;
+        }
         scratch::with(|scratch| {
             scratch.take_up_file(target);
             scratch.mark = label.derived;

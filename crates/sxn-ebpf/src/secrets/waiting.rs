@@ -118,7 +118,8 @@ pub fn keep_closed(key: u64, label: &Label) {
 }
 
 global! {
-    /// Gathers in `scratch.label` what the noted reads have met. Gives the kind of the last of those.
+    /// Gathers in `scratch.label` what the noted reads have met. Gives the kind of the last of
+    /// those.
     fn gather(scratch: &mut scratch::Scratch, reads: &mut Reads;) -> u32 {
         scratch.label.derived.policies = 0;
         scratch.label.object = Object::Pipe as u32;
@@ -129,11 +130,14 @@ global! {
             let (derived, object) = match (LABELS_V1.get(key), CLOSED_V1.get(key)) {
                 _ if key == 0 => return true,
                 (Some(label), _) => (&label.derived, label.object),
-                (None, Some(closed)) if closed.epoch > read.epoch => (&closed.derived, closed.object as u32),
+                (None, Some(closed)) if closed.epoch > read.epoch => {
+                    (&closed.derived, closed.object as u32)
+                }
                 _ => return true,
             };
             if derived.policies & !found.derived.policies != 0 {
-                found.derived = Mark { policies: found.derived.policies | derived.policies, ..*derived };
+                found.derived =
+                    Mark { policies: found.derived.policies | derived.policies, ..*derived };
                 found.object = object;
             }
             true

@@ -16,7 +16,8 @@ pub fn is_up() -> bool {
 }
 
 global! {
-    /// Whether the fence holds a real file back from the transaction in a slot, or from an outsider.
+    /// Whether the fence holds a real file back from the transaction in a slot, or from an
+    /// outsider.
     pub fn holds_back(; key: u64, index: u32) -> u32 {
         let (Some(table), Some(slot)) = (table(), slot(index)) else { return 0 };
         let (until, is_own) = match index {
@@ -24,7 +25,11 @@ global! {
             _ => (load(&table.members_until), slot.id == table.fenced_for),
         };
         let is_fenced = !is_own && KEYS.get(keys::fenced(key, table.fenced_for)).is_some();
-        u32::from(is_fenced && now() < until && u64::from(Task::current_untyped().pid()) != table.committer)
+        u32::from(
+            is_fenced
+                && now() < until
+                && u64::from(Task::current_untyped().pid()) != table.committer,
+        )
     }
 }
 

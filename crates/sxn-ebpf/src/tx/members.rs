@@ -43,8 +43,8 @@ pub fn current() -> Option<u32> {
     Some(of(Task::current())?.slot)
 }
 
-/// Comes before a change to a real file. A member's own is an `effect`, whose error this gives. Gives nothing
-/// if overlayfs is at work in the store for a member, with credentials of its own.
+/// Comes before a change to a real file. A member's own is an `effect`, whose error this gives.
+/// Gives nothing if overlayfs is at work in the store for a member, with credentials of its own.
 #[inline(always)]
 pub fn screen(effect: impl FnOnce() -> u32) -> Option<u32> {
     let task = Task::current();
@@ -100,7 +100,9 @@ global! {
         let Some(member) = of(Task::current()) else { return PASS };
         let Some(slot) = slot(member.slot) else { return PASS };
         let effect = subject.place.dentry.0 + subject.kind as u64;
-        if core::mem::replace(&mut member.effect, effect) != effect && fetch_add(&mut slot.effects, 1) < EFFECTS {
+        if core::mem::replace(&mut member.effect, effect) != effect
+            && fetch_add(&mut slot.effects, 1) < EFFECTS
+        {
             notes::send(subject, member.slot);
         }
         if slot.is_strict == 0 {
@@ -123,9 +125,12 @@ pub fn effect(kind: Kind, place: Option<Place>) -> u32 {
 #[inline(always)]
 pub fn signal(target: Task<true>, signal: u32) -> u32 {
     let task = Task::current();
-    let Some(member) = of(task).filter(|_| signal != 0 && target.pid() != task.pid()) else {
+    let Some(member) = of(task) else {
         return PASS;
     };
+    if signal == 0 || target.pid() == task.pid() {
+        return PASS;
+    }
     let Some(slot) = slot(member.slot) else { return PASS };
     if of(target).is_some_and(|other| other.id == member.id) {
         return PASS;

@@ -1,8 +1,8 @@
 //! Isolates transactions.
 //!
 //! What a transaction looks at through its view is *held*, by the real file's key. A change from
-//! outside to something that is held dooms the transaction, or waits. During a commit, a *fence* makes
-//! readers wait too.
+//! outside to something that is held dooms the transaction, or waits. During a commit, a *fence*
+//! makes readers wait too.
 //!
 //! A function here that judges gives an error's number, or [`PASS`].
 

@@ -16,11 +16,13 @@ use crate::kernel::task::{Task, now, ticks};
 global! {
     /// `held` is what the transaction holds of the thing whose `aspects` are about to change.
     fn meet(; index: u32, held: u64, aspects: u64, dentry: u64) -> u32 {
-        let (task, now, Some(slot)) = (Task::current_untyped(), now(), slot(index)) else { return PASS };
+        let (task, now, Some(slot)) = (Task::current_untyped(), now(), slot(index)) else {
+            return PASS;
+        };
         let old = state(slot);
         let is_member = members::current() == Some(index);
-        // A lock, or an open for writing, changes nothing yet. But what follows it would wait with a lock
-        // in the transaction's way, or on a file that the commit replaces.
+        // A lock, or an open for writing, changes nothing yet. But what follows it would wait with
+        // a lock in the transaction's way, or on a file that the commit replaces.
         if aspects == aspect::LOCKS || aspects == aspect::COPIED {
             let pid = u64::from(task.pid());
             let (verdict, next) = old.meet(Writer::Patient, now, slot.patience);
@@ -43,7 +45,10 @@ global! {
         if verdict == Verdict::Doom {
             notes::send(&mut Subject::new(Kind::Changed, dentry, 0), index);
         }
-        if next != old && !compare_and_swap(&mut slot.state, old.0, next.0) && !state(slot).has_lost() {
+        if next != old
+            && !compare_and_swap(&mut slot.state, old.0, next.0)
+            && !state(slot).has_lost()
+        {
             // It has just been prepared, or got its deadline.
             if writer == Writer::Patient {
                 return fence::wait();
@@ -53,8 +58,13 @@ global! {
         match verdict {
             Verdict::Wait => fence::wait(),
             Verdict::Interrupt => EINTR,
-            // Root takes an ordinary user's steps by their names, so no user may change those meanwhile.
-            Verdict::Breach if aspects == aspect::NAME && slot.uid != 0 && task.own().effective_uid() != 0 => EBUSY,
+            // Root takes an ordinary user's steps by their names, so no user may change those
+            // meanwhile.
+            Verdict::Breach
+                if aspects == aspect::NAME && slot.uid != 0 && task.own().effective_uid() != 0 =>
+            {
+                EBUSY
+            }
             Verdict::Breach => {
                 slot.was_breached = 1;
                 PASS
@@ -72,10 +82,15 @@ global! {
             return PASS;
         }
         // Before the look at what is held, as a transaction holds before it looks here.
-        exchange(&mut table.recent[at_most(keys::bucket(key), RECENT_CHANGES - 1)], keys::stamp(key, ticks()));
+        exchange(
+            &mut table.recent[at_most(keys::bucket(key), RECENT_CHANGES - 1)],
+            keys::stamp(key, ticks()),
+        );
         let mut error = PASS;
         repeat(at_most(table.top as u32, TRANSACTIONS) as u32, |index| {
-            let held = slot(index).filter(|slot| slot.id != 0).and_then(|slot| KEYS.get(keys::held(key, slot.id)));
+            let held = slot(index)
+                .filter(|slot| slot.id != 0)
+                .and_then(|slot| KEYS.get(keys::held(key, slot.id)));
             if let Some(held) = held.map(|held| held.aspects).filter(|held| held & aspects != 0) {
                 error = meet(index, held, aspects, dentry);
             }

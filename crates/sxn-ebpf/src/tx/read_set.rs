@@ -1,4 +1,5 @@
-//! Adds what a transaction looks at to its read set. It is then said to *hold* that. Inodes here are the view's, and are passed as plain numbers.
+//! Adds what a transaction looks at to its read set. It is then said to *hold* that. Inodes here
+//! are the view's, and are passed as plain numbers.
 
 use sxn_common::hash::mix;
 use sxn_common::limits::{RECENT_CHANGES, RECENT_SECONDS};
@@ -33,7 +34,11 @@ global! {
         if is_new {
             held.previous = exchange(&mut slot.last_key, key);
         }
-        if held.aspects & aspects == aspects { held.aspects } else { fetch_or(&mut held.aspects, aspects) }
+        if held.aspects & aspects == aspects {
+            held.aspects
+        } else {
+            fetch_or(&mut held.aspects, aspects)
+        }
     }
 }
 
@@ -43,7 +48,10 @@ global! {
         let Some(table) = table() else { return 0 };
         let stamp = load(&table.recent[at_most(keys::bucket(key), RECENT_CHANGES - 1)]);
         let span = RECENT_SECONDS * TICKS_PER_SECOND.load() as u32;
-        u32::from(keys::is_recent(stamp, key, ticks(), span) || fence::is_up() && fence::holds_back(key, index) != 0)
+        u32::from(
+            keys::is_recent(stamp, key, ticks(), span)
+                || fence::is_up() && fence::holds_back(key, index) != 0,
+        )
     }
 }
 
@@ -53,7 +61,9 @@ global! {
     pub fn looked_up(; index: u32, dentry: u64, inode: u64) -> u32 {
         let child = Dentry::<false>(dentry);
         let inode = Inode::<false>(inode);
-        let (directory, Some(slot)) = (child.parent().inode().lower(), slot(index)) else { return 0 };
+        let (directory, Some(slot)) = (child.parent().inode().lower(), slot(index)) else {
+            return 0;
+        };
         let lower = if inode.is_null() { Dentry(0) } else { inode.lower() };
         // A new directory hides the real one, and holds only what was made or moved there.
         if directory.is_null() {
@@ -69,7 +79,8 @@ global! {
         }
         let found = if lower.is_null() { 0 } else { mix(object, real.generation().into()) };
         // The view goes by the rights that its own inode has taken over.
-        let mut subject = Subject { child, found: inode.0, ..Subject::new(Kind::Unsure, directory.0, 0) };
+        let mut subject =
+            Subject { child, found: inode.0, ..Subject::new(Kind::Unsure, directory.0, 0) };
         let is_new = add(index, name, aspect::NAME, found) == 0;
         let Some(held) = KEYS.get(keys::held(name, slot.id)) else { return 0 };
         if is_new || held.found >= PRESUMED_MISSING {
@@ -78,7 +89,10 @@ global! {
                 && add(index, object, aspect::RIGHTS, 0) == 0
                 && may_be_changing(index, object) != 0;
             let is_unsure = is_unsure || was_presumed;
-            if is_unsure || may_be_changing(index, name) != 0 || fence::is_up() && fence::holds_back(directory_key, index) != 0 {
+            if is_unsure
+                || may_be_changing(index, name) != 0
+                || fence::is_up() && fence::holds_back(directory_key, index) != 0
+            {
                 notes::send(&mut subject, index);
             }
         } else if found != 0
@@ -95,8 +109,9 @@ global! {
 }
 
 global! {
-    /// The backstop for a name that turns out to be missing, which only a hint sees: holds it ahead of
-    /// its lookup in a directory of the view. Unless that lookup `is_certain`, the view may know it.
+    /// The backstop for a name that turns out to be missing, which only a hint sees: holds it ahead
+    /// of its lookup in a directory of the view. Unless that lookup `is_certain`, the view may know
+    /// it.
     pub fn expect_lookup(name: &mut Name; index: u32, directory: u64, is_certain: u32) -> u32 {
         let lower = Inode::<false>(directory).lower();
         if lower.is_null() {
@@ -106,10 +121,15 @@ global! {
         if key == 0 || add(index, key, aspect::NAME, NOT_YET_SEEN) == u64::MAX {
             return 0;
         }
-        let Some(held) = slot(index).and_then(|slot| KEYS.get(keys::held(key, slot.id))) else { return 0 };
+        let Some(held) = slot(index).and_then(|slot| KEYS.get(keys::held(key, slot.id))) else {
+            return 0;
+        };
         if is_certain != 0 && held.found == NOT_YET_SEEN && may_be_changing(index, key) != 0 {
             held.found = PRESUMED_MISSING;
-            notes::send(&mut Subject { child: *name, ..Subject::new(Kind::Presumed, lower.0, 0) }, index);
+            notes::send(
+                &mut Subject { child: *name, ..Subject::new(Kind::Presumed, lower.0, 0) },
+                index,
+            );
         }
         0
     }
@@ -117,7 +137,8 @@ global! {
 
 global! {
     /// Holds the content of the real file behind `inode`. With [`aspect::OPENED`] its data is about
-    /// to be read, and the caller waits while the keeper has yet to look at a file that it must watch.
+    /// to be read, and the caller waits while the keeper has yet to look at a file that it must
+    /// watch.
     pub fn content(; index: u32, inode: u64, aspects: u64) -> u32 {
         let (lower, Some(slot)) = (Inode::<false>(inode).lower(), slot(index)) else { return PASS };
         if lower.is_null() {
@@ -138,7 +159,13 @@ global! {
             let is_mapped = real.pages().writable_mappings() as i32 > 0;
             notes::ask(slot);
             before = add(index, key, aspect::WATCHED, 0) | aspect::WATCHED;
-            notes::send(&mut Subject { found: real.0, ..Subject::new(Kind::Watch, lower.0, is_mapped.into()) }, index);
+            notes::send(
+                &mut Subject {
+                    found: real.0,
+                    ..Subject::new(Kind::Watch, lower.0, is_mapped.into())
+                },
+                index,
+            );
         }
         if before & aspect::WATCHED == 0 || !notes::is_unanswered(slot) || state(slot).has_lost() {
             return PASS;

@@ -80,7 +80,9 @@ impl CallTable {
             let restarts = calls.allow.iter().any(|call| call.is_in(groups::RESTARTING));
             mark(&mut calls.listed().into_iter(), flag::LISTED);
             mark(&mut calls.allow.iter().copied(), flag::ANYWHERE);
-            mark(&mut named(&["restart_syscall"]).filter(|_| restarts), flag::ANYWHERE);
+            if restarts {
+                mark(&mut named(&["restart_syscall"]), flag::ANYWHERE);
+            }
             mark(&mut named(groups::VDSO), flag::FROM_VDSO);
             mark(&mut named(groups::KERNELS_OWN), flag::FROM_KERNEL);
         }
@@ -176,7 +178,7 @@ impl CallTable {
                 let next =
                     |state: &BTreeMap<_, usize>| Some(machines::FIRST + *state.get(call)? as u64);
                 let targets: BTreeSet<_> = states.iter().filter_map(next).collect();
-                let from_unknown = targets.first().filter(|_| targets.len() == 1);
+                let from_unknown = if targets.len() == 1 { targets.first() } else { None };
                 let known =
                     states.iter().rev().fold(0, |all, state| all << 4 | next(state).unwrap_or(0));
                 let row = self.row(rows::call(profile, call.number));
@@ -201,8 +203,8 @@ impl CallTable {
             for ((call, offset), site) in &object.sites {
                 self.row(rows::has_sites(seed, identity));
                 let restart =
-                    named(&["restart_syscall"]).filter(|_| call.is_in(groups::RESTARTING));
-                for call in restart.chain([*call]) {
+                    if call.is_in(groups::RESTARTING) { by_name("restart_syscall") } else { None };
+                for call in restart.into_iter().chain([*call]) {
                     let more = watched.contains(call) || denied.contains(call);
                     let key = rows::site(profile, identity, *offset, call.number);
                     self.row(key).flags |= if more { flag::MORE } else { 0 };
@@ -242,7 +244,7 @@ fn spellings(pattern: &Pattern, host: &impl Host) -> BTreeSet<Pattern> {
     for name in rest {
         let longer = all.iter().map(|path| [path, &b"/"[..], name].concat());
         // Only the first few, or a pattern full of them would grow without bound.
-        let skipping = all.iter().filter(|_| *name == b"**" && all.len() < 8).cloned();
+        let skipping = if *name == b"**" && all.len() < 8 { all.clone() } else { Vec::new() };
         all = longer.chain(skipping).collect();
     }
     let whole = |path: Vec<u8>| if path.is_empty() { b"/".to_vec() } else { path };

@@ -173,7 +173,7 @@ impl Calls {
         let setup = by_name("io_uring_setup");
         let named = self.io_uring || setup.is_some_and(|setup| self.allow.contains(setup));
         let bypassed = self.deny.union(&self.watched()).any(|call| call.is_in(groups::IN_IO_URING));
-        let implied = setup.filter(|_| !named && (self.is_closed() || bypassed));
+        let implied = if !named && (self.is_closed() || bypassed) { setup } else { None };
         self.deny.iter().copied().chain(implied).chain(self.implied_fchroot()).collect()
     }
 
@@ -195,7 +195,9 @@ impl Calls {
         let sites = self.objects.iter().flat_map(|object| object.sites.keys());
         let mut listed: CallSet = sites.map(|(call, _)| call).chain(&self.allow).copied().collect();
         let restarts = listed.iter().any(|call| call.is_in(groups::RESTARTING));
-        listed.extend(by_name("restart_syscall").filter(|_| restarts));
+        if restarts {
+            listed.extend(by_name("restart_syscall"));
+        }
         &listed - &self.denied()
     }
 

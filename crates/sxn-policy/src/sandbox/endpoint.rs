@@ -46,7 +46,8 @@ impl Host {
     pub(super) fn network(network: IpNet) -> Self {
         // A mapped address is judged as the IPv4 address that it is.
         let unmapped = network.addr().to_canonical();
-        let length = network.prefix_len().checked_sub(96).filter(|_| unmapped != network.addr());
+        let length =
+            if unmapped != network.addr() { network.prefix_len().checked_sub(96) } else { None };
         Self::Network(length.and_then(|bits| IpNet::new(unmapped, bits).ok()).unwrap_or(network))
     }
 

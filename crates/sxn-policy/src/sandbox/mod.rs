@@ -1,4 +1,5 @@
-//! What a sandbox is given. The `[sandbox]` table, Ostia's language and the flags all compile to this.
+//! What a sandbox is given. The `[sandbox]` table, Ostia's language and the flags all compile to
+//! this.
 
 mod endpoint;
 mod ostia;

@@ -67,7 +67,9 @@ pub fn sandbox(value: Value) -> Result<Sandbox> {
         tmpdir: table.read("tmpdir", Value::boolean)?.unwrap_or(false),
         ..Sandbox::default()
     };
-    if let Some(value) = table.get("accept").filter(|_| sandbox.accept.is_empty()) {
+    if let Some(value) = table.get("accept")
+        && sandbox.accept.is_empty()
+    {
         let error = value.error("an empty `accept` could mean all or none");
         return Err(error.help("list something, or remove the key to mean all"));
     }

@@ -1,4 +1,5 @@
-//! Paths with wildcards. A *name* is an absolute path in normal form, and that of the root is empty.
+//! Paths with wildcards. A *name* is an absolute path in normal form, and that of the root is
+//! empty.
 
 use std::fmt;
 
@@ -72,7 +73,8 @@ impl Pattern {
         Self { anchor: Anchor::Root, root: name.into(), tail: Vec::new(), beneath: true }
     }
 
-    /// As the table has it: `*` stays within a name, and only a final `/.` leaves out what is beneath.
+    /// As the table has it: `*` stays within a name, and only a final `/.` leaves out what is
+    /// beneath.
     pub fn parse(text: &str) -> Result<Self, String> {
         if text.contains(['[', '{']) {
             return Err("the only wildcards are *, ** and ?; \\x5b and \\x7b are [ and {".into());

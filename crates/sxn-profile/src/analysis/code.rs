@@ -1,7 +1,7 @@
 //! Finds the code that a program can reach, and how control gets to each instruction.
 //!
-//! A unit of code is reached by a branch, by its address being taken, or by a pointer in data. Every
-//! such pointer counts, since nothing says which data is used.
+//! A unit of code is reached by a branch, by its address being taken, or by a pointer in data.
+//! Every such pointer counts, since nothing says which data is used.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -97,7 +97,9 @@ impl<'a> Code<'a> {
             }
             roots.extend([Role::Program, Role::Loader].contains(role).then_some(elf.entry));
             // Go's linker leaves out what is unused, and its methods are found by offsets.
-            roots.extend(part.cuts.iter().filter(|_| elf.is_go()));
+            if elf.is_go() {
+                roots.extend(&part.cuts);
+            }
             roots
                 .into_iter()
                 .filter(|root| elf.is_code(*root))

@@ -87,7 +87,8 @@ fn constants(code: &Code, site: Address, call: &Call, position: usize) -> Option
     is_sure.then_some(Constraint::Values { mask: kind.mask(), negated: false, values })
 }
 
-/// What the meta-policy demands of a call's argument, from all its sites; a hole if one leaves it free.
+/// What the meta-policy demands of a call's argument, from all its sites; a hole if one leaves it
+/// free.
 fn demanded(code: &Code, sites: &[Address], call: &Call, position: usize) -> Constraint {
     let join = |all, site: &Address| match (all, constants(code, *site, call, position)?) {
         (None, first) => Some(Some(first)),

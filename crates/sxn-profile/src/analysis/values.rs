@@ -69,7 +69,8 @@ fn operand(instruction: &Instruction, index: u32) -> Source {
             (register.is_gpr32() || register.is_gpr64())
                 .then(|| Place::Register(register.full_register()))
         }
-        OpKind::Memory => memory(instruction).filter(|_| instruction.memory_size().size() >= 4),
+        OpKind::Memory if instruction.memory_size().size() < 4 => None,
+        OpKind::Memory => memory(instruction),
         _ if let Ok(number) = instruction.try_immediate(index) => {
             return Source::Constant(Value::Number(number, instruction.ip()));
         }
@@ -173,7 +174,8 @@ impl Search<'_> {
     fn step(&mut self, address: Address, place: Place) {
         let code = self.code;
         let mut sources = code.sources(address).peekable();
-        // Padding is reached by nothing; a handler of exceptions is reached in ways that do not show.
+        // Padding is reached by nothing; a handler of exceptions is reached in ways that do not
+        // show.
         let is_lone = sources.peek().is_none() && code.decode(address).mnemonic() != Mnemonic::Nop;
         self.values.is_open |= is_lone || code.is_taken(address);
         for instruction in sources.map(|source| code.decode(source)) {

@@ -202,9 +202,13 @@ impl Elf {
     pub fn possible_pointers(&self) -> impl Iterator<Item = u64> {
         let sections = self.sections.iter().filter(|one| one.is_data).map(|one| one.range.clone());
         let segments = self.segments.iter().map(|(range, _)| range.clone());
-        let ranges =
-            sections.chain(segments.filter(|_| self.sections.is_empty())).filter(|_| self.is_fixed);
-        let words = ranges.flat_map(|range| {
+        let mut ranges = Vec::new();
+        if self.is_fixed && self.sections.is_empty() {
+            ranges.extend(segments);
+        } else if self.is_fixed {
+            ranges.extend(sections);
+        }
+        let words = ranges.into_iter().flat_map(|range| {
             let start = range.start.next_multiple_of(8);
             self.at(start).as_chunks().0.iter().take((range.end.saturating_sub(start) / 8) as usize)
         });

@@ -1,4 +1,5 @@
-//! The calls that a run may or may not make by chance: another signal, a contended lock, more memory.
+//! The calls that a run may or may not make by chance: another signal, a contended lock, more
+//! memory.
 
 use sxn_policy::calls::model::{Site, Sites};
 use sxn_syscalls::{by_name, groups};

@@ -96,7 +96,7 @@ impl Observed {
             }
         }
         // Such a name is usually made up for the occasion.
-        let flags = call.position("flags").filter(|_| call.name.starts_with("open"));
+        let flags = if call.name.starts_with("open") { call.position("flags") } else { None };
         let is_temporary = flags
             .and_then(|at| made.values.get(at))
             .is_some_and(|flags| flags & O_EXCL as u64 != 0);

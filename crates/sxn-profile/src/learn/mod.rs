@@ -23,7 +23,8 @@ use crate::recording::{ANONYMOUS, Line, RecordedCall, VDSO};
 /// Takes the lines of any number of recordings, one after another.
 #[derive(Default)]
 pub struct Learner {
-    /// The programs that the caller has chosen. Without any: each recording's first, or a unit's all.
+    /// The programs that the caller has chosen. Without any: each recording's first, or a unit's
+    /// all.
     chosen: BTreeSet<Path>,
     programs: BTreeSet<Path>,
     /// Seen, but left out.
@@ -119,14 +120,20 @@ impl Learner {
 
     fn call(&mut self, made: &RecordedCall) {
         self.run.calls += 1;
-        let Some(site) = made.site.as_ref().filter(|_| self.run.learning.contains(&made.pid))
-        else {
+        let Some(site) = made.site.as_ref() else {
             return;
         };
-        let Some(call) = by_name(&made.name).filter(|_| made.abi == "x86_64") else {
+        if !self.run.learning.contains(&made.pid) {
+            return;
+        }
+        let Some(call) = by_name(&made.name) else {
             self.foreign_calls.insert(printable(format!("{} ({})", made.name, made.abi)));
             return;
         };
+        if made.abi != "x86_64" {
+            self.foreign_calls.insert(printable(format!("{} ({})", made.name, made.abi)));
+            return;
+        }
         self.sequence.call(made.tid, call);
         self.observed.add(call, made);
         match (site.build, site.object.as_str()) {

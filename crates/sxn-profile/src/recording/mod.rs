@@ -71,7 +71,8 @@ pub struct RecordedCall {
     pub name: String,
     pub number: u32,
     pub abi: String,
-    /// As C would spell them, and as numbers. Only names of files and the like are read from memory.
+    /// As C would spell them, and as numbers. Only names of files and the like are read from
+    /// memory.
     pub arguments: Vec<String>,
     pub values: Vec<u64>,
     /// The objects that the kernel found for its paths.

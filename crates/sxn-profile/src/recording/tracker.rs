@@ -243,13 +243,14 @@ impl Tracker {
         }
         let registers = values.first_chunk()?;
         let mut arguments = ways::show_arguments(index, registers);
-        let kinds = ways::by_index(index)
-            .filter(|_| index < I386)
-            .map_or(&[][..], |way| &way.native.arguments);
+        let kinds = match ways::by_index(index) {
+            Some(way) if index < I386 => &way.native.arguments[..],
+            _ => &[],
+        };
         let strings =
             arguments.iter_mut().zip(kinds).filter(|(_, argument)| argument.kind.is_string());
-        for ((shown, _), text) in strings.zip(texts).filter(|_| returned) {
-            if let Some((text, is_cut)) = text {
+        for ((shown, _), text) in strings.zip(texts) {
+            if returned && let Some((text, is_cut)) = text {
                 *shown = format!(
                     "\"{}\"{}",
                     escape(text).replace('"', "\\x22"),
@@ -272,7 +273,7 @@ impl Tracker {
             arguments,
             paths,
             result: returned.then_some(result),
-            error: error_name(result).filter(|_| returned),
+            error: if returned { error_name(result) } else { None },
             duration_ns: values[8],
             site: started.then(|| self.site(pid, values[6].wrapping_sub(2))),
         })))

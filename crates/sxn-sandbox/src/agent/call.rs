@@ -84,7 +84,8 @@ impl Notification<'_> {
         &self.agent.brief.rules
     }
 
-    /// Whatever has been learned through the thread's id was the caller's, if this succeeds afterwards.
+    /// Whatever has been learned through the thread's id was the caller's, if this succeeds
+    /// afterwards.
     pub fn confirm(&self) -> Result<()> {
         Ok(self.agent.listener.is_waiting(self.id)?)
     }

@@ -1,7 +1,7 @@
 //! User and group ids that exist only in the agent. They give no rights.
 //!
-//! Each process carries the number of its ids as its limit on file locks, which Linux does not use but
-//! hands down through `fork` and `execve`.
+//! Each process carries the number of its ids as its limit on file locks, which Linux does not use
+//! but hands down through `fork` and `execve`.
 
 #![allow(non_upper_case_globals)]
 
@@ -200,7 +200,9 @@ mod tests {
     proptest! {
         #[test]
         fn only_root_takes_a_new_id(old in prop::array::uniform3(0..5_u32), change in change()) {
-            prop_assert!(changed(old, change, false).unwrap_or(old).iter().all(|id| old.contains(id)));
+            prop_assert!(
+                changed(old, change, false).unwrap_or(old).iter().all(|id| old.contains(id))
+            );
             prop_assert!(!changed(old, change, true).unwrap_or(old).contains(&KEEP));
         }
     }

@@ -74,7 +74,8 @@ pub struct Agent {
     reaper: i32,
     /// Until then, every process inside has the agent's own.
     has_other_umask: AtomicBool,
-    /// Held while a directory is made or anything is moved, so that a file stays a file until it has moved.
+    /// Held while a directory is made or anything is moved, so that a file stays a file until it
+    /// has moved.
     moving: Mutex<()>,
     /// Held from the verdict on a socket's own address to the call that depends on it.
     binding: Mutex<()>,
@@ -84,8 +85,14 @@ impl Agent {
     pub fn new(brief: Arc<Brief>, listener: Listener, reaper: i32) -> Self {
         _ = listener.hand_over();
         let has_other_umask = AtomicBool::new(brief.duties.engine == Engine::View);
-        let (moving, binding) = Default::default();
-        Self { brief, listener, reaper, has_other_umask, moving, binding }
+        Self {
+            brief,
+            listener,
+            reaper,
+            has_other_umask,
+            moving: Default::default(),
+            binding: Default::default(),
+        }
     }
 
     fn perform(&self, call: &Notification) -> Result<Reply, Errno> {

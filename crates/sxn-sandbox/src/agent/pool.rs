@@ -1,4 +1,5 @@
-//! The threads that serve calls. One is enough until it blocks, or falls behind while a CPU is free.
+//! The threads that serve calls. One is enough until it blocks, or falls behind while a CPU is
+//! free.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
@@ -127,7 +128,8 @@ impl Pool {
         }
     }
 
-    /// Ends the waits whose callers have died or have a signal to handle. Gives the number of threads.
+    /// Ends the waits whose callers have died or have a signal to handle. Gives the number of
+    /// threads.
     fn look(&self) -> usize {
         let mut workers = locked(&self.workers);
         workers.retain(|seat| Arc::strong_count(seat) > 1);

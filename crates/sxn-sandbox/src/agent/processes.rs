@@ -14,7 +14,8 @@ use crate::sys::process::{may_trace, signal, signal_pidfd, signal_thread};
 const IOPRIO_PROCESS: c_int = 1;
 
 impl Agent {
-    /// Landlock lets the agent trace just the processes of its own domain and of those nested in it.
+    /// Landlock lets the agent trace just the processes of its own domain and of those nested in
+    /// it.
     pub fn is_inside(&self, thread: i32) -> bool {
         let is_agent = || signal_thread(std::process::id() as i32, thread, 0).is_ok();
         thread > 0 && thread != self.reaper && may_trace(thread) && !is_agent()

@@ -166,7 +166,7 @@ impl Notification<'_> {
     fn own_descriptor(&self, name: &[u8]) -> Option<i32> {
         let (directory, last) = names::split(name);
         let is_own = directory.ends_with(b"/fd") && process_of(name)? == self.process().ok()?;
-        number(last).filter(|_| is_own)
+        if is_own { number(last) } else { None }
     }
 
     fn walk(&self, path: &[u8], follows: bool) -> Result<Name> {
@@ -184,7 +184,8 @@ impl Notification<'_> {
             // A view does not show what lies outside it.
             let is_there =
                 self.agent.brief.duties.engine != Engine::View || self.rules().is_visible(name);
-            match names::kind(&self.rules().host(name)).filter(|_| is_there) {
+            let kind = if is_there { names::kind(&self.rules().host(name)) } else { None };
+            match kind {
                 Some(FileType::Directory) => Ok(None),
                 Some(_) => fail(Errno::NOTDIR),
                 None => fail(Errno::NOENT),
@@ -192,7 +193,8 @@ impl Notification<'_> {
         })
     }
 
-    /// The name of a path with `..` in it, if one call shows that there is no link up to the last of those.
+    /// The name of a path with `..` in it, if one call shows that there is no link up to the last
+    /// of those.
     fn climb(&self, path: &[u8]) -> Option<Name> {
         let end = path.windows(4).rposition(|part| part == b"/../")? + 4;
         // The real directories on the way must be those that the caller sees.
@@ -207,7 +209,8 @@ impl Notification<'_> {
         is_whole.then_some(name)
     }
 
-    /// Gives `act` what the path leads to. It must follow no link, and have no effect if it meets one.
+    /// Gives `act` what the path leads to. It must follow no link, and have no effect if it meets
+    /// one.
     pub fn reach<T>(&self, path: &Path, mut act: impl FnMut(Place) -> Result<T>) -> Result<T> {
         let Some(text) = &path.text else {
             return act(Place::Held(self.descriptor(path.directory)?));
@@ -220,9 +223,11 @@ impl Notification<'_> {
             joined = [&self.start(path.directory)?, &b"/"[..], text].concat();
             &joined
         };
-        let mut attempt = |name: &[u8]| match self.own_descriptor(name).filter(|_| path.follows) {
-            Some(number) => act(Place::Held(self.descriptor(number).map_err(|_| Errno::NOENT)?)),
-            None => act(Place::Named(name)),
+        let mut attempt = |name: &[u8]| match self.own_descriptor(name) {
+            Some(number) if path.follows => {
+                act(Place::Held(self.descriptor(number).map_err(|_| Errno::NOENT)?))
+            }
+            _ => act(Place::Named(name)),
         };
         // Most paths hold no link. The walk is for the rest, and for those that look forbidden.
         let plain = names::plain(whole).or_else(|| self.climb(whole));

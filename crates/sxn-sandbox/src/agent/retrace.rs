@@ -1,6 +1,7 @@
-//! Keeps the race rules in force for what the agent opens. It follows links itself, so the kernel would
-//! not see whose they are. After another user's link it therefore has the kernel walk the caller's
-//! path too, and works through the descriptor from that walk, which carries the kernel's suspicion.
+//! Keeps the race rules in force for what the agent opens. It follows links itself, so the kernel
+//! would not see whose they are. After another user's link it therefore has the kernel walk the
+//! caller's path too, and works through the descriptor from that walk, which carries the kernel's
+//! suspicion.
 
 use std::cell::{Cell, RefCell};
 use std::os::fd::OwnedFd;
@@ -43,7 +44,8 @@ impl Trail {
         }
     }
 
-    /// Whether the kernel has refused an open. A second look would count as a new check of the name.
+    /// Whether the kernel has refused an open. A second look would count as a new check of the
+    /// name.
     pub fn was_refused(&self) -> bool {
         self.was_refused.get()
     }

@@ -1,4 +1,5 @@
-//! Assembles a seccomp program: a binary search over the numbers, and tests of registers at its leaves.
+//! Assembles a seccomp program: a binary search over the numbers, and tests of registers at its
+//! leaves.
 
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, sock_filter,
@@ -147,7 +148,10 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig::with_cases(32))]
         #[test]
-        fn a_program_decides_as_its_rules_do(rules in prop::collection::vec(rule(), 1..200), mut data in prop::array::uniform16(0..4_u32)) {
+        fn a_program_decides_as_its_rules_do(
+            rules in prop::collection::vec(rule(), 1..200),
+            mut data in prop::array::uniform16(0..4_u32),
+        ) {
             let program = assemble(rules.iter().cloned(), Action::Delegate);
             prop_assert_eq!(run(&program, &data), end(Action::Delegate).k, "another architecture");
             data[1] = X86_64;
@@ -155,7 +159,10 @@ mod tests {
                 data[0] = number;
                 let holds = |test: &Test| data[test.offset as usize / 4] & test.mask == test.value;
                 let expected = rules.get(number as usize).map_or(Action::Delegate, |rule| {
-                    rule.cases.iter().find(|(tests, _)| tests.iter().all(holds)).map_or(rule.otherwise, |case| case.1)
+                    rule.cases
+                        .iter()
+                        .find(|(tests, _)| tests.iter().all(holds))
+                        .map_or(rule.otherwise, |case| case.1)
                 });
                 prop_assert_eq!(run(&program, &data), end(expected).k);
             }

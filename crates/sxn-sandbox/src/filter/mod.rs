@@ -27,7 +27,8 @@ const FORBIDDEN: &[c_long] = &[
     SYS_reboot, SYS_swapon, SYS_swapoff, SYS_acct, SYS_quotactl, SYS_quotactl_fd, SYS_syslog,
     SYS_iopl, SYS_ioperm, SYS_vhangup, SYS_uselib, SYS_modify_ldt, FCHROOT,
 ];
-/// These keep their arguments where a filter cannot see them. Programs do without, as on an older kernel.
+/// These keep their arguments where a filter cannot see them. Programs do without, as on an older
+/// kernel.
 const ABSENT: &[c_long] = &[
     SYS_clone3,
     SYS_io_uring_setup,

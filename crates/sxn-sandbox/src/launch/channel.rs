@@ -82,7 +82,8 @@ impl Channel {
                 )
             })
         };
-        // A side that leaves with a message unread causes one error, ahead of its own last messages.
+        // A side that leaves with a message unread causes one error, ahead of its own last
+        // messages.
         let length = receive().or_else(|_| receive()).ok()?.bytes;
         let (tag, body) = bytes[..length].split_first()?;
         let number = || body.first_chunk().copied().map(i32::from_ne_bytes);

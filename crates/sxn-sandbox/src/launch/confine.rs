@@ -92,8 +92,8 @@ pub fn command(way: &Way) -> Result<()> {
     enforce(ruleset)
 }
 
-/// A second fence, of whole directories, around the thread that calls this and all that it starts. It also
-/// tells the agent which processes are inside.
+/// A second fence, of whole directories, around the thread that calls this and all that it starts.
+/// It also tells the agent which processes are inside.
 pub fn agent(brief: &Brief) -> Result<()> {
     super::identity::keep_only(rustix::thread::CapabilitySet::NET_BIND_SERVICE)?;
     let rules = &brief.rules;
@@ -107,7 +107,10 @@ pub fn agent(brief: &Brief) -> Result<()> {
         let is_device = || names::kind(name) == Some(FileType::CharacterDevice);
         allow_name(
             &ruleset,
-            directory.filter(|_| !is_lasting && !is_device()).unwrap_or(name),
+            match directory {
+                Some(directory) if !is_lasting && !is_device() => directory,
+                _ => name,
+            },
             rights,
         )
     };

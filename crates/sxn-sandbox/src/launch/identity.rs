@@ -58,7 +58,8 @@ pub fn keep_only(kept: CapabilitySet) -> rustix::io::Result<()> {
     )
 }
 
-/// Root becomes the policy's user here, so the agent never acts with more rights than the command has.
+/// Root becomes the policy's user here, so the agent never acts with more rights than the command
+/// has.
 pub fn assume(sandbox: &Sandbox) -> Result<Identity> {
     let own = [geteuid().as_raw(), getegid().as_raw()];
     let start = wanted(sandbox, own)?;
@@ -74,7 +75,8 @@ pub fn assume(sandbox: &Sandbox) -> Result<Identity> {
         change.with_context(|| format!("cannot become user {user} and group {group}"))?;
     }
     let real = if is_root { start } else { own };
-    // The first is for the ports under `listen`. Root needs the second to be itself in a user namespace.
+    // The first is for the ports under `listen`. Root needs the second to be itself in a user
+    // namespace.
     let for_root = if real[0] == 0 { CapabilitySet::SETFCAP } else { CapabilitySet::empty() };
     keep_only(CapabilitySet::NET_BIND_SERVICE | for_root).context("cannot give up capabilities")?;
     Ok(Identity { real, start, are_emulated: is_asked && !is_root })

@@ -66,8 +66,8 @@ pub struct Outcome {
     pub tmpdir: Option<Name>,
 }
 
-/// Tries a view, and then the delegate engine. `attempt` gives `Err` within `Ok` if a view cannot be built.
-/// The result comes with the reason why there is no view.
+/// Tries a view, and then the delegate engine. `attempt` gives `Err` within `Ok` if a view cannot
+/// be built. The result comes with the reason why there is no view.
 fn choose<T>(
     plan: &Plan,
     wanted: Option<Engine>,
@@ -106,8 +106,8 @@ pub fn rehearse(sandbox: &Sandbox, wanted: Option<Engine>) -> Result<(Plan, Way,
     Ok((plan, way, obstacle))
 }
 
-/// This process must have one thread. It is good for nothing but reporting afterwards: it has given up
-/// root's rights, blocks signals, and keeps the agent's threads.
+/// This process must have one thread. It is good for nothing but reporting afterwards: it has given
+/// up root's rights, blocks signals, and keeps the agent's threads.
 pub fn run(
     Request { mut sandbox, engine, command, is_learning, witness }: Request,
 ) -> Result<Outcome> {

@@ -1,4 +1,5 @@
-//! The process between the agent and the command. It outlives the agent just long enough to end the rest.
+//! The process between the agent and the command. It outlives the agent just long enough to end the
+//! rest.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -99,7 +100,8 @@ impl Orders {
             .with_context(|| format!("cannot start in {}", names::shown(&plan.dir)))
     }
 
-    /// It shares the reaper's descriptors until `execve`, so the listener's number is all that it has to tell.
+    /// It shares the reaper's descriptors until `execve`, so the listener's number is all that it
+    /// has to tell.
     fn become_command(&self, reaper: Pid, telling: &OwnedFd) -> Result<std::io::Error> {
         process::setpgid(None, None)?;
         if let Some(terminal) = self.terminal.as_ref().filter(|terminal| terminal.is_interactive) {
@@ -123,7 +125,8 @@ impl Orders {
         while let Ok(Some((pid, status))) = wait(-1, libc::WNOHANG | libc::WUNTRACED) {
             let waits_for_input =
                 matches!(libc::WSTOPSIG(status), SIGTTIN | SIGTTOU) && !*has_input;
-            match self.terminal.as_ref().filter(|_| waits_for_input) {
+            let terminal = if waits_for_input { self.terminal.as_ref() } else { None };
+            match terminal {
                 _ if pid != command => {}
                 _ if !libc::WIFSTOPPED(status) => {
                     channel.send(Message::Ended(status));

@@ -40,7 +40,8 @@ pub fn take_signals() -> Result<SignalFd> {
 /// Starts the agent's threads.
 type Starter = Box<dyn FnOnce(OwnedFd) -> Result<()>>;
 
-/// Landlock confines single threads. The reaper is the child of a confined one, which then serves the calls.
+/// Landlock confines single threads. The reaper is the child of a confined one, which then serves
+/// the calls.
 fn start_delegated(orders: Orders, channel: Channel) -> Result<(i32, Starter)> {
     let (forked, has_forked) = mpsc::channel();
     let (give, given) = mpsc::channel();
@@ -95,8 +96,9 @@ fn follow(
         waits.extend(listener.as_ref().map(|listener| PollFd::new(listener, PollFlags::IN)));
         rustix::io::retry_on_intr(|| poll(&mut waits, None))?;
         let ready = [0, 1, 2].map(|at| waits.get(at).map_or(PollFlags::empty(), PollFd::revents));
-        if let Some(listener) =
-            listener.take_if(|_| !ready[2].is_empty()).filter(|_| ready[2].contains(PollFlags::IN))
+        if !ready[2].is_empty()
+            && let Some(listener) = listener.take()
+            && ready[2].contains(PollFlags::IN)
         {
             start
                 .take()

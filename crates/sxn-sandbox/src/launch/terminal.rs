@@ -1,5 +1,5 @@
-//! The sandbox gets a terminal of its own and never holds the user's, so it can neither type into that
-//! nor read from it later.
+//! The sandbox gets a terminal of its own and never holds the user's, so it can neither type into
+//! that nor read from it later.
 
 use std::fs::File;
 use std::io;
@@ -93,7 +93,8 @@ impl Ends {
             .and_then(|size| termios::tcsetwinsize(&*self.master, size));
     }
 
-    /// Makes the user's terminal raw, if this job is in the foreground. `None` once the sandbox has ended.
+    /// Makes the user's terminal raw, if this job is in the foreground. `None` once the sandbox has
+    /// ended.
     fn claim(&self) -> Option<bool> {
         let mut keyboard = Some(locked(&self.keyboard)).filter(|keyboard| !keyboard.is_released)?;
         let is_foreground = termios::tcgetpgrp(self.input)

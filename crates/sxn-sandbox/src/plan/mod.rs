@@ -73,7 +73,11 @@ impl Planner {
             // These lead to whoever asks.
             let is_own = within(name, PROC).is_some()
                 || DEVICE_LINKS.iter().any(|(link, _)| link.as_bytes() == name);
-            let text = names::read_link(&self.rules.host(name)).ok().flatten().filter(|_| !is_own);
+            let text = if !is_own {
+                names::read_link(&self.rules.host(name)).ok().flatten()
+            } else {
+                None
+            };
             links.extend(text.clone().map(|text| (name.to_vec(), text)));
             Ok::<_, rustix::io::Errno>(text)
         });
@@ -212,9 +216,11 @@ fn check(given: &Sandbox) -> Result<(), Unenforceable> {
     }
     let is_udp =
         |rule: &&Endpoint| matches!(rule, Endpoint::Inet(Inet { protocol: Protocol::Udp, .. }));
-    match given.listen.iter().find(is_udp).filter(|_| !given.accept.is_empty()) {
-        Some(rule) => refuse(format!("`accept` cannot limit who sends to {rule}")),
-        None => Ok(()),
+    match given.listen.iter().find(is_udp) {
+        Some(rule) if !given.accept.is_empty() => {
+            refuse(format!("`accept` cannot limit who sends to {rule}"))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -64,8 +64,8 @@ pub enum Then {
     Climbs,
 }
 
-/// Finds the name of an absolute path. `link` gives the text of a name that is to be followed. It also gets
-/// the parts that are left, the next one last.
+/// Finds the name of an absolute path. `link` gives the text of a name that is to be followed. It
+/// also gets the parts that are left, the next one last.
 pub fn walk<E: From<Errno>>(
     path: &[u8],
     mut link: impl FnMut(&[u8], Then, &[Vec<u8>]) -> std::result::Result<Option<Vec<u8>>, E>,

@@ -77,7 +77,10 @@ impl Rules {
     pub fn inside(&self, host: Name) -> Name {
         let mut remaps = self.remaps.iter();
         let found = remaps.find_map(|(inside, real)| Some([inside, within(&host, real)?].concat()));
-        found.filter(|_| self.rights(&host).is_empty() || self.host(&host) != host).unwrap_or(host)
+        match found {
+            Some(found) if self.rights(&host).is_empty() || self.host(&host) != host => found,
+            _ => host,
+        }
     }
 
     /// Whether a file would gain a right under another name. Whoever can read a file and write
@@ -86,7 +89,8 @@ impl Rules {
         !self.rights(from).has(self.rights(to) - Rights::EXEC)
     }
 
-    /// Whether anything that might lie in a directory would gain a right, or pass a limit, by its move.
+    /// Whether anything that might lie in a directory would gain a right, or pass a limit, by its
+    /// move.
     pub fn directory_gains(&self, from: &[u8], to: &[u8]) -> bool {
         let kept = self.inherited(from) | Rights::EXEC;
         let limit_differs = |(limit, _): &(Pattern, Rights)| {
@@ -110,8 +114,8 @@ impl Rules {
             || self.grants.iter().any(grant_adds)
     }
 
-    /// Whether a link of this name would lead a rule elsewhere in the next run, with nothing to show
-    /// that it is not the user's own.
+    /// Whether a link of this name would lead a rule elsewhere in the next run, with nothing to
+    /// show that it is not the user's own.
     pub fn takes_no_link(&self, name: &[u8]) -> bool {
         let is_own = |grant: &Pattern| grant.root == name;
         !self.granted(name, |grant| !is_own(grant)).has(Rights::WRITE)

@@ -11,8 +11,8 @@ use super::checked;
 /// Ends a blocked call of one of the agent's threads.
 pub const INTERRUPT: Signal = Signal::SIGURG;
 
-/// Runs `child` in a copy of this process, made with `flags` of `clone` that share no memory. Any other
-/// thread must be waiting, and holding no lock.
+/// Runs `child` in a copy of this process, made with `flags` of `clone` that share no memory. Any
+/// other thread must be waiting, and holding no lock.
 pub fn fork(flags: i32, child: impl FnOnce() -> i32) -> Result<i32> {
     // SAFETY: with no stack and no shared memory this is fork(2). No other thread holds a lock.
     let pid = checked(unsafe {
@@ -75,7 +75,8 @@ pub fn signal(target: i32, signal: i32) -> Result<()> {
     checked(unsafe { libc::kill(target, signal) }.into()).map(drop)
 }
 
-/// Makes [`INTERRUPT`] end calls, and undoes an inherited SIG_IGN for children, who could not be waited for.
+/// Makes [`INTERRUPT`] end calls, and undoes an inherited SIG_IGN for children, who could not be
+/// waited for.
 pub fn prepare_signals() -> nix::Result<()> {
     extern "C" fn nothing(_: i32) {}
     let action = |handler| SigAction::new(handler, SaFlags::empty(), SigSet::empty());

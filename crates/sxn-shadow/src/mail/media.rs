@@ -107,7 +107,8 @@ impl<'a> Media<'a> {
     }
 }
 
-/// Appends a boundary of `length` bytes, at least one. Its first letter sets it apart from those around it.
+/// Appends a boundary of `length` bytes, at least one. Its first letter sets it apart from those
+/// around it.
 pub fn boundary(depth: u8, length: usize, out: &mut Vec<u8>) {
     out.push(b'a' + depth);
     fill(out, length - 1);

@@ -62,8 +62,8 @@ fn page(process: &Tracee, address: u64) -> Outcome<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Where the stack that is in use begins. A signal's stack may be an array within the main one, with living
-/// frames below it; the signal's frame then holds a `stack_t` that says so.
+/// Where the stack that is in use begins. A signal's stack may be an array within the main one,
+/// with living frames below it; the signal's frame then holds a `stack_t` that says so.
 fn bottom_of_stack(process: &Tracee, main: &Area, living: u64) -> Outcome<u64> {
     let frames = process.read_some(living & !7, (main.end - living).min(STRIDE))?;
     let words: Vec<_> = frames.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
@@ -76,7 +76,8 @@ fn bottom_of_stack(process: &Tracee, main: &Area, living: u64) -> Outcome<u64> {
     Ok(inner.max().unwrap_or(main.start))
 }
 
-/// For each page: zero if it is as it was mapped, and otherwise its frame; `None` if that is hidden.
+/// For each page: zero if it is as it was mapped, and otherwise its frame; `None` if that is
+/// hidden.
 fn frames(table: &File, start: u64, end: u64) -> Outcome<Vec<Option<u64>>> {
     let present = 1 << 63;
     let swapped = 1 << 62;
@@ -134,8 +135,8 @@ impl Lockstep {
         }
     }
 
-    /// Shows `visit` the address and the twin's bytes of each page of these pieces that differs, for as
-    /// long as it says so. Gives whether it always has.
+    /// Shows `visit` the address and the twin's bytes of each page of these pieces that differs,
+    /// for as long as it says so. Gives whether it always has.
     fn each_difference<'a>(
         &self,
         pieces: impl IntoIterator<Item = &'a Piece<'a>>,
@@ -181,7 +182,8 @@ impl Lockstep {
         Ok(agree)
     }
 
-    /// Whether the process holds nothing that its twin does not. The dead part of its stack is made so.
+    /// Whether the process holds nothing that its twin does not. The dead part of its stack is made
+    /// so.
     pub(super) fn agree(&mut self) -> Outcome<bool> {
         let original = &self.hold.original;
         let twin = &self.twin;
@@ -212,7 +214,7 @@ impl Lockstep {
             let unused =
                 if dead.contains(&address) { (living - address).min(PAGE) as usize } else { 0 };
             original.write(address, &shadow[..unused])?;
-            witness = Some(address).filter(|_| unused == 0 && cpu_words / PAGE != address / PAGE);
+            witness = (unused == 0 && cpu_words / PAGE != address / PAGE).then_some(address);
             Ok(real[unused..] == shadow[unused..])
         };
         let private = pieces.iter().filter(|piece| piece.ours.is_some_and(|area| !area.is_shared));
@@ -223,7 +225,8 @@ impl Lockstep {
         Ok(agree)
     }
 
-    /// Makes the process into its twin, just before the twin's call. One that is left half done is killed.
+    /// Makes the process into its twin, just before the twin's call. One that is left half done is
+    /// killed.
     pub(super) async fn swap(&mut self) -> Outcome {
         for (number, (known, touch)) in std::mem::take(&mut self.sources) {
             let Ok(file) = self.hold.original.descriptor(number) else { continue };

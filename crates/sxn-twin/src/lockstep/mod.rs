@@ -51,7 +51,6 @@ pub struct Lockstep {
 
 impl Lockstep {
     pub fn new(hold: Hold, twin: Tracee) -> Self {
-        let (sources, mapped, targets) = Default::default();
         let began = Instant::now();
         Self {
             hold,
@@ -61,9 +60,9 @@ impl Lockstep {
             meeting: None,
             quiet: 0,
             witness: None,
-            sources,
-            mapped,
-            targets,
+            sources: Default::default(),
+            mapped: Default::default(),
+            targets: Default::default(),
         }
     }
 

@@ -39,8 +39,12 @@ impl Lockstep {
             let shadow = theirs.gather(&self.twin, u64::MAX)?;
             offer |= if real == shadow { ticket::SAME } else { 0 };
             offer |= if self.can_scrub(ours)? { ticket::SCRUB } else { 0 };
-            stream = self.stream_for(ours, real != shadow).await?.filter(|_| !real.is_empty());
-            stream.inspect(|key| self.hold.tracer.streams.borrow_mut().push(*key, real, shadow));
+            if let Some(key) = self.stream_for(ours, real != shadow).await?
+                && !real.is_empty()
+            {
+                stream = Some(key);
+                self.hold.tracer.streams.borrow_mut().push(key, real, shadow);
+            }
         }
         self.hold.seat.grant(offer);
         let (result, touch) = self.make_call().await?;
@@ -109,7 +113,8 @@ impl Lockstep {
         if known.is_some() || !differs || !is_pipe && !readers::is_unix_stream(&file) {
             return Ok(known);
         }
-        // An empty write labels the stream, so that its reader is held before it has any of the data.
+        // An empty write labels the stream, so that its reader is held before it has any of the
+        // data.
         let original = &mut self.hold.original;
         self.hold.seat.take_target();
         let call = if is_pipe { libc::SYS_write } else { libc::SYS_sendto };

@@ -45,8 +45,9 @@ impl Tracee {
         self.note_mapped_device(remote::device_of(&self.descriptor(number)?)?)
     }
 
-    /// Its memory, with these bytes at hand. Another thread fetches them if a file's server has them. It
-    /// cannot do the access itself, since only the tracing thread may write where a tracee only reads.
+    /// Its memory, with these bytes at hand. Another thread fetches them if a file's server has
+    /// them. It cannot do the access itself, since only the tracing thread may write where a tracee
+    /// only reads.
     fn memory(&self, address: u64, length: usize) -> Outcome<&File> {
         let Some(memory) = &self.memory else {
             return end(Obstacle::Unsupported, "its memory is not open");
@@ -122,7 +123,8 @@ impl Tracee {
         Ok(file)
     }
 
-    /// The kernel puts a pair's state into effect whenever the tracer asks for access to its process.
+    /// The kernel puts a pair's state into effect whenever the tracer asks for access to its
+    /// process.
     pub fn settle(&self) {
         _ = File::open(format!("/proc/{}/mem", self.tid));
     }

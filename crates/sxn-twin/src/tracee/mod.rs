@@ -201,7 +201,8 @@ impl Tracee {
         timeout(limit, self.stop()).await.or_else(|_| end(Obstacle::Timeout, "it does not stop"))?
     }
 
-    /// Its next stop at a call, a signal, a fork or an exec. The wait may be dropped and taken up again.
+    /// Its next stop at a call, a signal, a fork or an exec. The wait may be dropped and taken up
+    /// again.
     pub async fn next(&mut self) -> Outcome<Stop> {
         loop {
             match self.stop().await? {
@@ -219,8 +220,8 @@ impl Tracee {
         Ok(sys::order(Order::Interrupt, self.tid, 0)?)
     }
 
-    /// Stops it wherever it is. That waits for one that is stuck in the kernel, since only a stopped
-    /// thread can be let go.
+    /// Stops it wherever it is. That waits for one that is stuck in the kernel, since only a
+    /// stopped thread can be let go.
     pub async fn halt(&mut self) -> Outcome {
         if self.place == Place::Running {
             _ = self.interrupt();

@@ -1,5 +1,6 @@
-//! A tracee's files on a filesystem that can stop answering, such as NFS or FUSE. All pairs share one
-//! thread, so that thread leaves such a file to another, and gives up the one pair if it takes too long.
+//! A tracee's files on a filesystem that can stop answering, such as NFS or FUSE. All pairs share
+//! one thread, so that thread leaves such a file to another, and gives up the one pair if it takes
+//! too long.
 
 use std::collections::BTreeMap;
 use std::fs::File;

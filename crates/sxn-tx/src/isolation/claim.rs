@@ -110,7 +110,8 @@ impl Claim {
         Ok(keys::object(seed, layer.mount.superblock(), generation, node.inode()))
     }
 
-    /// Has the kernel watch an overlay. No lookup leads to its root, whose rights are held from here.
+    /// Has the kernel watch an overlay. No lookup leads to its root, whose rights are held from
+    /// here.
     pub fn cover(&self, layer: &Layer, overlay: &Node) -> Result<()> {
         let view = Overlay { id: self.id, slot: self.index, uid: self.rank().uid };
         let views = &mut *self.isolation.views.borrow_mut();

@@ -18,7 +18,8 @@ fn is_kernel_thread(pid: u32) -> bool {
     Fields::status(pid).is_ok_and(|status| status.word("Kthread") == Some("1"))
 }
 
-/// Comes after the fence is up, or after [`super::Claim::add_locks_to_read_set`]. Either keeps new ones out.
+/// Comes after the fence is up, or after [`super::Claim::add_locks_to_read_set`]. Either keeps new
+/// ones out.
 pub fn refuse_delegations(writes: &Writes) -> Result<()> {
     // Reading the list makes every lock on the machine wait for a moment.
     if Series::running().is_some_and(|series| series < FIRST_WITH_DELEGATIONS) {

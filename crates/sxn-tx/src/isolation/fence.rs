@@ -1,4 +1,5 @@
-//! Holds others back from what a commit changes. Only the holder of the lock on all transactions has one.
+//! Holds others back from what a commit changes. Only the holder of the lock on all transactions
+//! has one.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -59,7 +60,8 @@ impl<'a> Fence<'a> {
         }
     }
 
-    /// Gives whether readers were held back until now. `late` runs first if other transactions were not.
+    /// Gives whether readers were held back until now. `late` runs first if other transactions were
+    /// not.
     pub fn release_readers(&self, late: impl FnOnce()) -> bool {
         let table = &self.claim.isolation.table;
         let now = clock::now();
@@ -107,10 +109,12 @@ impl Isolation {
         let [members, readers] = [&self.table.members_until, &self.table.readers_until]
             .map(|until| is_own && now < until.load(SeqCst));
         // Any other transaction may have seen a part of it.
-        for slot in self.slots().filter(|_| !members) {
-            advance(slot, |old| {
-                (old.can_lose() && !old.is_guarded(now)).then(|| State::new(Phase::Doomed, 0))
-            });
+        if !members {
+            for slot in self.slots() {
+                advance(slot, |old| {
+                    (old.can_lose() && !old.is_guarded(now)).then(|| State::new(Phase::Doomed, 0))
+                });
+            }
         }
         (outcome, !readers)
     }

@@ -1,4 +1,5 @@
-//! A keeper's side of isolation: the maps that it shares with the kernel's programs and other keepers.
+//! A keeper's side of isolation: the maps that it shares with the kernel's programs and other
+//! keepers.
 
 mod claim;
 mod delegations;
@@ -119,8 +120,8 @@ pub fn is_attached() -> Result<bool> {
     Ok(!pins::sets(Component::Tx)?.is_empty())
 }
 
-/// Detaches the programs, unless a descriptor into some view is left, which they have to go on refusing.
-/// The caller holds the lock on all transactions, and none is open.
+/// Detaches the programs, unless a descriptor into some view is left, which they have to go on
+/// refusing. The caller holds the lock on all transactions, and none is open.
 pub fn detach() -> Result<()> {
     for directory in pins::sets(Component::Tx)? {
         let views = map::<Views>(&directory, VIEWS);

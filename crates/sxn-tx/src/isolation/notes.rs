@@ -47,16 +47,23 @@ fn parse(bytes: &[u8]) -> Option<(Note, &Path, &[u8])> {
 impl Observer {
     pub fn new(claim: Claim) -> Result<Self> {
         let ring = claim.isolation.ring(claim.index)?;
-        let (loss, finding, effects, sightings, signals) = Default::default();
-        Ok(Self { claim, ring, loss, finding, effects, sightings, signals })
+        Ok(Self {
+            claim,
+            ring,
+            loss: Default::default(),
+            finding: Default::default(),
+            effects: Default::default(),
+            sightings: Default::default(),
+            signals: Default::default(),
+        })
     }
 
     /// Takes every note that waits.
     pub fn read(&mut self, layers: &[Layer]) {
         while let Some(bytes) = self.ring.next().map(|item| item.to_vec()) {
             if let Some((note, path, program)) = parse(&bytes)
-                && let Some(kind) =
-                    Kind::from_number(note.kind).filter(|_| note.id == self.claim.id)
+                && let Some(kind) = Kind::from_number(note.kind)
+                && note.id == self.claim.id
             {
                 self.take(kind, &note, path, printable(program), layers);
             }
@@ -125,8 +132,9 @@ impl Observer {
         let more = (count > EFFECTS || count != 0 && self.effects.is_empty())
             .then(|| "more that was only counted".to_owned());
         let is_strict = slot.is_strict.load(SeqCst) != 0;
-        transaction.irreversible =
-            self.effects.iter().cloned().chain(more).filter(|_| !is_strict).collect();
+        if !is_strict {
+            transaction.irreversible = self.effects.iter().cloned().chain(more).collect();
+        }
         transaction.took_input = slot.took_input.load(SeqCst) != 0;
     }
 
@@ -136,7 +144,9 @@ impl Observer {
         let has_lost = self.claim.state().has_lost();
         self.read(layers);
         let slot = self.claim.slot();
-        if let Some(effect) = self.effects.first().filter(|_| slot.is_strict.load(SeqCst) != 0) {
+        if let Some(effect) = self.effects.first()
+            && slot.is_strict.load(SeqCst) != 0
+        {
             return Some(Obstacle::lasting(format!(
                 "it is strict, and this cannot be undone: {effect}"
             )));
@@ -169,7 +179,9 @@ impl Observer {
         writes: &Writes,
         records: &Records,
     ) -> Result<(), Obstacle> {
-        self.verdict(layers, records).map_or(Ok(()), Err)?;
+        if let Some(verdict) = self.verdict(layers, records) {
+            return Err(verdict);
+        }
         let is_written = |layer: &_, node: &_| {
             self.claim.key(layer, node).is_ok_and(|key| writes.fenced.contains(&key))
         };

@@ -100,8 +100,8 @@ impl Rivals<'_> {
         self.first_winner().map(|(.., loss)| loss)
     }
 
-    /// Returns when none would win, this one has lost, or time is up. So a try is rarely lost except
-    /// to a commit, of which each rival makes only one.
+    /// Returns when none would win, this one has lost, or time is up. So a try is rarely lost
+    /// except to a commit, of which each rival makes only one.
     pub fn outwait(&self) {
         let start = Instant::now();
         while let Some((slot, winner, _)) = self.first_winner() {

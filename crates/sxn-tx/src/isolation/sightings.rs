@@ -1,4 +1,5 @@
-//! What a transaction saw where no hook could vouch for it, to be looked at again before the commit.
+//! What a transaction saw where no hook could vouch for it, to be looked at again before the
+//! commit.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, Hasher, RandomState};
@@ -48,7 +49,10 @@ pub struct Sightings {
 
 impl Place {
     pub fn find(layers: &[Layer], note: &Note, path: &Path) -> Option<Self> {
-        let mut layers = layers.iter().enumerate().rev().filter(|_| note.is_cut == 0);
+        if note.is_cut != 0 {
+            return None;
+        }
+        let mut layers = layers.iter().enumerate().rev();
         layers.find_map(|(index, layer)| Some(Self(index, layer.within(note.device, path)?.into())))
     }
 

@@ -40,8 +40,11 @@ impl Signals {
         let pid = note.inode as u32;
         let signal = note.value as i32;
         let is_new = self.0.iter().all(|other| (other.pid, other.signal) != (pid, signal));
-        let target =
-            process::Pid::from_raw(pid as i32).filter(|_| is_new && self.0.len() < DEFERRED);
+        let target = if is_new && self.0.len() < DEFERRED {
+            process::Pid::from_raw(pid as i32)
+        } else {
+            None
+        };
         let target = target.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         self.0.extend(target.map(|target| Deferred { target, pid, signal }));
     }
@@ -57,8 +60,8 @@ impl Signals {
     }
 }
 
-/// Makes the call that a thread keeps restarting return zero. `done` learns whether that worked, and
-/// runs before the thread does.
+/// Makes the call that a thread keeps restarting return zero. `done` learns whether that worked,
+/// and runs before the thread does.
 pub(super) fn complete_call(thread: u32, done: impl FnOnce(bool)) {
     let thread = Pid::from_raw(thread as i32);
     let start = Instant::now();

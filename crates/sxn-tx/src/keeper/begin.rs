@@ -34,8 +34,8 @@ fn reachable(paths: Vec<Name>, user: Option<&Caller>) -> Result<Vec<PathBuf>> {
 }
 
 impl Keeper {
-    /// Also gives its socket, and the process with which an unnamed transaction ends. `isolation` is
-    /// what this process has from an earlier transaction.
+    /// Also gives its socket, and the process with which an unnamed transaction ends. `isolation`
+    /// is what this process has from an earlier transaction.
     pub(super) fn begin(
         begin: Begin,
         state_dir: &Path,
@@ -77,7 +77,6 @@ impl Keeper {
         let record = Record { version: VERSION, transaction, no_sync, ..Record::default() };
         let _lock = records.create(&record)?;
         let next_round = Instant::now();
-        let (layers, view, staged, clients, orphans, after, failure, farewell) = Default::default();
         let mut keeper = Self {
             records,
             record,
@@ -85,16 +84,16 @@ impl Keeper {
             user,
             isolation,
             observer,
-            layers,
-            view,
-            staged,
+            layers: Default::default(),
+            view: Default::default(),
+            staged: Default::default(),
             socket,
-            clients,
-            orphans,
-            after,
-            failure,
+            clients: Default::default(),
+            orphans: Default::default(),
+            after: Default::default(),
+            failure: Default::default(),
             next_round,
-            farewell,
+            farewell: Default::default(),
             _lock,
         };
         // What sxn itself writes there must not make a transaction lose.

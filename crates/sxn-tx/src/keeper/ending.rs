@@ -33,7 +33,8 @@ pub enum Ending {
 }
 
 impl Keeper {
-    /// Gives the names of those that had to be stopped. A library's threads and children only lose the view.
+    /// Gives the names of those that had to be stopped. A library's threads and children only lose
+    /// the view.
     pub(super) fn end_members(&mut self, with_grace: bool) -> Vec<String> {
         let id = &self.record.transaction.id;
         let grace = if with_grace { members::GRACE } else { Duration::ZERO };
@@ -79,7 +80,8 @@ impl Keeper {
         if self.user.is_some() {
             self.check_space();
         }
-        // A conflict waits until the changes are known, since a lasting obstacle among them outranks it.
+        // A conflict waits until the changes are known, since a lasting obstacle among them
+        // outranks it.
         if let Some(verdict) = self.verdict()
             && !verdict.is_conflict
         {
@@ -177,7 +179,8 @@ impl Keeper {
             self.user.as_ref().map(|user| Budget::await_turn(accounts, user.uid)).transpose()?;
         let _all = records.lock_all()?;
         budget.iter_mut().for_each(Budget::start);
-        // Plain calls wait for an ordinary user only so long. Other transactions would rather wait than lose.
+        // Plain calls wait for an ordinary user only so long. Other transactions would rather wait
+        // than lose.
         let end = budget.as_ref().map(|_| Instant::now() + users::FENCE);
         let span = |own| end.map_or(own, |end| end.saturating_duration_since(Instant::now()));
         let for_readers = staged.fence_time();

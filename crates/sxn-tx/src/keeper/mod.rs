@@ -1,4 +1,5 @@
-//! The process that holds one transaction's view, and ends it. It needs the daemon only to be started.
+//! The process that holds one transaction's view, and ends it. It needs the daemon only to be
+//! started.
 
 mod begin;
 mod ending;
@@ -134,7 +135,8 @@ impl Keeper {
         signals: &SignalFd,
         owner: Option<&OwnedFd>,
     ) -> Result<()> {
-        // Those who came first are heard first, so a run that has ended is not taken to be going on.
+        // Those who came first are heard first, so a run that has ended is not taken to be going
+        // on.
         let clients = self.clients.iter().flat_map(|client| {
             let stream = client.channel.stream().as_fd();
             [client.command.as_ref().map_or(stream, |(_, pidfd)| pidfd.as_fd()), stream]
@@ -164,7 +166,9 @@ impl Keeper {
 
     /// Once it has lost, `tx list` says why.
     fn take_notes(&mut self) {
-        if let Some(verdict) = self.verdict().filter(|_| self.record.transaction.cause.is_none()) {
+        if let Some(verdict) = self.verdict()
+            && self.record.transaction.cause.is_none()
+        {
             self.record.transaction.cause = Some(verdict.cause);
             self.records.write_or_log(&self.record);
         }

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use sxn_api::keeper::{Launch, Reply, Request};
 use sxn_api::text::printable;
@@ -44,11 +44,10 @@ impl Keeper {
             self.farewell = Some(Some((client.channel, Reply::Ended { transaction, after })));
             return;
         }
-        let root = self
-            .view
-            .as_ref()
-            .filter(|_| client.role == Role::Holding)
-            .map(|view| view.root.as_fd());
+        let root = match &self.view {
+            Some(view) if client.role == Role::Holding => Some(view.root.as_fd()),
+            _ => None,
+        };
         _ = client.channel.send_with(&reply, root.as_slice());
         self.clients.insert(index, client);
     }
@@ -70,8 +69,10 @@ impl Keeper {
     /// Only its owner works in it: root may look, commit and abort.
     fn view_for(&self, client: &Client) -> Result<&View> {
         ensure!(client.uid == self.record.transaction.uid, "it is another user's");
-        let view = self.view.as_ref().filter(|_| self.record.transaction.state == State::Active);
-        view.context("it is about to be committed")
+        match &self.view {
+            Some(view) if self.record.transaction.state == State::Active => Ok(view),
+            _ => bail!("it is about to be committed"),
+        }
     }
 
     fn answer(&mut self, request: Request, client: &mut Client) -> Result<Reply> {
@@ -139,7 +140,8 @@ impl Keeper {
         );
         let caller = Caller::new(client.pid, client.uid)?;
         let streams = std::mem::take(&mut client.channel.descriptors);
-        // While the keeper waits for the program to start, it could not answer for a file that this needs.
+        // While the keeper waits for the program to start, it could not answer for a file that this
+        // needs.
         self.observer.claim.expect_no_answers(true);
         let started = users::spawn(&caller, launch, streams, &view.namespace);
         self.observer.claim.expect_no_answers(false);

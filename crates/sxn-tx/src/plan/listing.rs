@@ -29,7 +29,8 @@ pub struct Listing<'a> {
     changes: Vec<Change>,
     removed: Vec<PathBuf>,
     moved_directories: HashSet<PathBuf>,
-    /// By inode number: the change that gives a real file a new name, and the name that one has lost.
+    /// By inode number: the change that gives a real file a new name, and the name that one has
+    /// lost.
     arrivals: HashMap<u64, usize>,
     replaced: HashMap<u64, PathBuf>,
     nameless: HashMap<u64, Change>,
@@ -55,9 +56,16 @@ fn text(node: &Node) -> Result<Option<String>> {
 
 impl<'a> Listing<'a> {
     pub fn new(layer: &'a Layer, scope: &'a Scope) -> Self {
-        let (changes, removed, moved_directories, arrivals, replaced, nameless) =
-            Default::default();
-        Self { layer, scope, changes, removed, moved_directories, arrivals, replaced, nameless }
+        Self {
+            layer,
+            scope,
+            changes: Default::default(),
+            removed: Default::default(),
+            moved_directories: Default::default(),
+            arrivals: Default::default(),
+            replaced: Default::default(),
+            nameless: Default::default(),
+        }
     }
 
     fn bare(&self, change: How, path: &Path, node: &Node) -> Change {
@@ -69,16 +77,15 @@ impl<'a> Listing<'a> {
             FileType::Socket => "socket",
             _ => "device",
         };
-        let (from, owner, mode, differs, diff) = Default::default();
         Change {
             change,
             path: self.layer.show(path),
             r#type: kind.into(),
-            from,
-            owner,
-            mode,
-            differs,
-            diff,
+            from: Default::default(),
+            owner: Default::default(),
+            mode: Default::default(),
+            differs: Default::default(),
+            diff: Default::default(),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Reads a layer's upper half, and works out how to make the real tree the same.
 //!
-//! overlayfs marks a deleted name with a whiteout, a moved directory with a `redirect` to its old path, a
-//! new directory as `opaque`, and a copy of a real file with its `origin`.
+//! overlayfs marks a deleted name with a whiteout, a moved directory with a `redirect` to its old
+//! path, a new directory as `opaque`, and a copy of a real file with its `origin`.
 
 mod listing;
 mod obstacles;
@@ -111,8 +111,16 @@ impl Upper {
 pub fn plan(layer: &Layer, scope: &Scope, stepped: &mut dyn FnMut()) -> Result<Plan> {
     let checks = Checks::new(layer, scope);
     let listing = Listing::new(layer, scope);
-    let (plan, detached, rewritten) = Default::default();
-    let mut scan = Scan { layer, scope, plan, detached, rewritten, checks, listing, stepped };
+    let mut scan = Scan {
+        layer,
+        scope,
+        plan: Default::default(),
+        detached: Default::default(),
+        rewritten: Default::default(),
+        checks,
+        listing,
+        stepped,
+    };
     let upper = layer.store.child(UPPER)?.context("its store has gone")?;
     let root = Real { node: layer.root.again()?, path: PathBuf::new() };
     scan.directory(&Upper::new(upper, PathBuf::new(), UPPER.into(), false)?, Some(&root), false)?;
@@ -214,7 +222,10 @@ impl Scan<'_> {
         let mut has_steps = false;
         for name in upper.node.names()? {
             let is_stores = name == STORES && upper.path.as_os_str().is_empty();
-            let Some(node) = upper.node.child(&name)?.filter(|_| !is_stores) else { continue };
+            let Some(node) = upper.node.child(&name)? else { continue };
+            if is_stores {
+                continue;
+            }
             let child =
                 Upper::new(node, upper.path.join(&name), upper.stored.join(&name), real.is_none())?;
             let old = real.map(|real| real.node.child(&name)).transpose()?.flatten();
@@ -276,7 +287,10 @@ impl Scan<'_> {
             self.make_room(&upper, old)?;
             return Ok(true);
         }
-        if let Some(redirect) = upper.marks.get("redirect").filter(|_| is_directory && !is_opaque) {
+        if let Some(redirect) = upper.marks.get("redirect")
+            && is_directory
+            && !is_opaque
+        {
             let from = match Path::new(OsStr::from_bytes(redirect)) {
                 whole if whole.has_root() => whole.iter().skip(1).collect(),
                 name => parent.context("a moved directory has no origin")?.path.join(name),
@@ -386,9 +400,9 @@ impl Scan<'_> {
             self.changes(original, aspect::CONTENT | rights, &upper.path)?;
             if has_data {
                 let opened = opened.and_then(|_| self.checks.writable(original, &upper.path));
-                self.plan
-                    .held
-                    .extend(opened.filter(|_| is_users || original.stat.stx_mode & 0o111 != 0));
+                if is_users || original.stat.stx_mode & 0o111 != 0 {
+                    self.plan.held.extend(opened);
+                }
                 self.plan.copied += 512 * upper.node.stat.stx_blocks;
                 self.plan.bytes += growth(self.layer, original, &upper.node);
             }
@@ -408,7 +422,8 @@ impl Scan<'_> {
         Ok(differs)
     }
 
-    /// A file with several names that was changed through one, which was then deleted, is only here.
+    /// A file with several names that was changed through one, which was then deleted, is only
+    /// here.
     fn index(&mut self) -> Result<()> {
         let stored = Path::new(WORK).join("index");
         let index = self

@@ -122,12 +122,10 @@ impl<'a> Checks<'a> {
 
     pub fn removable(&mut self, real: &Real) {
         self.changeable(&real.node, &real.path);
-        let whole = self
-            .layer
-            .host_path
-            .as_ref()
-            .filter(|_| real.node.is_directory())
-            .map(|root| root.join(&real.path));
+        let whole = match &self.layer.host_path {
+            Some(root) if real.node.is_directory() => Some(root.join(&real.path)),
+            _ => None,
+        };
         if let Some(fixed) =
             whole.and_then(|whole| self.scope.fixed.iter().find(|fixed| fixed.starts_with(&whole)))
         {

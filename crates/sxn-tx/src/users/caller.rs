@@ -17,7 +17,8 @@ pub struct Caller {
     pub groups: Vec<Gid>,
 }
 
-/// Whether a label is that of an unconfined user under SELinux, where a service has a type of its own.
+/// Whether a label is that of an unconfined user under SELinux, where a service has a type of its
+/// own.
 fn is_unconfined(label: &[u8]) -> bool {
     // An AppArmor profile can have any name, but its mode follows that after a space.
     let parts: Vec<_> = label.split(|byte| matches!(byte, b':' | 0 | b'\n')).collect();
@@ -25,7 +26,8 @@ fn is_unconfined(label: &[u8]) -> bool {
 }
 
 impl Caller {
-    /// Refuses one that is confined: a view, and a command that the keeper starts, would be a way out.
+    /// Refuses one that is confined: a view, and a command that the keeper starts, would be a way
+    /// out.
     pub fn new(pid: u32, uid: u32) -> Result<Self> {
         let status = Fields::status(pid)?;
         ensure!(status.ids("Uid")?.get(1) == Some(&uid), "its client has changed its user");

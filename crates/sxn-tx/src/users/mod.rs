@@ -1,4 +1,5 @@
-//! Ordinary users' transactions: who the caller is, what they may use, and how their commands start.
+//! Ordinary users' transactions: who the caller is, what they may use, and how their commands
+//! start.
 
 mod caller;
 mod quota;

@@ -47,7 +47,8 @@ fn a_process_outlives_its_tracer() {
     assert_eq!(gets(ROOT, || learn("vault/key").and_then(|_| send(REPORT))), REPORT);
 }
 
-/// Each child is captured, runs in lockstep and is swapped or scrubbed, and most of its time goes on that.
+/// Each child is captured, runs in lockstep and is swapped or scrubbed, and most of its time goes
+/// on that.
 fn send_until_told() -> io::Result<()> {
     while !exists("enough") {
         let child = spawn(ROOT, || {

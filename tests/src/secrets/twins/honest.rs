@@ -80,7 +80,8 @@ fn a_pair_retires_when_the_secret_is_wiped() {
     }
 }
 
-/// What it sends depends on the handler, a child and the time, so the twin must have seen all three.
+/// What it sends depends on the handler, a child and the time, so the twin must have seen all
+/// three.
 fn a_pair_follows_signals_and_the_clock() {
     let script = "/usr/bin/python3 -Sc \"import os, signal, socket, time
 secret, seen = open('vault/key').read(), []

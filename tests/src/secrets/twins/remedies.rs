@@ -110,7 +110,8 @@ fn the_strictest_policy_decides() {
     assert_eq!(about_secrets(&events)[0].would.as_deref(), Some("swapped"));
 }
 
-/// A program that moves a secret deletes it if it takes its copy for good. No label can follow it here.
+/// A program that moves a secret deletes it if it takes its copy for good. No label can follow it
+/// here.
 fn a_file_never_gets_the_shadow_for_the_secret() {
     settings();
     let disk = must(

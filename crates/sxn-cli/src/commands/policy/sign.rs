@@ -17,7 +17,8 @@ const KEY_BYTES: u64 = 64 << 10;
 #[derive(clap::Args)]
 pub struct Arguments {
     file: PathBuf,
-    /// A private key in OpenSSH's format. For one in an agent or a token, use `ssh-keygen -Y sign -n sxn`
+    /// A private key in OpenSSH's format. For one in an agent or a token, use
+    /// `ssh-keygen -Y sign -n sxn`
     #[arg(long, value_name = "SSH_KEY")]
     key: PathBuf,
 }

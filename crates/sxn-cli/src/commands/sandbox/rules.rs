@@ -48,7 +48,8 @@ pub struct Rules {
     /// Give it an empty $TMPDIR, which is removed afterwards
     #[arg(long)]
     tmpdir: bool,
-    /// Such as tcp://192.0.2.0/24:443, udp://[::1]:53, https://packages.example or unix:///run/app.sock
+    /// Such as tcp://192.0.2.0/24:443, udp://[::1]:53, https://packages.example or
+    /// unix:///run/app.sock
     #[arg(long, value_name = "URL", value_parser = Endpoint::parse)]
     connect: Vec<Endpoint>,
     /// An address that it may bind, written as for --connect

@@ -114,7 +114,7 @@ pub fn of_file(path: &Path, head: &[u8]) -> Option<&'static str> {
         .filter(|(_, (_, end, sign, _))| whole.ends_with(end) && text.contains(sign));
     let by_content =
         signs.find(|(index, _)| EXPRESSIONS[*index].is_match(text)).map(|(_, (kind, ..))| *kind);
-    by_name(path).filter(|_| !head.is_empty()).or(by_content)
+    if head.is_empty() { by_content } else { by_name(path).or(by_content) }
 }
 
 #[cfg(test)]

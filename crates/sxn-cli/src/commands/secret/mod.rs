@@ -25,7 +25,8 @@ pub enum Command {
     Add {
         #[arg(required = true)]
         paths: Vec<PathBuf>,
-        /// The policy whose terms they get [default: one that names them, the only one, or `secrets`]
+        /// The policy whose terms they get [default: one that names them, the only one, or
+        /// `secrets`]
         #[arg(long, value_name = "NAME")]
         policy: Option<String>,
     },

@@ -1,4 +1,5 @@
-//! `secret scan`. It says what kind of secret a file seems to be, and never anything that the file holds.
+//! `secret scan`. It says what kind of secret a file seems to be, and never anything that the file
+//! holds.
 
 use std::collections::HashSet;
 use std::fs::{self, File};

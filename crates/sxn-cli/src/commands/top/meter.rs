@@ -44,9 +44,10 @@ impl Meter {
             // What has been restarted or attached anew counts from zero again.
             let earlier = before.iter().find(|(name, _)| name == part).map(|(_, earlier)| earlier);
             let cpu = earlier.and_then(|earlier| usage.cpu.checked_sub(earlier.cpu));
-            let runs = earlier
-                .filter(|_| *part != DAEMON)
-                .and_then(|earlier| usage.runs.checked_sub(earlier.runs));
+            let runs = match earlier {
+                Some(earlier) if *part != DAEMON => usage.runs.checked_sub(earlier.runs),
+                _ => None,
+            };
             Cost {
                 part,
                 cpu_percent: cpu.map(|cpu| 100.0 * cpu.as_secs_f64() / seconds),

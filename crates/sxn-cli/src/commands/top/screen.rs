@@ -35,7 +35,8 @@ impl Screen {
         Ok(screen)
     }
 
-    /// Shows the lines for the screen's height during `span`. Gives false if the user has had enough.
+    /// Shows the lines for the screen's height during `span`. Gives false if the user has had
+    /// enough.
     pub fn show(&self, span: Duration, lines: impl Fn(usize) -> Vec<String>) -> Result<bool> {
         let start = Instant::now();
         draw(&lines)?;

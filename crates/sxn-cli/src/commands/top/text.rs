@@ -1,4 +1,5 @@
-//! A frame as lines of text. What can be long comes last in its line, where the terminal cuts it off.
+//! A frame as lines of text. What can be long comes last in its line, where the terminal cuts it
+//! off.
 
 use anstyle::Style;
 use jiff::Timestamp;

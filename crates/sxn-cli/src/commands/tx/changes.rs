@@ -30,13 +30,14 @@ fn line(change: &Change) -> String {
 
 pub fn show(changes: &[Change], brief: bool, context: &Context) -> Result<()> {
     if context.json {
-        let diff = |change: &Change| change.diff.clone().filter(|_| !brief);
+        let diff = |change: &Change| if !brief { change.diff.clone() } else { None };
         return changes
             .iter()
             .try_for_each(|change| output::json(&Change { diff: diff(change), ..change.clone() }));
     }
     let mut screen = BufWriter::new(anstream::stdout());
-    for diff in changes.iter().filter_map(|change| change.diff.as_ref()).filter(|_| !brief) {
+    let detailed = if brief { &[] } else { &changes[..] };
+    for diff in detailed.iter().filter_map(|change| change.diff.as_ref()) {
         for line in diff.lines() {
             let style = match line.bytes().next() {
                 Some(b'+') => GOOD,

@@ -1,4 +1,5 @@
-//! Runs a command in a view. Root's is this process's own child, and an ordinary user's the keeper's.
+//! Runs a command in a view. Root's is this process's own child, and an ordinary user's the
+//! keeper's.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -139,8 +140,7 @@ fn watch<'a>(
             let signal = Signal::try_from(received.ssi_signo as i32)?;
             failure.get_or_insert((format!("it was interrupted by {signal}"), 128 + signal as u8));
             // The terminal has sent it to the command too.
-            to_send =
-                Some(signal).filter(|_| target < 0 || received.ssi_code != nix::libc::SI_KERNEL);
+            to_send = (target < 0 || received.ssi_code != nix::libc::SI_KERNEL).then_some(signal);
         } else if !has_ended && deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             failure.get_or_insert(("it timed out".into(), TIMED_OUT));
             to_send = Some(if was_told { Signal::SIGKILL } else { Signal::SIGTERM });

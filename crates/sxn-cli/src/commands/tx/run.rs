@@ -113,7 +113,8 @@ impl Arguments {
         Ok(())
     }
 
-    /// One try. Gives its end, the commands that nested runs have asked for, and whether its own failed.
+    /// One try. Gives its end, the commands that nested runs have asked for, and whether its own
+    /// failed.
     fn attempt(
         &self,
         outcome: &mut Outcome,
@@ -147,7 +148,8 @@ impl Arguments {
         };
         outcome.word = if failure.is_some() { "aborted" } else { "unknown" };
         let (ended, after) = Shield::raise().and_then(|_shield| session.end(request, context))?;
-        // Where the keeper gives another cause than the command's failure, that explains the failure.
+        // Where the keeper gives another cause than the command's failure, that explains the
+        // failure.
         let failure = failure.filter(|(cause, _)| {
             ended.recovered || ended.cause.as_ref() == Some(&printable(cause))
         });

@@ -1,7 +1,7 @@
 //! The call rules in the kernel. Only the programs that the policies need are attached.
 //!
-//! Before the policy table switches, the new rows and programs are put beside the old. After it, every
-//! process is judged again, and what is left over goes.
+//! Before the policy table switches, the new rows and programs are put beside the old. After it,
+//! every process is judged again, and what is left over goes.
 
 mod code_files;
 mod levers;
@@ -57,7 +57,8 @@ struct Progress {
     unhashed: u64,
 }
 
-/// Attaches the plan's `missing` links, and adds those to `lacking` whose hooks the kernel does not have.
+/// Attaches the plan's `missing` links, and adds those to `lacking` whose hooks the kernel does not
+/// have.
 fn attach(
     plan: &Plan,
     missing: &BTreeSet<String>,

@@ -26,7 +26,8 @@ pub struct Recorder {
     _links: Vec<FdLink>,
 }
 
-/// Names the programs whose skips the client is to count. Those from before the recording cost nothing.
+/// Names the programs whose skips the client is to count. Those from before the recording cost
+/// nothing.
 fn start_counting_skips(hooks: &[Hook], ebpf: &mut Ebpf) -> Result<()> {
     for (index, target) in (0..).zip(trace::SKIPPABLE) {
         let is_first = |hook: &&Hook| hook.target == target && !hook.is_backstop;

@@ -140,7 +140,8 @@ impl Commands<'_> {
     }
 
     /// Labels the files that have been added. Root may add a stranger's file in a user's directory,
-    /// which its name alone would not label. One failure does not keep the others from their labels.
+    /// which its name alone would not label. One failure does not keep the others from their
+    /// labels.
     pub async fn label_additions(&self, all: &[Added]) -> Result<()> {
         let Some(labels) = self.state.borrow().labels() else { return Ok(()) };
         let files = all.iter().filter(|added| !added.is_directory);

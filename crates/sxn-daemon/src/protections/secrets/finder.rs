@@ -1,4 +1,5 @@
-//! Has the kernel look at the files that are named as secrets, a round at a time. Not for the main thread.
+//! Has the kernel look at the files that are named as secrets, a round at a time. Not for the main
+//! thread.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::OsStr;

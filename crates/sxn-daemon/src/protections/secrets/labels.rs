@@ -22,7 +22,8 @@ use crate::bpf::object::Object;
 use crate::bpf::tables::open;
 use crate::stall::{RemoteMounts, lock};
 
-/// The key of an entry that says that the stored labels are in the map. The filter's first bit says the same.
+/// The key of an entry that says that the stored labels are in the map. The filter's first bit says
+/// the same.
 const FILLED: u64 = 0;
 
 type Table<K, const BYTES: usize> = Mutex<HashMap<MapData, K, [u8; BYTES]>>;
@@ -86,7 +87,8 @@ impl Labels {
         Ok(lock(&self.words).set(word as u32, value, 0)?)
     }
 
-    /// After a change of patterns. It is far from what any rename meanwhile can make of the old value.
+    /// After a change of patterns. It is far from what any rename meanwhile can make of the old
+    /// value.
     pub fn forget_directories(&self) -> Result<()> {
         self.set_word(Word::DirectoryEpoch, self.word(Word::DirectoryEpoch)? + (1 << 16))
     }
@@ -195,8 +197,8 @@ impl Labels {
         Ok(())
     }
 
-    /// Has the kernel look at a file or directory. It labels a file as the policies say, and with `add`.
-    /// Not for the main thread.
+    /// Has the kernel look at a file or directory. It labels a file as the policies say, and with
+    /// `add`. Not for the main thread.
     pub fn probe(self: &Arc<Self>, path: &Path, add: u64, mounts: &RemoteMounts) -> Result<Probe> {
         let labels = self.clone();
         let owned = path.to_owned();

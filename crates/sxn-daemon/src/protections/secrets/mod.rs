@@ -1,5 +1,5 @@
-//! The daemon's part in keeping secrets: it stores labels, finds the files that policies name, explains,
-//! and closes connections and notifies after a leak. The kernel refuses without it.
+//! The daemon's part in keeping secrets: it stores labels, finds the files that policies name,
+//! explains, and closes connections and notifies after a leak. The kernel refuses without it.
 
 pub mod commands;
 mod finder;
@@ -278,7 +278,8 @@ impl Protection for Secrets {
     fn explain(&mut self, finding: &mut Finding) {
         let Detail::Leak(leak) = &mut finding.detail else { return };
         let mut state = self.state.borrow_mut();
-        // The store notes its own failures. Without the steps, the event only lacks the secret's path.
+        // The store notes its own failures. Without the steps, the event only lacks the secret's
+        // path.
         _ = state.take_steps();
         let secret = state.trail_of(leak.taint()).map(|trail| trail.secret);
         leak.secret = secret.filter(|secret| !secret.is_empty());

@@ -1,4 +1,5 @@
-//! What follows an event about a secret: its connection is shut down, and its policy's command is run.
+//! What follows an event about a secret: its connection is shut down, and its policy's command is
+//! run.
 
 use std::io::Write;
 use std::process::{Command, Stdio};

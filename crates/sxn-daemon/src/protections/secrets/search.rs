@@ -1,5 +1,5 @@
-//! The task that brings the files' own labels in line with what is named, and follows renames. It runs
-//! while there is such work, beside everything else that the daemon does.
+//! The task that brings the files' own labels in line with what is named, and follows renames. It
+//! runs while there is such work, beside everything else that the daemon does.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -78,7 +78,8 @@ fn with_search<T>(state: &SharedLabels, work: impl FnOnce(&mut Search) -> T) -> 
     Ok(work(&mut state.attached.as_mut().context("the programs are not attached")?.search))
 }
 
-/// Starts the task, if there is work and it is not running. Gives a future that ends when the task does.
+/// Starts the task, if there is work and it is not running. Gives a future that ends when the task
+/// does.
 pub fn resume(state: &SharedLabels) -> impl Future<Output = ()> + use<> {
     let mut is_running = None;
     if let Some(attached) = &mut state.borrow_mut().attached {

@@ -98,7 +98,8 @@ impl LabelState {
         self.store.inputs()
     }
 
-    /// Stores what `inputs` has as added. After an error that waits in memory, until it is set back.
+    /// Stores what `inputs` has as added. After an error that waits in memory, until it is set
+    /// back.
     pub fn store_added(&mut self, inputs: &SecretInputs) -> Result<()> {
         self.store.change_inputs(|stored| stored.added = inputs.added.clone())?;
         self.store.flush()
@@ -190,8 +191,8 @@ impl LabelState {
         }
     }
 
-    /// Gives the bits that `picks` to the policies that `inputs` has for them. Labels lose what they had
-    /// of those bits, which was another policy's.
+    /// Gives the bits that `picks` to the policies that `inputs` has for them. Labels lose what
+    /// they had of those bits, which was another policy's.
     pub(super) fn reassign_bits(
         &mut self,
         inputs: &SecretInputs,
@@ -224,7 +225,8 @@ impl LabelState {
     }
 }
 
-/// After a reboot, a label on a filesystem with no lasting identity goes to the same inode at the same path.
+/// After a reboot, a label on a filesystem with no lasting identity goes to the same inode at the
+/// same path.
 pub(super) async fn find_outdated(state: &SharedLabels, labels: &Arc<Labels>) -> Result<()> {
     let mut outdated = state.borrow_mut().store.all()?;
     outdated.retain(|entry| entry.is_outdated);

@@ -49,7 +49,8 @@ fn parse(bytes: &[u8]) -> Option<Parsed> {
 }
 
 impl Trails {
-    /// The way that `mark` has come. Where that is forgotten, it is the way of the file that it began with.
+    /// The way that `mark` has come. Where that is forgotten, it is the way of the file that it
+    /// began with.
     pub fn of(&self, mark: &Mark, labels: &Labels, store: &mut Store) -> Option<Trail> {
         if let Some(trail) = self.latest.get(&mark.step) {
             return Some(Trail::clone(trail));
@@ -94,8 +95,8 @@ impl Trails {
         trail
     }
 
-    /// Remembers a step, and puts the label that it is about into the store. After an error the step can
-    /// be taken again.
+    /// Remembers a step, and puts the label that it is about into the store. After an error the
+    /// step can be taken again.
     pub fn take(&mut self, bytes: &[u8], labels: &Labels, store: &mut Store) -> Result<()> {
         let Some(parsed) = parse(bytes) else { return Ok(()) };
         let mut trail = None;

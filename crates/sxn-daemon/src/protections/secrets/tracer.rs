@@ -53,8 +53,8 @@ pub fn serve(mut daemon: Channel) -> Result<()> {
     std::process::exit(0)
 }
 
-/// A tracee's page can be on a filesystem that does not answer. Every other pair would wait with it, so
-/// the tracer ends if it has not reported here for two beats.
+/// A tracee's page can be on a filesystem that does not answer. Every other pair would wait with
+/// it, so the tracer ends if it has not reported here for two beats.
 fn watchdog() -> Result<Sender<()>> {
     let (alive, beats) = channel();
     thread::Builder::new().spawn(move || {
@@ -107,7 +107,8 @@ async fn trace(daemon: &mut Channel, stops: &SignalFd) -> Result<()> {
                 }
                 ready = ordered.readable() => {
                     ready?.clear_ready();
-                    // A pair that were dropped halfway through a step would be worse off than one that is left.
+                    // A pair that were dropped halfway through a step would be worse off than one
+                    // that is left.
                     break daemon.receive().unwrap_or_else(|_| std::process::exit(0));
                 }
             }

@@ -1,5 +1,6 @@
-//! Finds the files that patterns match, a directory at a time. The kernel labels a file when it is opened
-//! by such a path anyway; this is for its other names, for descriptors that are open, and for `secret list`.
+//! Finds the files that patterns match, a directory at a time. The kernel labels a file when it is
+//! opened by such a path anyway; this is for its other names, for descriptors that are open, and
+//! for `secret list`.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

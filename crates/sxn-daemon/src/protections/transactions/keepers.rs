@@ -33,8 +33,8 @@ fn answer(keeper: &mut Channel) -> Result<()> {
     answer.map_err(anyhow::Error::msg)
 }
 
-/// Has `idle`, or if that has gone a new keeper, begin a transaction or else recover. Gives the keeper
-/// once it has. Not for the main thread.
+/// Has `idle`, or if that has gone a new keeper, begin a transaction or else recover. Gives the
+/// keeper once it has. Not for the main thread.
 pub fn order(options: &Options, begin: Option<Begin>, idle: Option<Channel>) -> Result<Channel> {
     let whole = |path: &Path| std::path::absolute(path).map(Name);
     let order =

@@ -1,6 +1,6 @@
-//! The daemon's part in transactions: it starts their keepers, holds their states, raises their events,
-//! and has those recovered whose keepers have gone. No policy switches them on, so they take no part in a
-//! change of policies.
+//! The daemon's part in transactions: it starts their keepers, holds their states, raises their
+//! events, and has those recovered whose keepers have gone. No policy switches them on, so they
+//! take no part in a change of policies.
 
 mod begin;
 mod keepers;
@@ -143,7 +143,8 @@ impl Transactions {
         Ok(())
     }
 
-    /// Reads what the keepers have noted, and has the transactions of those recovered that have gone.
+    /// Reads what the keepers have noted, and has the transactions of those recovered that have
+    /// gone.
     pub fn follow(&mut self) -> Result<()> {
         let all = self.with_records(read_all)?;
         self.open.clear();

@@ -1,5 +1,5 @@
-//! The programs that isolate transactions. The first keeper attaches them, so the daemon never waits
-//! for that, and the daemon detaches them once they have been idle for a while.
+//! The programs that isolate transactions. The first keeper attaches them, so the daemon never
+//! waits for that, and the daemon detaches them once they have been idle for a while.
 
 use std::fs;
 use std::path::Path;

@@ -72,10 +72,12 @@ program! {
 }
 
 global! {
-    /// Where no hint has named the file of an io_uring request, looks for a descriptor that it may be.
+    /// Where no hint has named the file of an io_uring request, looks for a descriptor that it may
+    /// be.
     fn find_requested_file(; dentry: u64) -> u32 {
         if let Some(walker) = Walker::existing() {
-            walker.attempt = Attempt::keeping(Place { dentry: Dentry(dentry), mount: Mount(0) }, via::LAST_WALK);
+            walker.attempt =
+                Attempt::keeping(Place { dentry: Dentry(dentry), mount: Mount(0) }, via::LAST_WALK);
             if backstop::is_due(Task::current()) || find_trail(walker) != NO_TRAIL {
                 return 0;
             }

@@ -90,7 +90,8 @@ global! {
         let directory = Dentry::<false>(directory).inode();
         let owner = IdMap::of(Mount(mount)).uid(directory.uid());
         let mode = directory.mode();
-        if !is_shared(owner, mode, 0) || !is_shared(owner, mode, Task::current().own().saved_uid()) {
+        if !is_shared(owner, mode, 0) || !is_shared(owner, mode, Task::current().own().saved_uid())
+        {
             return 0;
         }
         let component = Component::<false>(component);

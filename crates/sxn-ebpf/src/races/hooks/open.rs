@@ -102,7 +102,11 @@ global! {
         let kind = inode.mode() & FILE_TYPE;
         let foreign = is_foreign(owner) != 0;
         let world_writable = walk.directory_mode() & 0o002 != 0;
-        if foreign && world_writable && flags & flag::CREATE != 0 && (kind == REGULAR || kind == FIFO) {
+        if foreign
+            && world_writable
+            && flags & flag::CREATE != 0
+            && (kind == REGULAR || kind == FIFO)
+        {
             opened.squatter = owner;
         }
         let planter = if visit.placer != NO_USER { visit.placer } else { owner };
@@ -157,12 +161,24 @@ global! {
         }
         walker.attempt = Attempt::new(operation, need, opened.file.place(), via::OPEN);
         walker.attempt.overwrites = flags & (flag::CREATE | flag::TRUNCATE);
-        if opened.has_culprit() && let Some(scratch) = scratch::open(&mut walker.attempt) {
+        if opened.has_culprit()
+            && let Some(scratch) = scratch::open(&mut walker.attempt)
+        {
             if opened.planter != NO_USER {
-                scratch::add_finding(scratch, Rule::Tempfile as u32, opened.planter, opened.ceiling);
+                scratch::add_finding(
+                    scratch,
+                    Rule::Tempfile as u32,
+                    opened.planter,
+                    opened.ceiling,
+                );
             }
             if opened.squatter != NO_USER {
-                scratch::add_finding(scratch, Rule::Squat as u32, opened.squatter, Action::Kill as u32);
+                scratch::add_finding(
+                    scratch,
+                    Rule::Squat as u32,
+                    opened.squatter,
+                    Action::Kill as u32,
+                );
             }
         }
         0

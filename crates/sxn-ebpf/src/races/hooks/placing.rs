@@ -129,7 +129,12 @@ global! {
         let text = walker.free_text();
         let span = text.string(target);
         scratch.name_target(text.bytes(span));
-        scratch::add_finding(scratch, Rule::Plant as u32, Task::current().acting().fs_uid(), Action::Kill as u32);
+        scratch::add_finding(
+            scratch,
+            Rule::Plant as u32,
+            Task::current().acting().fs_uid(),
+            Action::Kill as u32,
+        );
         scratch::close(0)
     }
 }

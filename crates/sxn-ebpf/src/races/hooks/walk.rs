@@ -128,7 +128,9 @@ global! {
             visit.known = 0;
             names::consult(&mut visit);
             names::remember(&mut visit);
-            if link.world_writable != 0 && let Some(walker) = Walker::needed() {
+            if link.world_writable != 0
+                && let Some(walker) = Walker::needed()
+            {
                 walker.walking().final_link = link.key;
             }
         }
@@ -164,12 +166,16 @@ global! {
             held::AT_FDCWD
         } else if text[0].is_ascii_digit() {
             let digits = text.iter().take_while(|byte| **byte != 0);
-            digits.fold(0u32, |number, digit| number.wrapping_mul(10).wrapping_add(u32::from(digit & 0xf)))
+            digits.fold(0u32, |number, digit| {
+                number.wrapping_mul(10).wrapping_add(u32::from(digit & 0xf))
+            })
         } else {
             return 0;
         };
         let origin = held::origin_of(descriptor);
-        if origin != 0 && let Some(walker) = Walker::needed() {
+        if origin != 0
+            && let Some(walker) = Walker::needed()
+        {
             walker.walking().origin = origin;
         }
         0

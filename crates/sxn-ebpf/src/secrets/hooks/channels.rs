@@ -66,7 +66,8 @@ failing! {
 /// The label can have come while it waited.
 #[inline(always)]
 fn has_received(arguments: Arguments) -> i32 {
-    if let Some(sock) = unix_socket(arguments).filter(|_| arguments.get::<4>() as i32 > 0)
+    if let Some(sock) = unix_socket(arguments)
+        && arguments.get::<4>() as i32 > 0
         && let Some(label) = intake::notable(socket_key(sock))
     {
         scratch::with(|scratch| {

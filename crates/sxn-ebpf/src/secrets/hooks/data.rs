@@ -95,7 +95,8 @@ fn becomes_message() -> bool {
 fn source_key(file: File<true>) -> Option<u64> {
     const READ: u64 = 0;
     const PREAD: u64 = 17;
-    // The real file comes here too, but a call that copies has passed the hook for its write by then.
+    // The real file comes here too, but a call that copies has passed the hook for its write by
+    // then.
     if views::is_overlaid(file.inode())
         && !matches!(Task::current().registers().call(), READ | PREAD)
     {

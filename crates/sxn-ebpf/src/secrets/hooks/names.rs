@@ -41,7 +41,8 @@ global! {
     /// Labels `scratch.thing` by its name. Gives the policies that name it there.
     fn recognise(scratch: &mut Scratch;) -> u64 {
         let added = naming::added_as(scratch.thing.place.dentry.0);
-        let named = naming::by_path(scratch) | if added != 0 && naming::may_be_named(scratch) { added } else { 0 };
+        let named = naming::by_path(scratch)
+            | if added != 0 && naming::may_be_named(scratch) { added } else { 0 };
         if naming::claim(scratch, named) == 0 {
             scratch.mark.secret = scratch.thing.key;
             scratch.mark.step = 0;
@@ -120,7 +121,7 @@ failing! {
         or_else(or_else(error, || open(file, task)), || {
             // The kernel writes a core past every hook, and overlayfs maps its layers' files so.
             if task.is_dumping_core() {
-                own_taint().filter(|_| file.is_for_writing()).map_or(PASS, |taint| data::write(file.untyped(), &taint.mark))
+                match own_taint() { Some(taint) if file.is_for_writing() => data::write(file.untyped(), &taint.mark), _ => PASS }
             } else if is_inner && file.is_for_reading() {
                 data::read(file, key(inode))
             } else if views::is_overlaid(inode) {

@@ -82,7 +82,8 @@ pub fn look_into(other: Task) -> u32 {
 }
 
 failing! {
-    /// Whoever may attach can read and write the other's memory: ptrace, `process_vm_writev` and the like.
+    /// Whoever may attach can read and write the other's memory: ptrace, `process_vm_writev` and
+    /// the like.
     lsm_ptrace_access_check(arguments) {
         const ATTACH: u64 = 2;
         let other = Task::<true>(arguments.get::<0>()).untyped();

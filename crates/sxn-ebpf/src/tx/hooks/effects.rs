@@ -52,14 +52,19 @@ pub fn opens(file: File<true>) -> u32 {
 }
 
 global! {
-    /// What is passed through is mounted in the view, and standard output and error are meant to be outside.
+    /// What is passed through is mounted in the view, and standard output and error are meant to be
+    /// outside.
     fn use_descriptor(; file: u64) -> u32 {
         let file = File::<false>(file);
         let place = file.place();
         let inode = file.inode();
         let namespace = place.mount.namespace();
         let own = Task::current_untyped().root().mount().namespace();
-        if namespace == own || namespace == INTERNAL_MOUNT || inode.links() == 0 || members::is_own_stream(inode) {
+        if namespace == own
+            || namespace == INTERNAL_MOUNT
+            || inode.links() == 0
+            || members::is_own_stream(inode)
+        {
             return PASS;
         }
         members::effect(Kind::Descriptor, Some(place))
@@ -72,8 +77,8 @@ pub fn writes(file: File<true>) -> u32 {
     use_descriptor(file.untyped().0)
 }
 
-/// Its change to a real name or attribute, whose hook has no mount. A call that goes through a descriptor
-/// has that first, except for `symlinkat`.
+/// Its change to a real name or attribute, whose hook has no mount. A call that goes through a
+/// descriptor has that first, except for `symlinkat`.
 #[inline(always)]
 pub fn changes() -> u32 {
     const SYMLINKAT: u64 = 266;

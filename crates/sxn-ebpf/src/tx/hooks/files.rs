@@ -17,7 +17,8 @@ fn read_outside(inode: Inode<true>) -> u32 {
 }
 
 failing! {
-    /// A directory's size and times are not held, or no two transactions could work in one directory.
+    /// A directory's size and times are not held, or no two transactions could work in one
+    /// directory.
     lsm_inode_getattr(arguments) {
         let Some(inode) = Path::<true>(arguments.get::<0>()).dentry().positive() else { return PASS };
         let note_read = |index| match inode.mode() & FILE_TYPE {
@@ -85,7 +86,7 @@ failing! {
         }
         let can_write = arguments.get::<3>() & MAP_SHARED != 0 && file.is_for_writing();
         let note = |index| {
-            if let Some(slot) = slot(index).filter(|_| can_write) {
+            if let Some(slot) = slot(index) && can_write {
                 slot.has_mapped = 1;
             }
             PASS

@@ -61,7 +61,8 @@ fn expect_lookup(inode: Inode<true>, mask: u64) {
             read_set::expect_lookup(&mut name, index, directory.untyped().0, 0);
         }
     } else if let Some(mut last) = walk.last() {
-        // overlayfs asks about the real directory before it looks there, but also before any search.
+        // overlayfs asks about the real directory before it looks there, but also before any
+        // search.
         let is_search = mask & may::NOT_BLOCK != 0 || walk.last_hash() == walk.dentry().name_hash();
         if !is_search && inode.untyped() == directory.untyped().lower().inode() {
             read_set::expect_lookup(&mut last, index, directory.untyped().0, 1);
@@ -102,8 +103,8 @@ fn change_outside(directory: Inode<true>, dentry: Dentry<true>) -> u32 {
     outside::name(directory, dentry, super::effects::changes)
 }
 
-/// The view holds a name from the time that it looked it up. Closures are inlined here, since the verifier
-/// allows no more calls.
+/// The view holds a name from the time that it looked it up. Closures are inlined here, since the
+/// verifier allows no more calls.
 #[inline(always)]
 fn made(directory: u64, dentry: u64) -> u32 {
     Side::of(Inode(directory)).judge(

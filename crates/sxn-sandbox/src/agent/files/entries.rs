@@ -94,7 +94,8 @@ pub fn unlink(call: &Notification, path: Path, flags: i32) -> Result<Reply> {
     Ok(DONE)
 }
 
-/// A move that would give something new rights fails as one between filesystems does, so `mv` copies.
+/// A move that would give something new rights fails as one between filesystems does, so `mv`
+/// copies.
 fn judge_move(call: &Notification, from: &Entry, to: &Entry) -> Result<()> {
     let rules = call.rules();
     let kind = || {

@@ -70,8 +70,10 @@ pub fn access(call: &Notification, mut path: Path, mode: i32) -> Result<Reply> {
 pub fn readlink(call: &Notification, mut path: Path, at: usize) -> Result<Reply> {
     let room =
         usize::try_from(call.int(at + 1)).ok().filter(|room| *room != 0).ok_or(Errno::INVAL)?;
-    // `realpath` asks about every directory on its way. That one is there tells no more than `O_PATH` does.
-    if let Some(name) = path.plain().filter(|_| !call.agent.brief.journal.is_learning)
+    // `realpath` asks about every directory on its way. That one is there tells no more than
+    // `O_PATH` does.
+    if let Some(name) = path.plain()
+        && !call.agent.brief.journal.is_learning
         && !(path.wants_directory() || call.agent.brief.duties.remaps)
         && within(&name, PROC).is_none()
         && call.rules().is_visible(&name)
@@ -155,7 +157,8 @@ fn interpreter(script: &OwnedFd) -> Option<Vec<u8>> {
     words.find(|word| !word.is_empty()).map(<[u8]>::to_vec)
 }
 
-/// Only takes notes, for `learn` and for the list of refusals. Landlock decides, whatever is seen here.
+/// Only takes notes, for `learn` and for the list of refusals. Landlock decides, whatever is seen
+/// here.
 pub fn observe_exec(call: &Notification, path: Result<Path>) -> Result<Reply> {
     let observe = || {
         let mut path = path?;

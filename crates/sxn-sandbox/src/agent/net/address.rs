@@ -74,15 +74,22 @@ mod tests {
 
     proptest! {
         #[test]
-        fn what_is_judged_is_what_the_kernel_gets(family in 0..12_u8, rest in prop::collection::vec(any::<u8>(), 0..126)) {
+        fn what_is_judged_is_what_the_kernel_gets(
+            family in 0..12_u8,
+            rest in prop::collection::vec(any::<u8>(), 0..126),
+        ) {
             let given = [&[family, 0], &rest[..]].concat();
             match Address::parse(&given) {
                 Ok(Address::Inet(address)) => {
                     prop_assert_eq!(&bytes(address)[..4], &given[..4]);
                     prop_assert_eq!(Address::parse(&bytes(address)), Ok(Address::Inet(address)));
                 }
-                Ok(Address::Abstract(name)) => prop_assert_eq!(unix(&[&[0], &name[..]].concat()), given),
-                Ok(Address::Path(path)) => prop_assert!(given.starts_with(&unix(&path)) && !path.contains(&0)),
+                Ok(Address::Abstract(name)) => {
+                    prop_assert_eq!(unix(&[&[0], &name[..]].concat()), given)
+                }
+                Ok(Address::Path(path)) => {
+                    prop_assert!(given.starts_with(&unix(&path)) && !path.contains(&0))
+                }
                 _ => {}
             }
         }

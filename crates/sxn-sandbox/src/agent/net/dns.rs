@@ -1,6 +1,8 @@
-//! Answers the sandbox's DNS queries for the names that it was given, and allows the addresses in them.
+//! Answers the sandbox's DNS queries for the names that it was given, and allows the addresses in
+//! them.
 //!
-//! No query leaves as the sandbox wrote it: the agent asks this machine's own resolver for the name.
+//! No query leaves as the sandbox wrote it: the agent asks this machine's own resolver for the
+//! name.
 
 use std::collections::VecDeque;
 use std::io;
@@ -51,12 +53,16 @@ impl<'a> Query<'a> {
         let mut at = HEADER;
         let mut labels = Vec::new();
         while let length @ 1.. = usize::from(*packet.get(at)?) {
-            let label = packet
-                .get(at + 1..at + 1 + length)
-                .filter(|_| length < 64 && at + length < HEADER + 254)?;
+            if length >= 64 || at + length >= HEADER + 254 {
+                return None;
+            }
+            let label = packet.get(at + 1..at + 1 + length)?;
             let is_plain =
                 label.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte));
-            labels.push(str::from_utf8(label).ok().filter(|_| is_plain)?.to_ascii_lowercase());
+            if !is_plain {
+                return None;
+            }
+            labels.push(str::from_utf8(label).ok()?.to_ascii_lowercase());
             at += 1 + length;
         }
         let start = packet.get(..at + 5)?;
@@ -190,8 +196,12 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_query_is_read_as_it_was_asked(labels in prop::collection::vec("[a-zA-Z0-9-]{1,40}", 1..5), count in 0..60_usize) {
-            let name = labels.iter().flat_map(|label| [&[label.len() as u8], label.as_bytes()].concat());
+        fn a_query_is_read_as_it_was_asked(
+            labels in prop::collection::vec("[a-zA-Z0-9-]{1,40}", 1..5),
+            count in 0..60_usize,
+        ) {
+            let name =
+                labels.iter().flat_map(|label| [&[label.len() as u8], label.as_bytes()].concat());
             let packet: Vec<_> = START.into_iter().chain(name).chain([0, 0, 1, 0, 1]).collect();
             let query = Query::parse(&packet).unwrap();
             prop_assert_eq!(&query.name, &labels.join(".").to_lowercase());
@@ -201,9 +211,14 @@ mod tests {
         }
 
         #[test]
-        fn no_name_holds_anything_else(rest in prop::collection::vec(prop_oneof![0..4_u8, Just(b'.'), Just(b'a'), any::<u8>()], 0..40)) {
+        fn no_name_holds_anything_else(
+            rest in prop::collection::vec(prop_oneof![0..4_u8, Just(b'.'), Just(b'a'), any::<u8>()], 0..40),
+        ) {
             if let Some(query) = Query::parse(&[&START[..], &rest].concat()) {
-                prop_assert!(query.name.bytes().all(|byte| byte.is_ascii_graphic()) && !query.name.contains(".."));
+                prop_assert!(
+                    query.name.bytes().all(|byte| byte.is_ascii_graphic())
+                        && !query.name.contains("..")
+                );
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Sends that can name a destination. `sendmsg` keeps its own in memory, so the agent makes every one.
+//! Sends that can name a destination. `sendmsg` keeps its own in memory, so the agent makes every
+//! one.
 
 #![allow(non_upper_case_globals)]
 
@@ -54,7 +55,8 @@ fn read_message(call: &Notification, at: u64) -> Result<Message> {
     })
 }
 
-/// Spells the control messages anew, with the agent's copies of any descriptors, which it also gives.
+/// Spells the control messages anew, with the agent's copies of any descriptors, which it also
+/// gives.
 fn translate(call: &Notification, mut rest: &[u8]) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
     let mut control = Vec::new();
     let mut files = Vec::new();

@@ -107,12 +107,9 @@ impl Notification<'_> {
             }
             _ => {}
         }
-        if let Some(resolver) = self
-            .agent
-            .brief
-            .resolver
-            .get()
-            .filter(|_| protocol == Protocol::Udp && to.port() == dns::PORT)
+        if let Some(resolver) = self.agent.brief.resolver.get()
+            && protocol == Protocol::Udp
+            && to.port() == dns::PORT
         {
             return Ok(Route(address::bytes(resolver.divert(&socket.file, to)?), None));
         }
