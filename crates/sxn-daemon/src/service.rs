@@ -148,5 +148,6 @@ async fn run(options: Options) -> Result<()> {
     if timeout(STOP_TIMEOUT, daemon.finish()).await.is_err() {
         warn!("stopped in the middle of some work, which the next daemon takes up");
     }
+    daemon.make_way()?;
     outcome
 }

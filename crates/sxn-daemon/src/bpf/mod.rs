@@ -79,6 +79,11 @@ impl Kernel {
         Ok(1)
     }
 
+    /// Lets the next daemon in. An exit does not, while a thread is stuck in a filesystem.
+    pub fn unlock(&self) -> Result<()> {
+        Ok(self.lock.borrow().unlock()?)
+    }
+
     /// Whether `sxnctl unload` has run while this daemon did not answer.
     pub fn was_unloaded(&self) -> bool {
         self.control.get(Word::Mode).is_ok_and(|mode| mode == pins::UNLOADED)

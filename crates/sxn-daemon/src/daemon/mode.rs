@@ -85,6 +85,11 @@ impl Daemon {
         self.stop.notified().await;
     }
 
+    /// The process has to end right after this.
+    pub fn make_way(&self) -> Result<()> {
+        self.kernel.unlock()
+    }
+
     /// Lets a change that is under way end, and stores all that waits.
     pub async fn finish(&self) {
         let _changing = self.changing.lock().await;

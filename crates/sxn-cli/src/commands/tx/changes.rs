@@ -36,7 +36,7 @@ pub fn show(changes: &[Change], brief: bool, context: &Context) -> Result<()> {
             .try_for_each(|change| output::json(&Change { diff: diff(change), ..change.clone() }));
     }
     let mut screen = BufWriter::new(anstream::stdout());
-    let detailed = if brief { &[] } else { &changes[..] };
+    let detailed = if brief { &[] } else { changes };
     for diff in detailed.iter().filter_map(|change| change.diff.as_ref()) {
         for line in diff.lines() {
             let style = match line.bytes().next() {
