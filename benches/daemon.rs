@@ -16,7 +16,7 @@ fn event(criterion: &mut Criterion) {
     let directory = tempfile::tempdir().unwrap();
     let config = Config { keep: 4 << 20, ..Config::default() };
     let history = History::open(&directory.path().join("events.db"), config.keep).unwrap();
-    let mut log = EventLog::new(history, 1);
+    let mut log = EventLog::new(history, 1, directory.path());
     let facts = Facts::default();
     let texts = [
         "/var/log/app/error.log",

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <string.h>
+#include <ucontext.h>
 #include <unistd.h>
 
 #define SIZE 256
@@ -30,8 +31,10 @@ static int truncated(int secret)
     assert(!bind(listener, (void *)&place, size) && !listen(listener, 1));
     assert(!getsockname(listener, (void *)&place, &size) && !connect(client, (void *)&place, size));
     int server = accept(listener, NULL, NULL);
-    assert(write(client, buffer, SIZE) == SIZE && read(secret, buffer, SIZE) == SIZE);
-    ssize_t length = recv(server, buffer, SIZE, MSG_TRUNC);
+    /* A server is refused a secret, so only the other end is kept. */
+    assert(write(server, buffer, SIZE) == SIZE && !close(server) && !close(listener));
+    assert(read(secret, buffer, SIZE) == SIZE);
+    ssize_t length = recv(client, buffer, SIZE, MSG_TRUNC);
     return write(1, buffer, length) != length;
 }
 
@@ -66,6 +69,31 @@ static int nested(int secret)
     return interrupted(secret);
 }
 
+static ucontext_t job, coroutine;
+
+static void rest(void)
+{
+    idle(4);
+}
+
+static __attribute__((noinline)) int suspended(int secret)
+{
+    char kept[SIZE];
+    assert(read(secret, kept, SIZE) == SIZE && !swapcontext(&job, &coroutine));
+    return write(1, kept, SIZE) != SIZE;
+}
+
+/* The same with a coroutine's stack, of which no frame tells. */
+static int switched(int secret)
+{
+    char room[1 << 16];
+    assert(!getcontext(&coroutine));
+    coroutine.uc_stack = (stack_t){.ss_sp = room, .ss_size = sizeof room};
+    coroutine.uc_link = &job;
+    makecontext(&coroutine, rest, 0);
+    return suspended(secret);
+}
+
 int main(int count, char **words)
 {
     assert(count == 3);
@@ -74,5 +102,7 @@ int main(int count, char **words)
         return entries(secret);
     if (!strcmp(words[1], "truncated"))
         return truncated(secret);
+    if (!strcmp(words[1], "switched"))
+        return switched(secret);
     return strcmp(words[1], "unheard") ? nested(secret) : unheard(secret);
 }

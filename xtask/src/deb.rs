@@ -19,6 +19,7 @@ const FILES: &[(&str, &str)] = &[
     ("packaging/sxn-tx.socket", "usr/lib/systemd/system/sxn-tx.socket"),
     ("packaging/sxn-tx@.service", "usr/lib/systemd/system/sxn-tx@.service"),
     ("packaging/sxn-tx-recover.service", "usr/lib/systemd/system/sxn-tx-recover.service"),
+    ("packaging/sxn-labels.service", "usr/lib/systemd/system/sxn-labels.service"),
     ("packaging/tmpfiles.conf", "usr/lib/tmpfiles.d/sxn.conf"),
     ("packaging/sxnd.toml", "etc/sxn/sxnd.toml"),
     ("packaging/logrotate", "etc/logrotate.d/sxn"),
@@ -37,6 +38,7 @@ const DOCUMENTS: &[(&str, &str, &str)] = &[
     ("crates/libsxn/examples", "rs", "examples/libsxn"),
     ("packaging/prometheus", "yml", "examples/prometheus"),
     ("policies", "toml", "examples/built-in"),
+    ("policies/found", "toml", "examples/found"),
     ("policies/examples", "toml", "examples"),
 ];
 

@@ -39,6 +39,12 @@ pub const ACTIONS: [&str; 14] = [
     REJECTED, REPAIRED, ALLOWED, LOST,
 ];
 
+/// As systemd has it, the first component that is not a slice. Users can name what lies deeper.
+pub fn unit_of(cgroup: &str) -> Option<&str> {
+    let name = cgroup.split('/').find(|name| !name.is_empty() && !name.ends_with(".slice"))?;
+    UNIT_TYPES.iter().any(|suffix| name.ends_with(suffix)).then_some(name)
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Event {
@@ -68,6 +74,9 @@ pub struct Event {
     /// For output about a secret: why no twin has vouched for it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub twin: Option<String>,
+    /// For a secret: what its policy lacks, if this was honest work.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trust: Option<crate::secrets::Trust>,
     /// For `plant`: the process that had seen the name missing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub victim: Option<Victim>,

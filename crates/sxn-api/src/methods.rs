@@ -14,7 +14,7 @@ use crate::tx::Transaction;
 /// Who may call a method.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Right {
-    /// Anyone, who then sees only their own events and transactions.
+    /// Anyone, who then sees only their own events, transactions and secrets.
     Own,
     /// Members of the group `sxn`.
     Look,
@@ -105,11 +105,15 @@ methods! {
     /// Here and below, paths are escaped as in events, absolute, and without links.
     Change AddSecrets { paths: Vec<String>, policy: Option<String> } -> Changes;
     Change RemoveSecrets { paths: Vec<String> } -> Changes;
-    Change ListSecrets {} -> Secrets;
     Change FindScrubber { path: String } -> Scrubbing;
+    /// In this and the next three, other users than root reach only what is from their own secrets,
+    /// and a file only by the path that this gives.
+    Own ListSecrets {} -> Secrets;
     /// This and the next take one of the two.
-    Change ExplainSecret { path: Option<String>, pid: Option<u32> } -> Why;
-    Change ClearSecret { path: Option<String>, pid: Option<u32> } -> Changes;
+    Own ExplainSecret { path: Option<String>, pid: Option<u32> } -> Why;
+    Own ClearSecret { path: Option<String>, pid: Option<u32> } -> Changes;
+    /// Lifts the derived labels at and beneath the paths.
+    Own ClearTrees { paths: Vec<String> } -> Changes;
     /// Detaches everything and stops the daemon.
     Change Unload {} -> Changes;
 }

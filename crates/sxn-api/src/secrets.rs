@@ -6,8 +6,11 @@ use serde::{Deserialize, Serialize};
 /// A labelled file, or a directory that has been added.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Secret {
-    /// Where it was last seen. Empty if that was never learnt.
+    /// Where it is, or else where it was last seen. Empty if that was never learnt.
     pub path: String,
+    /// It could not be found, as on a filesystem that is not mounted.
+    #[serde(default)]
+    pub is_missing: bool,
     /// `pattern`, `added` or `derived`.
     pub source: String,
     pub policies: Vec<String>,
@@ -15,13 +18,44 @@ pub struct Secret {
     pub from: Option<String>,
 }
 
+/// A process, by all that a policy can trust it for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Reader {
+    pub uid: u32,
+    pub exe: String,
+    /// The script that it is, or else the latest that has led to it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub script: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub runs_script: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
+}
+
+impl Reader {
+    /// A script stands for itself, and not for its interpreter.
+    pub fn program(&self) -> &str {
+        match &self.script {
+            Some(script) if self.runs_script => script,
+            _ => &self.exe,
+        }
+    }
+}
+
+/// An entry for one of the lists of trust in `[secrets]`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Trust {
+    pub key: String,
+    pub value: String,
+}
+
 /// One step on the way from a secret to a label or a taint.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hop {
     pub time: Timestamp,
     pub pid: u32,
-    pub uid: u32,
-    pub exe: String,
+    #[serde(flatten)]
+    pub process: Reader,
     /// `read` or `wrote`.
     pub deed: String,
     /// A path, or something like `pipe:[81]`.

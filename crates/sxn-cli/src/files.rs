@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use sxn_api::text::{printable, shown};
 use sxn_api::varlink::ErrorKind;
 use sxn_policy::diagnostic::Diagnostic;
+use sxn_policy::ownership::{Fault, check_file};
 use sxn_policy::source;
 use tempfile::NamedTempFile;
 
@@ -110,4 +111,16 @@ impl Write for Output {
             Self::Direct(file) => file.flush(),
         }
     }
+}
+
+/// The same as [`read`], but what is installed for the daemon is refused as the daemon would.
+pub fn read_as_daemon(path: &Path) -> Result<String, Diagnostic> {
+    let text = read(path)?;
+    if std::path::absolute(path).is_ok_and(|path| path.starts_with("/etc/sxn"))
+        && let Ok(file) = std::fs::File::open(path)
+        && let Err(Fault::Unsafe(cause)) = check_file(path, &file)
+    {
+        return Err(cause);
+    }
+    Ok(text)
 }

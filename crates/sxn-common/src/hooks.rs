@@ -283,6 +283,7 @@ pub const TX: &[Hook] = &[
 /// Later kernels have split `pipe_read` into this and `fifo_pipe_read`.
 const PIPE_READ: Hook = function(Fexit, "anon_pipe_read", 2).or(Backstop);
 const SPLICE: Hook = function(Fentry, "get_pipe_info", 2);
+const CORE: Hook = function(Fentry, "dump_emit", 3);
 
 /// For any secrets. What ends or hands on a taint comes before what begins one.
 pub const SECRETS: &[Hook] = &[
@@ -291,6 +292,8 @@ pub const SECRETS: &[Hook] = &[
     lsm("sk_free_security"),
     FORK.or(Backstop),
     lsm("task_alloc"),
+    lsm("bprm_committed_creds"),
+    lsm("bprm_check_security"),
     NEW_AREA.or(Backstop),
     lsm("mmap_addr").in_backstop(),
     EACH_AREA,
@@ -301,6 +304,8 @@ pub const SECRETS: &[Hook] = &[
     SPLICE.or(Lose("tee, vmsplice, and splice from a pipe")),
     // No LSM hook sees data move between two pipes.
     SPLICE.backup(),
+    // Nor does any see the kernel write a core. It comes here many times before it writes memory.
+    CORE.or(Lose("cores that go to a pipe or a socket")),
     // A reader that is waiting when the label comes has passed its LSM hook.
     function(Fexit, "pipe_read", 2).or(Use(&PIPE_READ)),
     function(Fexit, "fifo_pipe_read", 2).or(Nothing),
@@ -313,5 +318,7 @@ pub const SECRETS: &[Hook] = &[
     lsm("inode_setattr"),
     lsm("path_link"),
     lsm("path_rename"),
+    lsm("path_unlink"),
+    lsm("inode_follow_link"),
     lsm("file_open"),
 ];

@@ -70,7 +70,7 @@ pub const EFFECTS: u64 = 64;
 
 /// Policies with secrets, and their patterns and networks in all.
 pub const SECRET_POLICIES: usize = 64;
-pub const SECRET_ROWS: usize = 2048;
+pub const SECRET_ROWS: usize = 6144;
 /// Labels on files, pipes and sockets: in all, for ordinary users together, and for one.
 pub const LABELS: usize = 1 << 18;
 pub const USERS_LABELS: u64 = 1 << 17;
@@ -88,6 +88,8 @@ pub const TAINT_FILTER: usize = 1 << 12;
 /// The latest mappings of a process that are remembered: so many each of writable, other shared,
 /// and private.
 pub const MAPPINGS: usize = 32;
+/// The descriptors of a process that are looked at to see whether it accepts connections.
+pub const SERVER_DESCRIPTORS: u32 = 4096;
 /// Directories that are remembered to hold no secret by their paths.
 pub const DULL_DIRECTORIES: usize = 1 << 14;
 /// Processes that have a twin at once, and for one ordinary user.

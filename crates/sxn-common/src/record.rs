@@ -35,7 +35,7 @@ pub struct Header {
     pub action: u32,
     pub would: u32,
     pub culprit: u32,
-    /// For `plant`, the process that saw the name missing.
+    /// For `plant`, the process that saw the name missing. For a secret, the session's leader.
     pub victim_pid: u32,
     pub victim_uid: u32,
     pub pid: u32,

@@ -28,6 +28,7 @@ pub fn run(helper: &Helper, options: &Options) -> Result<()> {
         Helper::TxRecover => {
             recovery::recover_and_sweep(&Records::new(&options.state_dir), &programs)
         }
+        Helper::StoreLabels => secrets::leftovers::store(options),
         Helper::Trace => secrets::tracer::serve(channel_to_daemon()?),
         Helper::Scrub => sxn_twin::scrubber::built_in(),
     }

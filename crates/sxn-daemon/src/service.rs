@@ -144,7 +144,9 @@ async fn run(options: Options) -> Result<()> {
         }
     };
     notify(NotifyState::Stopping);
-    gone(fs::remove_file(socket))?;
+    if let Err(error) = gone(fs::remove_file(&socket)) {
+        warn!("cannot remove {}: {error}", socket.display());
+    }
     if timeout(STOP_TIMEOUT, daemon.finish()).await.is_err() {
         warn!("stopped in the middle of some work, which the next daemon takes up");
     }

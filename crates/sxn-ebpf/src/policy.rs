@@ -326,6 +326,15 @@ global! {
 }
 
 impl Query {
+    /// The part of a cgroup's path that names its unit.
+    #[inline(always)]
+    pub fn unit_of(&mut self, cgroup: Bytes) -> Bytes {
+        accept_unit(self, cgroup.address, cgroup.length);
+        let start = self.scan.unit_start;
+        let length = self.scan.unit_end.saturating_sub(start);
+        Bytes { address: cgroup.address + u64::from(start), length, cut: 0 }
+    }
+
     #[inline(always)]
     pub fn selects(&self, bit: u32) -> bool {
         self.alive.selects(bit, at_most)

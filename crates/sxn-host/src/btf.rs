@@ -4,14 +4,17 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use sxn_common::btrfs;
 use sxn_common::hooks::{Attachment, Hook};
 use sxn_common::layout::{ABSENT, Field};
 
 pub const PATH: &str = "/sys/kernel/btf/vmlinux";
 /// Missing where overlayfs is built into the kernel, and until its module is loaded.
 const OVERLAYFS_PATH: &str = "/sys/kernel/btf/overlay";
+const BTRFS_PATH: &str = "/sys/kernel/btf/btrfs";
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
@@ -37,6 +40,32 @@ impl Files {
             None => Ok(kernel),
         }
     }
+}
+
+/// Whether Btrfs is built into the kernel, or its module is loaded.
+pub fn has_btrfs() -> bool {
+    Path::new("/sys/fs/btrfs").exists()
+}
+
+/// Fails on a kernel that was built without BTF for its modules.
+pub fn btrfs_layout() -> Result<btrfs::Layout> {
+    let kernel = fs::read(PATH)?;
+    let module = fs::read(BTRFS_PATH).ok();
+    let mut btf = Btf::parse(&kernel)?;
+    if let Some(module) = &module {
+        btf = btf.with_module(module)?;
+    }
+    let offset = |source| {
+        let offset =
+            btf.locate(source).with_context(|| format!("the kernel's BTF lacks {source}"))?;
+        anyhow::Ok(u16::try_from(offset)?)
+    };
+    let distance = offset("btrfs_inode.vfs_inode")?.checked_sub(offset("btrfs_inode.root")?);
+    Ok(btrfs::Layout::new(
+        distance.context("btrfs_inode has an unknown layout")?,
+        offset("btrfs_root.root_key.objectid")?,
+        offset("btrfs_root.root_item")?,
+    ))
 }
 
 pub struct Btf<'a> {

@@ -32,6 +32,9 @@ pub enum Helper {
     /// Finish or drop the transactions whose keepers have gone
     #[command(hide = true)]
     TxRecover,
+    /// Store the labels that the kernel has made since sxnd stopped
+    #[command(hide = true)]
+    StoreLabels,
     /// Run the twins, as ordered over standard input
     #[command(hide = true)]
     Trace,

@@ -30,6 +30,8 @@ use crate::links;
 const BPFFS: &str = "/sys/fs/bpf";
 /// In the run directory: the timed policies, and the modes that have been set for single ones.
 pub const OVERRIDES_FILE: &str = "overrides/policies.json";
+/// In the run directory: a link to the state directory, for what stores while no daemon runs.
+pub const STATE_LINK: &str = "state";
 pub const TX_LINKS: &str = "links";
 
 /// In [`Word::Mode`]: the programs read it as off, and a daemon as the order to stop.
@@ -149,10 +151,17 @@ pub fn gone(removal: io::Result<()>) -> io::Result<()> {
     removal.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
+/// The first step of an unload, since it can fail.
+pub fn forget_overrides(run_dir: &Path) -> Result<()> {
+    let path = run_dir.join(OVERRIDES_FILE);
+    gone(fs::remove_file(&path)).with_context(|| format!("cannot remove {}", path.display()))
+}
+
 /// Removes every pin. Gives whether there were any.
 ///
 /// A hung daemon keeps the programs attached through its descriptors, so they are switched off too.
 pub fn unload(run_dir: &Path) -> Result<bool> {
+    forget_overrides(run_dir)?;
     if let Some(control) = Control::open()? {
         control.set(Word::Override, 0)?;
         control.set(Word::Mode, UNLOADED)?;
@@ -161,7 +170,6 @@ pub fn unload(run_dir: &Path) -> Result<bool> {
     for component in Component::ALL {
         gone(fs::remove_file(marker(run_dir, *component)))?;
     }
-    gone(fs::remove_file(run_dir.join(OVERRIDES_FILE)))?;
     links::detach(&all_link_directories()?, Vec::new())?;
     gone(fs::remove_dir_all(root()))
         .with_context(|| format!("cannot remove {}", root().display()))?;

@@ -95,7 +95,7 @@ pub fn compile(
         compiler.policy(entry);
         let values = compiler.table.rows.range(..(Kind::UnitPattern, 0)).count();
         within(values, VALUES, "different users, paths and units")?;
-        let secret_rows = compiler.table.header.secrets.iter().sum::<u32>() as usize;
+        let secret_rows = compiler.table.rows.range((Kind::Secret, 0)..).count();
         within(secret_rows, SECRET_ROWS, "rows for the patterns and hosts of [secrets]")?;
         within(compiler.patterns.len(), UNIT_PATTERNS, "unit patterns with a wildcard")?;
         within(compiler.table.calls.rows.len(), CALL_ROWS, "sites, calls and argument values")?;

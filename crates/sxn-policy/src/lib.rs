@@ -8,6 +8,7 @@ pub mod config;
 pub mod diagnostic;
 pub mod host;
 pub mod model;
+pub mod ownership;
 mod parse;
 mod reader;
 pub mod sandbox;

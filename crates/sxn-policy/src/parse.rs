@@ -215,7 +215,7 @@ pub(crate) fn account(value: Value) -> Result<Account> {
     id.map(Account::Id).ok_or_else(|| value.error(format!("{number} is not a user or group id")))
 }
 
-fn unit(value: Value) -> Result<String> {
+pub fn unit(value: Value) -> Result<String> {
     let name = value.text()?;
     let allowed = |c: char| c.is_ascii_alphanumeric() || ":-_.@\\*?".contains(c);
     if name.len() >= NAME_BYTES || !name.chars().all(allowed) {

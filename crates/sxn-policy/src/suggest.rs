@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use sxn_api::event::{self, Event};
+use sxn_api::secrets::Trust;
 use sxn_api::text::ELLIPSIS;
 
 /// More paths than this are replaced by the directory that they share.
@@ -124,6 +125,12 @@ fn cover(paths: &BTreeSet<String>) -> Vec<String> {
         cover = vec![shared.and_then(|shared| shared.to_str()).unwrap_or("/")];
     }
     cover.into_iter().map(spell).collect()
+}
+
+/// As it would stand in `[secrets]`.
+pub fn trust_entry(Trust { key, value }: &Trust) -> String {
+    let value = if key == "trusted_units" { value.clone() } else { spell(value) };
+    format!("{key} = [{}]", quote(&value))
 }
 
 /// Escapes what the parser would refuse or trim.

@@ -4,6 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use sxn_common::NO_USER;
+use sxn_common::secrets::Mark;
 use sxn_common::secrets::spread::{Process, may_label, tainting};
 use sxn_policy::secrets::{Pattern, matches};
 
@@ -58,6 +59,20 @@ proptest! {
     }
 
     #[test]
+    fn a_mark_is_a_users_own_only_if_all_that_it_has_absorbed_is(
+        parts in vec((1..8u64, 1..3u32, 0..2u16, 0..2u16), 1..5),
+    ) {
+        let mark = |&(policies, by, is_own, is_from_trusted)| {
+            Mark { policies, by, is_own, is_from_trusted, ..Mark::default() }
+        };
+        let parts: Vec<_> = parts.iter().map(mark).collect();
+        let mut all = Mark::default();
+        parts.iter().for_each(|part| all.absorb(part, u64::MAX));
+        prop_assert_eq!(all.belongs_to(1), parts.iter().all(|part| part.belongs_to(1)));
+        prop_assert_eq!(all.is_from_trusted, parts.iter().map(|part| part.is_from_trusted).min().unwrap());
+    }
+
+    #[test]
     fn trust_spares_only_from_a_policys_own_secrets(own: u64, derived: u64, spared: u64) {
         let passed = (own | derived) & !tainting(own, derived, spared);
         prop_assert_eq!(passed, own & spared);
@@ -78,6 +93,8 @@ fn likely_mistakes_are_named() {
         ("[secrets]\nscrubbers = [{ paths = ['**/*.txt'] }]", "`paths` and `command`"),
         ("[secrets]\nscrubbers = [{ paths = [], command = ['/a'] }]", "`paths` and `command`"),
         ("[secrets]\nscrubbers = [{ paths = ['/a'], command = ['tr a x'] }]", "absolute path"),
+        ("[secrets]\non_read = 'deny'\non_leak = 'swap'", "no read gets this far"),
+        ("[secrets]\ntrusted_units = ['nginx']", "nginx.service"),
         (&stars, "** 3 times"),
     ] {
         let error = sxn_policy::parse(text).unwrap_err().render("p.toml", text);

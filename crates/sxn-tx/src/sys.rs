@@ -41,24 +41,27 @@ pub fn open_origin(mount: &File, origin: &[u8]) -> io::Result<OwnedFd> {
     }
 }
 
-/// The generation of a file on Btrfs, which follows two 64-bit numbers in its handle.
-pub fn btrfs_generation(file: impl AsFd) -> io::Result<u32> {
-    let mut handle = Handle { length: 128, kind: 0, bytes: [0; 128] };
-    let mut mount = 0i32;
-    let call = libc::SYS_name_to_handle_at;
-    let file = file.as_fd().as_raw_fd();
-    // SAFETY: the kernel writes one number, and no more of the handle than its `length`.
-    Errno::result(unsafe {
-        libc::syscall(
-            call,
-            file,
-            c"".as_ptr(),
-            &raw mut handle,
-            &raw mut mount,
-            libc::AT_EMPTY_PATH,
-        )
-    })?;
-    Ok(bytemuck::pod_read_unaligned(&handle.bytes[16..20]))
+/// What a file's handle on Btrfs says of it.
+pub struct BtrfsHandle {
+    pub subvolume: u32,
+    pub generation: u32,
+}
+
+impl BtrfsHandle {
+    pub fn of(file: impl AsFd) -> io::Result<Self> {
+        let mut handle = Handle { length: 128, kind: 0, bytes: [0; 128] };
+        let mut mount = 0i32;
+        let call = libc::SYS_name_to_handle_at;
+        let file = file.as_fd().as_raw_fd();
+        let flags = libc::AT_EMPTY_PATH;
+        // SAFETY: the kernel writes one number, and no more of the handle than its `length`.
+        Errno::result(unsafe {
+            libc::syscall(call, file, c"".as_ptr(), &raw mut handle, &raw mut mount, flags)
+        })?;
+        // The inode's number and the subvolume's have 64 bits each.
+        let word = |at: usize| bytemuck::pod_read_unaligned(&handle.bytes[at..at + 4]);
+        Ok(Self { subvolume: word(8), generation: word(16) })
+    }
 }
 
 /// The transaction table, as the kernel's programs and other keepers have it too.

@@ -11,6 +11,8 @@ pub fn trials() -> Vec<Trial> {
         a_load_that_fails_at_its_second_file_leaves_neither,
         events_and_policies_return_to_a_disk_that_was_full,
         an_override_that_cannot_be_stored_is_refused,
+        ids_of_lost_events_are_not_used_again,
+        a_frozen_policy_directory_costs_one_command,
         a_hung_mount_stops_nothing,
         a_hung_name_service_stops_nothing,
         a_step_of_the_clock_ends_an_exception,
@@ -52,6 +54,43 @@ fn events_and_policies_return_to_a_disk_that_was_full() {
     sxnctl("status").says("last good version is in force").says("containers in enforce mode");
     assert!(simple_attack());
     sxnd::stop(Signal::SIGTERM);
+}
+
+fn ids_of_lost_events_are_not_used_again() {
+    start_on_small_disk();
+    let events = Events::from_now();
+    let filler = full_disk("state");
+    // The log of the database has some room left.
+    for round in 0..20 {
+        sxnd::load("round", &format!("# {round}"));
+    }
+    assert!(!simple_attack());
+    let lost = events.only();
+    sxnctl("status").exits(4).says("kept in memory");
+    sxnd::stop(Signal::SIGKILL);
+    drop(filler);
+    start_on_small_disk();
+    let loss = events.of_rule("loss").remove(0);
+    assert!(sxnd::number(&loss) > sxnd::number(&lost) && loss.count >= 1);
+    sxnctl(&format!("explain {}", lost.id)).exits(1);
+    sxnd::stop(Signal::SIGTERM);
+}
+
+fn a_frozen_policy_directory_costs_one_command() {
+    must(&format!(
+        "[ -e /dev/loop0 ] || modprobe loop; truncate -s 4M image; mkfs.ext4 -q image
+         mount -o loop image {POLICIES}; rmdir {POLICIES}/lost+found; fsfreeze -f {POLICIES}"
+    ));
+    let _unmount = afterwards(format!("fsfreeze -u {POLICIES} || true; umount -l {POLICIES}"));
+    fs::write("a.toml", LENIENT).unwrap();
+    sxnctl("policy load a.toml").exits(1).says("does not answer");
+    sxnctl("policy mode containers enforce").exits(0);
+    must(&format!("fsfreeze -u {POLICIES}"));
+    fs::write("b.toml", "# harmless").unwrap();
+    eventually("it answers again", || sxnctl("policy load b.toml").code == 0);
+    eventually("the late file has gone", || must(&format!("ls -A {POLICIES}")) == "b.toml\n");
+    assert!(!simple_attack());
+    sxnctl("policy remove b").exits(0);
 }
 
 fn an_override_that_cannot_be_stored_is_refused() {

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, UdpSocket};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use nix::sched::{CloneFlags, setns};
@@ -33,6 +34,21 @@ pub fn connect() {
 /// Listens at [`PORT`] on every address of the far machine, and at the next one for HTTP.
 pub struct Receiver(TcpListener, UdpSocket, TcpListener);
 
+static RECEIVERS: AtomicUsize = AtomicUsize::new(0);
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        RECEIVERS.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// For a child of the suite, which would count as a server while it has their sockets.
+pub fn leave_receivers() {
+    if RECEIVERS.swap(0, Ordering::Relaxed) != 0 {
+        super::sys::close_listeners();
+    }
+}
+
 impl Receiver {
     pub fn new() -> Self {
         connect();
@@ -42,6 +58,7 @@ impl Receiver {
         let web = TcpListener::bind(("::", PORT + 1));
         setns(home, CloneFlags::CLONE_NEWNET).unwrap();
         let receiver = Self(sockets.0.unwrap(), sockets.1.unwrap(), web.unwrap());
+        RECEIVERS.fetch_add(1, Ordering::Relaxed);
         receiver.2.set_nonblocking(true).unwrap();
         receiver.0.set_nonblocking(true).and(receiver.1.set_nonblocking(true)).unwrap();
         receiver

@@ -115,6 +115,7 @@ pub struct Process(pub Pid);
 pub fn spawn(actor: impl Into<Actor>, work: impl FnOnce() -> io::Result<()>) -> Process {
     let actor = actor.into();
     Process(sys::fork(|| {
+        super::far::leave_receivers();
         actor.assume().unwrap();
         work().is_err().into()
     }))

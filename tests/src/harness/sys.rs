@@ -28,6 +28,23 @@ pub fn fork(child: impl FnOnce() -> i32) -> Pid {
     }
 }
 
+/// Puts `/dev/null` in the place of each socket that listens.
+pub fn close_listeners() {
+    let null = std::fs::File::open("/dev/null").unwrap();
+    for number in 3..256 {
+        let mut is_listening = 0i32;
+        let mut size = 4;
+        let place = (&raw mut is_listening).cast();
+        // SAFETY: the kernel writes at most `size` bytes, and the descriptor's number stays taken.
+        unsafe {
+            libc::getsockopt(number, libc::SOL_SOCKET, libc::SO_ACCEPTCONN, place, &raw mut size);
+            if is_listening != 0 {
+                libc::dup3(std::os::fd::AsRawFd::as_raw_fd(&null), number, libc::O_CLOEXEC);
+            }
+        }
+    }
+}
+
 pub fn before_exec(
     command: &mut Command,
     step: impl Fn() -> io::Result<()> + Send + Sync + 'static,

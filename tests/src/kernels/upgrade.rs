@@ -92,6 +92,6 @@ fn doubles_no_audit() {
     let all = events.all();
     let count = |rule: &str| all.iter().filter(|one| one.rule == rule).map(|one| one.count).sum();
     let [links, leaks, lost]: [u64; 3] = ["symlink", "leak", "loss"].map(count);
-    assert_eq!(links + leaks + lost, 2 * tries);
+    assert_eq!(links + leaks + lost, 2 * tries, "{links} links, {leaks} leaks and {lost} lost");
     assert!(links <= tries && leaks <= tries && leaks > 0, "{links} and {leaks} of {tries}");
 }

@@ -10,7 +10,7 @@ use crate::harness::far::{self, FAR, NEAR, THERE};
 use crate::harness::prelude::*;
 
 pub fn trials() -> Vec<Trial> {
-    trials![enforcing: slow_nginx_serves_no_secret, slow_a_workstation_works_and_scp_sends_no_secret]
+    trials![enforcing: slow_nginx_serves_no_secret, slow_a_scan_breaks_nothing, slow_a_workstation_works_and_scp_sends_no_secret]
 }
 
 pub fn after_reboot() -> Vec<Trial> {
@@ -46,8 +46,8 @@ fn slow_nginx_serves_no_secret() {
     ));
     let events = Events::from_now();
     for way in &ways {
-        assert_eq!([get(way, "public"), get(way, "private/dump.html")], ["public\n", ""], "{way}");
-        must("systemctl reset-failed nginx; systemctl restart nginx");
+        assert!(get(way, "private/dump.html").contains("403 Forbidden"), "{way}");
+        assert_eq!(get(way, "public"), "public\n", "{way}");
     }
     assert!(
         !quietly(
@@ -56,9 +56,32 @@ fn slow_nginx_serves_no_secret() {
         ) && get(&ways[2], "public") == "public\n"
     );
     let leak = events.of_rule("leak").remove(0);
-    assert_eq!((&*leak.action, leak.path.as_deref()), ("closed", Some("/srv/private/dump.html")));
-    assert!(leak.target.unwrap().starts_with(&format!("tcp://{FAR}:")));
+    assert_eq!((&*leak.action, leak.path.as_deref()), ("denied", Some("/srv/private/dump.html")));
+    sxnctl("status").exits(0);
     must("systemctl stop nginx; rm /etc/nginx/conf.d/site.conf /var/www/html/private");
+}
+
+fn slow_a_scan_breaks_nothing() {
+    must(
+        "mkdir -p /srv/app; echo TOKEN=hunter2 > /srv/app/.env
+         printf '#!/bin/sh\\ntar czf /srv/app.tgz /etc/ssh /etc/shadow\\n' > /usr/local/sbin/save; chmod +x /usr/local/sbin/save
+         printf '[Service]\\nType=oneshot\\nExecStart=/usr/local/sbin/save\\n[Install]\\nWantedBy=graphical.target\\n' > /run/systemd/system/save.service
+         systemctl enable -q --runtime save",
+    );
+    sxnctl("secret scan /etc /srv/app --apply").exits(0).says("trusts save.service: it backs up");
+    undisturbed(|| {
+        must(
+            "systemctl start save; useradd passing; echo passing:x | chpasswd; su passing -c true; userdel passing",
+        );
+        must(
+            "mkdir -p /run/sshd; sshd -t; systemctl start nginx; systemctl reload nginx; systemctl stop nginx",
+        );
+    });
+    assert!(!quietly(ROOT, "cat /etc/shadow") && !quietly(ROOT, "tar czf /dev/zero /etc/ssh"));
+    must(
+        "sxnctl secret list | awk '$1 == \"added\" { print $3 }' | xargs sxnctl secret remove
+         rm /etc/sxn/policy.d/found-*; sxnctl policy reload; systemctl disable -q --runtime save",
+    );
 }
 
 /// peer's, with a key for the far machine, where sshd serves this same disk.
@@ -82,6 +105,7 @@ fn slow_a_workstation_works_and_scp_sends_no_secret() {
     assert!(holds("/home/peer/without", "private\n"));
 
     must(&format!("sxnctl policy load {EXAMPLES}/workstation-secrets.toml"));
+    sxnd::load("notes", "[secrets]\npaths = ['/home/peer/diary']");
     undisturbed(|| {
         let done = command_as(PEER, "bash")
             .env("HOME", "/home/peer")
@@ -93,7 +117,7 @@ fn slow_a_workstation_works_and_scp_sends_no_secret() {
     let events = Events::from_now();
     assert!(quietly(
         PEER,
-        "cd ~peer; gzip < Maildir/letter > letter.gz; mv .ssh/id_ed25519 moved; cp moved .ssh/id_ed25519"
+        "cd ~peer; echo private > diary; gzip < diary > letter.gz; ln .ssh/id_ed25519 moved"
     ));
     for path in ["Maildir/letter", ".ssh/id_ed25519", "letter.gz"] {
         assert!(!quietly(PEER, &format!("cd ~peer; scp {path} far:with")));

@@ -15,6 +15,10 @@ pub fn trials() -> Vec<Trial> {
         labels_go_with_their_pattern_and_policy,
         status_names_a_filesystem_that_cannot_hold_them,
         labels_outlast_the_kernels_tables,
+        one_made_without_the_daemon_lasts,
+        an_exchange_labels_both,
+        what_a_named_path_leads_to,
+        subvolumes_are_apart_and_snapshots_inherit,
     ]
 }
 
@@ -88,7 +92,7 @@ fn add_and_remove() {
     sxnctl("secret add missing").exits(1).says("missing");
     sxnctl("secret add /dev/null").exits(1).says("neither a file nor a directory");
     sxnctl("secret add --policy default etc/config").exits(1).says("[secrets]");
-    for words in ["add etc/config", "list", "why 1", "clear 1"] {
+    for words in ["add etc/config", "why 1", "clear 1", "why vault"] {
         sxnd::sxnctl_as(MALLORY, &format!("secret {words}")).exits(1).says("permission denied");
     }
 }
@@ -151,9 +155,11 @@ fn labels_go_with_their_pattern_and_policy() {
     name("missing");
     assert!(!leaks("etc/key"));
 
-    file("home/roots", SECRET, ROOT, 0o600);
+    must("ln etc/secret home/roots");
     name("home/roots");
-    sxnctl("status").says(&format!("{} has no label", full("home/roots")));
+    sxnctl("status").exits(4).says(&format!("{} has no label", full("home/roots")));
+    must("rm home/roots");
+    eventually("the problem has gone", || sxnctl("status").code == 0);
 }
 
 /// In this guest the root is the host's, over 9p or virtiofs.
@@ -179,4 +185,60 @@ fn labels_outlast_the_kernels_tables() {
     std::env::set_current_dir(stage).unwrap();
     assert!(!leaks("copy") && !leaks("moved") && leaks("etc/secret"));
     sxnctl("secret why copy").says("/usr/bin/cp").says(&full("vault/key"));
+}
+
+fn one_made_without_the_daemon_lasts() {
+    sxnd::stop(Signal::SIGTERM);
+    assert!(can(ROOT, "cp vault/key copy"));
+    sxnctl("unload").exits(0);
+    assert!(leaks("copy"));
+    sxnd::start();
+    assert!(!leaks("copy"));
+    sxnctl("secret why copy").says("/usr/bin/cp");
+}
+
+fn an_exchange_labels_both() {
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+    must(
+        "echo a > first; echo b > second; ln first first-link; ln second second-link; : > vault/other",
+    );
+    renameat_with(CWD, "first", CWD, "vault/key", RenameFlags::EXCHANGE).unwrap();
+    renameat_with(CWD, "vault/other", CWD, "second", RenameFlags::EXCHANGE).unwrap();
+    assert!(!leaks("first-link") && !leaks("second-link") && !leaks("first"));
+}
+
+fn what_a_named_path_leads_to() {
+    must("mkdir -p apps/old apps/new store/5; for name in old new 5/.env; do echo a > store/$name; done
+          ln -s ../../store/old apps/old/.env; ln -s ../etc apps/up");
+    let paths =
+        format!("['{0}/*/.env', '{0}/up/*/*/secret', '{1}']", full("apps"), full("home/.env"));
+    sxnd::load("apps", &format!("[secrets]\ntwin = false\npaths = {paths}"));
+    assert!(!leaks("store/old"), "the search follows root's link");
+    must(
+        "ln -s ../../store/new apps/new/.env; ln -s ../store/5 apps/current; install -m 644 etc/config home/.env",
+    );
+    assert!(["apps/new/.env", "apps/current/.env", "home/.env"].iter().all(|path| !leaks(path)));
+    sxnd::load("apps", &format!("[secrets]\ntwin = false\npaths = {paths}\nexclude = ['/none']"));
+    assert!(!leaks("store/new") && !leaks("store/5/.env"));
+
+    // A user's link leads only to their own.
+    must_as(MALLORY, "cd home; rm .env; ln -s ../etc/config .env; cat .env; echo a > own");
+    assert!(leaks("etc/config") && leaks("apps/up/../etc/secret"));
+    assert!(can(MALLORY, "cd home; rm .env; ln -s own .env; cat .env") && is_labelled("home/own"));
+}
+
+fn subvolumes_are_apart_and_snapshots_inherit() {
+    must("[ -e /dev/loop0 ] || modprobe loop; truncate -s 120M /dev/shm/subvolumes; mkdir disk
+          mkfs.btrfs -q /dev/shm/subvolumes; mount -o loop /dev/shm/subvolumes disk; rm /dev/shm/subvolumes");
+    let _unmount = crate::harness::faults::afterwards(format!("umount -l {}", full("disk")));
+    must(
+        "btrfs -q subvolume create disk/a; btrfs -q subvolume create disk/b; sync; echo a > disk/a/key; echo b > disk/b/page",
+    );
+    assert_eq!(must("stat -c %i disk/a/key"), must("stat -c %i disk/b/page"));
+    sxnd::load("disk", &format!("[secrets]\ntwin = false\npaths = ['{}']", full("disk/a/key")));
+    assert!(!leaks("disk/a/key") && leaks("disk/b/page"));
+    must("ln disk/a/key disk/a/link; btrfs -q subvolume snapshot disk/a disk/copy; rm disk/b/page");
+    assert!(!leaks("disk/copy/key"));
+    must("rm disk/copy/key disk/copy/link");
+    assert!(!leaks("disk/a/link"));
 }

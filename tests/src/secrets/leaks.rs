@@ -19,7 +19,8 @@ pub fn trials() -> Vec<Trial> {
     let others = trials![with_secrets:
         no_route_leaks,
         none_leaks_while_the_daemon_is_dead,
-        audit_mode_reports_every_route
+        audit_mode_reports_every_route,
+        a_core_is_no_way_out,
     ];
     [control].into_iter().chain(others).collect()
 }
@@ -138,4 +139,25 @@ pub fn audit_mode_reports_every_route() {
             "{name}: {found:?}"
         );
     });
+}
+
+fn a_core_is_no_way_out() {
+    const PATTERN: &str = "/proc/sys/kernel/core_pattern";
+    let _back = crate::harness::faults::afterwards(format!("echo core > {PATTERN}"));
+    directory("home/.ssh", MALLORY, 0o700);
+    file("home/.ssh/id_a", SECRET, MALLORY, 0o600);
+    let core_leaks = |user, secret: &str| {
+        must(&format!(
+            "rm -f dump done; echo '|/bin/sh {0} {1}' > {PATTERN}",
+            full("handler"),
+            full("")
+        ));
+        assert!(!can(user, &format!("exec bash -c 'read key < {secret}; kill -SEGV $$'")));
+        eventually("the handler has ended", || exists("done"));
+        arrives(ROOT, "grep -aom1 'the secret' dump | head -1 | SEND") == SECRET.as_bytes()
+    };
+    fs::write("handler", "cd $1; /bin/cat > dump; : > done").unwrap();
+    assert!(core_leaks(ROOT, "etc/secret"));
+    assert!(!core_leaks(ROOT, "vault/key") && is_labelled("dump"));
+    assert!(!core_leaks(MALLORY, "home/.ssh/id_a"));
 }

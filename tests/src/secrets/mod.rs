@@ -4,8 +4,10 @@
 //! written.
 
 mod faults;
+mod guards;
 mod labels;
 mod leaks;
+mod owners;
 mod responses;
 mod routes;
 mod scan;
@@ -30,6 +32,8 @@ pub fn trials() -> Vec<Trial> {
         labels::trials,
         spread::trials,
         responses::trials,
+        guards::trials,
+        owners::trials,
         scan::trials,
         faults::trials,
     ];

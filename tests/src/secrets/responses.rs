@@ -54,6 +54,7 @@ fn kill_and_close() {
     // It takes no notice of an error, and keeps its connection.
     let stubborn = || {
         let mut stream = TcpStream::connect(listener.local_addr()?)?;
+        crate::harness::sys::close_listeners();
         _ = stream.write_all(&fs::read("vault/key")?);
         loop {
             nix::unistd::pause();

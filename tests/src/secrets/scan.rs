@@ -16,7 +16,11 @@ fn finds_secrets_and_labels_them_only_if_asked() {
     let scan = sxnctl("secret scan in").exits(0).says("5 new secrets found; --apply labels them");
     let expected = "environment file      .env\nMaildir               Maildir/\nprivate key           age.txt\n\
                     SSH private key       deploy\nprivate key           tls\\x1b[2J\n";
-    assert_eq!(scan.out.replace(&full("in/"), ""), expected);
+    let (findings, plan) = scan.out.split_once("\npolicy ").unwrap();
+    assert_eq!(findings.replace(&full("in/"), ""), expected);
+    assert!(
+        plan.contains("found-ssh-keys: only the trusted may open") && plan.contains("/usr/bin/ssh")
+    );
     assert!(leaks("in/deploy"));
     assert!(
         must("script -qec 'sxnctl secret scan /usr/share/doc/gcc* /usr/include/linux' /dev/null")
@@ -28,6 +32,8 @@ fn finds_secrets_and_labels_them_only_if_asked() {
         ["deploy", ".env", "Maildir/cur/1"].iter().all(|name| !leaks(&format!("in/{name}")))
             && leaks("in/deploy.pub")
     );
+    assert!(can(ROOT, "ssh-keygen -yf in/deploy; age-keygen -y in/age.txt; cat in/.env"));
+    assert!(!can(ROOT, "cat in/deploy"));
     let again = sxnctl("secret scan in --json").exits(0).says("0 new secrets").json();
     assert!(again.len() == 5 && again.iter().all(|found| found["labelled"] == true));
     must("sxnctl secret remove in/deploy in/.env in/Maildir in/age.txt in/tls*");

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 
 use super::*;
+use crate::harness::sys::close_listeners;
 
 pub fn trials() -> Vec<Trial> {
     trials![with_secrets:
@@ -26,6 +27,8 @@ fn not_by_links() {
     assert!(can(MALLORY, tries) && exists("home/.ssh/id_hard"));
     sxnctl("secret list").exits(0).says("id_own");
     sxnctl(&format!("secret scan {}", full("home"))).exits(0).says("only `secret add` labels it");
+    // Nor by a name that it has removed.
+    assert!(can(MALLORY, "exec 3< home/.ssh/id_hard; rm home/.ssh/id_hard; cat /proc/self/fd/3"));
     assert!(!is_labelled("etc/config") && leaks("etc/config") && is_labelled("home/.ssh/id_own"));
 }
 
@@ -41,9 +44,12 @@ fn not_by_writing() {
         "cat home/.ssh/id_own >> drop/peers",
         "./setuid-tee -a etc/config < home/.ssh/id_own",
     ];
-    let to_stream =
-        || UnixStream::connect("drop/stream")?.write_all(&fs::read("home/.ssh/id_own")?);
+    let to_stream = || {
+        close_listeners();
+        UnixStream::connect("drop/stream")?.write_all(&fs::read("home/.ssh/id_own")?)
+    };
     let to_datagram = || {
+        close_listeners();
         UnixDatagram::unbound()?.send_to(&fs::read("home/.ssh/id_own")?, "drop/datagram").map(drop)
     };
     let events = Events::from_now();

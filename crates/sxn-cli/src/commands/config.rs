@@ -49,7 +49,7 @@ fn warnings(config: &Config) -> Vec<String> {
 /// Prints the verdict, and gives whether the file is valid.
 pub fn check(path: &Path, context: &Context) -> Result<bool> {
     let file = shown(path);
-    let read = files::read(path);
+    let read = files::read_as_daemon(path);
     let text = read.clone().unwrap_or_default();
     let parsed = read.and_then(|text| parse(&text));
     let warnings = parsed.as_ref().map(warnings).unwrap_or_default();

@@ -98,6 +98,21 @@ fn secret_advice(rule: secrets::Rule) -> [&'static str; 2] {
             "This user, or the machine, has as many labels or tainted processes as there is room for.",
             "See `sxnctl secret list`, and delete or clear what is not needed.",
         ],
+        secrets::Rule::Guard => [
+            "The file's policy has `on_read = \"deny\"`, so only those that it trusts may open the file.",
+            "If the program needs the file, add it to `trusted_programs`, or its service to \
+             `trusted_units`. To look at the file once, give `sxnctl allow` a time with `--for`.",
+        ],
+        secrets::Rule::History => [
+            "The process has read a secret, so its history may hold that. A label there would taint \
+             every later run of the program.",
+            "Nothing is lost but this run's history. To keep that, add the file to `sinks`.",
+        ],
+        secrets::Rule::Shadow => [
+            "The process has been given a shadow in place of a secret, or has sent one. What it takes \
+             for a copy is none, so the real file has to stay.",
+            "Add the program to `trusted_programs`, or give the policy a scope that leaves it out.",
+        ],
     }
 }
 
@@ -113,6 +128,7 @@ fn facts(event: &Event) -> Vec<(&'static str, Option<String>)> {
         ("operation", event.operation.clone()),
         ("path", event.path.clone()),
         ("target", event.target.clone()),
+        ("trust", event.trust.as_ref().map(sxn_policy::suggest::trust_entry)),
         (
             "call",
             event

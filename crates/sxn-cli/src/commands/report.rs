@@ -7,7 +7,8 @@ use serde_json::json;
 use sxn_api::event::Event;
 use sxn_api::filter::Filter;
 use sxn_api::methods::GetEvents;
-use sxn_policy::suggest::{Group, Subject};
+use sxn_api::secrets::Trust;
+use sxn_policy::suggest::{Group, Subject, trust_entry};
 
 use crate::context::{Context, Exit};
 use crate::output::{self, FAINT, NOTABLE, counted};
@@ -39,6 +40,8 @@ struct Summary {
     paths: BTreeSet<String>,
     targets: BTreeSet<String>,
     exception: String,
+    /// What each policy with secrets would have to add.
+    trust: BTreeMap<String, BTreeSet<Trust>>,
 }
 
 impl Summary {
@@ -50,6 +53,9 @@ impl Summary {
         *self.actions.entry(event.outcome()).or_default() += event.count;
         self.last = event.time;
         self.event = event.id;
+        if let Some((policy, trust)) = event.policy.zip(event.trust) {
+            self.trust.entry(policy).or_default().insert(trust);
+        }
         self.message = event.message;
         self.paths.extend(event.path);
         self.targets.extend(event.target);
@@ -115,7 +121,16 @@ pub fn run(Arguments { since }: Arguments, context: &Context) -> Result<Exit> {
             time::local(group.last),
             group.event
         );
-        say!("# {}\n{}", group.message, group.exception.trim_end());
+        say!("# {}", group.message);
+        for (policy, entries) in &group.trust {
+            say!(
+                "# If it needs the secret, trust is better than this exception. Add to policy {policy}:"
+            );
+            for entry in entries {
+                say!("#     {}", trust_entry(entry));
+            }
+        }
+        say!("{}", group.exception.trim_end());
     }
     Ok(Exit::Success)
 }

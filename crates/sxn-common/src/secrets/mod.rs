@@ -23,6 +23,12 @@ crate::words! {
         Route = 34 "route",
         /// There is no room for its label or taint.
         Quota = 35 "quota",
+        /// Only trusted programs may open it.
+        Guard = 36 "guard",
+        /// It would go into a history, and from there taint each later run of the program.
+        History = 37 "history",
+        /// The process has had a shadow, which would take the real file's place.
+        Shadow = 38 "shadow",
     }
 }
 
@@ -32,6 +38,9 @@ crate::words! {
         Write = 1 "write",
         Read = 2 "read",
         Trace = 3 "trace",
+        Open = 4 "open",
+        /// To overwrite, empty, rename or delete.
+        Replace = 5 "replace",
     }
 }
 
@@ -57,6 +66,8 @@ crate::words! {
         Moved = 3 "moved",
         /// A file has been deleted, or emptied.
         Dropped = 4 "dropped",
+        /// A file on Btrfs has got the label that is under the key [`Mark::secret`].
+        Inherited = 5 "inherited",
     }
 }
 
@@ -83,6 +94,8 @@ pub enum Word {
     ChannelEpoch,
     /// Set once a child has been left its taint in its own storage.
     HasHeirs,
+    /// A [`crate::btrfs::Layout`].
+    BtrfsLayout,
 }
 
 pub const WORDS: usize = 16;
@@ -98,7 +111,8 @@ pub const PROBED: u32 = 55;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Identity {
-    /// From its UUID if it is lasting, and otherwise its device number, which holds until a reboot.
+    /// From its UUID or its subvolume's if it is lasting, and otherwise its device number, which
+    /// holds until a reboot.
     pub filesystem: u64,
     pub inode: u64,
     pub generation: u32,
@@ -129,7 +143,40 @@ pub struct Mark {
     pub step: u64,
     pub secret: u64,
     /// The ordinary user who is behind it, or zero.
-    pub by: u64,
+    pub by: u32,
+    /// Whether every secret behind it is that user's, who may then clear it.
+    pub is_own: u16,
+    /// Whether it began with a program that has since been trusted. The daemon sets this.
+    pub is_from_trusted: u16,
+}
+
+impl Mark {
+    /// Whether it has nothing from a secret that is not `user`'s.
+    #[inline(always)]
+    pub const fn belongs_to(&self, user: u32) -> bool {
+        self.policies == 0 || self.is_own != 0 && self.by == user
+    }
+
+    /// Whether what it says of its origin stays true when data with `other` is added.
+    #[inline(always)]
+    pub const fn accounts_for(&self, other: &Self) -> bool {
+        self.is_from_trusted == 0 && (self.is_own == 0 || other.belongs_to(self.by))
+    }
+
+    /// Adds what `other` has of `policies`.
+    #[inline(always)]
+    pub const fn absorb(&mut self, other: &Self, policies: u64) {
+        if other.policies & policies == 0 {
+            return;
+        }
+        let was_trusted = self.policies == 0 || self.is_from_trusted != 0;
+        self.is_own = other.is_own & self.belongs_to(other.by) as u16;
+        self.is_from_trusted = other.is_from_trusted & was_trusted as u16;
+        self.policies |= other.policies & policies;
+        self.step = other.step;
+        self.secret = other.secret;
+        self.by = other.by;
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -169,7 +216,8 @@ pub struct Usage {
     pub taints: u64,
 }
 
-/// How a label or a taint came to be. A path and a program's path follow it.
+/// How a label or a taint came to be. A path and a program's path follow it. Then come the path of
+/// the process's script, a zero, a byte that says whether it runs that itself, and its cgroup.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Step {
@@ -201,7 +249,7 @@ pub struct Probe {
 }
 
 /// The rest of a record about a secret, in place of a [`crate::record::RawCall`]. The record's path
-/// is the destination, if that has one.
+/// is the destination, if that has one, and its target is the script that has started the process.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Leak {
@@ -221,7 +269,9 @@ pub struct Leak {
     pub remedy: u16,
     /// The daemon is to shut the socket down.
     pub closes: u32,
-    pub has_address: u32,
+    pub has_address: u16,
+    /// The process is that script itself.
+    pub runs_script: u16,
 }
 
 const _: () = assert!(size_of::<Leak>() == size_of::<crate::record::RawCall>());

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::limits::NAME_BYTES;
 
-/// Each is a list of rows, whose length is in the table's header.
+/// Each is a list of rows, numbered from zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum List {
@@ -18,8 +18,15 @@ pub enum List {
     TrustedHosts,
     /// [`Terms`].
     Policies,
+    TrustedUnits,
+    TrustedRootPrograms,
+    TrustedJobs,
+    /// [`Pattern`]s for the symbolic links through which a path can match.
+    Links,
+    Histories,
 }
 
+/// The table's header has the lengths of so many lists.
 pub const LISTS: usize = 8;
 
 /// In place of a policy's index, for what is always in force.
@@ -77,4 +84,8 @@ pub struct Terms {
     pub remedies: u32,
     pub has_twins: u16,
     pub swaps_at_read: u16,
+    /// Only those that it trusts may open its secrets.
+    pub guards: u32,
+    /// A process that accepts connections may not open what would taint it.
+    pub refuses_servers: u32,
 }

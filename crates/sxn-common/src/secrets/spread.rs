@@ -32,7 +32,7 @@ pub const fn may_label(actor: u32, owner: u32) -> bool {
 }
 
 /// Whether a pattern labels a file. Whoever can write in a directory may have linked a stranger's
-/// file there.
+/// file there, which then has another name too.
 #[inline(always)]
 pub const fn may_match(
     file_owner: u32,
@@ -40,10 +40,11 @@ pub const fn may_match(
     directory_owner: u32,
     directory_mode: u32,
 ) -> bool {
-    match directory_owner {
-        0 => directory_mode & 0o022 == 0 || links <= 1,
+    let is_owners_doing = match directory_owner {
+        0 => directory_mode & 0o022 == 0,
         _ => file_owner == directory_owner,
-    }
+    };
+    is_owners_doing || links <= 1
 }
 
 /// The policies that taint a reader. It is `spared` only for a policy's own secrets, and for those

@@ -3,11 +3,11 @@
 use crate::hash::mix;
 use crate::limits::RECENT_CHANGES;
 
-/// `device` is the superblock's, as the kernel numbers it. `generation` is zero except on Btrfs,
-/// whose subvolumes repeat inode numbers.
+/// `device` is the superblock's, as the kernel numbers it. `subvolume` is zero except on Btrfs,
+/// which repeats inode numbers. Without its layout, the file's generation stands in for that.
 #[inline(always)]
-pub const fn object(seed: u64, device: u32, generation: u32, inode: u64) -> u64 {
-    mix(mix(seed, (device as u64) << 32 | generation as u64), inode)
+pub const fn object(seed: u64, device: u32, subvolume: u32, inode: u64) -> u64 {
+    mix(mix(seed, (device as u64) << 32 | subvolume as u64), inode)
 }
 
 /// Folds in the next eight bytes of a name, of which `left` are yet to come.

@@ -20,6 +20,8 @@ pub const KEEPER_GROUP: u32 = 0xffff_ff73;
 pub struct TransactionTable<W> {
     /// Of the keys.
     pub seed: W,
+    /// A [`crate::btrfs::Layout`]. It is set before any transaction covers a Btrfs.
+    pub btrfs_layout: W,
     /// No slot from this index on is in use.
     pub top: W,
     /// The process that is taking a commit's steps, and its transaction. No hook looks at it.

@@ -120,14 +120,15 @@ async fn carry_out(
         },
         AddSecrets(request) => daemon.add_secrets(&request.paths, request.policy.as_deref()).await?,
         RemoveSecrets(request) => daemon.remove_secrets(&request.paths).await?,
-        ListSecrets(_) => Secrets { secrets: daemon.list_secrets().await? },
+        ListSecrets(_) => Secrets { secrets: daemon.list_secrets(peer.uid).await? },
         FindScrubber(request) => daemon.find_scrubber(&request.path).await?,
         ExplainSecret(request) => {
-            daemon.explain_secret(Subject::new(request.path, request.pid)?).await?
+            daemon.explain_secret(Subject::new(request.path, request.pid)?, peer.uid).await?
         },
         ClearSecret(request) => {
-            daemon.clear_secret(Subject::new(request.path, request.pid)?).await?
+            daemon.clear_secret(Subject::new(request.path, request.pid)?, peer.uid).await?
         },
+        ClearTrees(request) => daemon.clear_trees(&request.paths, peer.uid).await?,
         Unload(_) => daemon.unload().await?,
     }
 }

@@ -63,6 +63,7 @@ impl Daemon {
     /// Leaves the kernel, with every event and label stored. The caller then stops the daemon.
     pub async fn unload(&self) -> Result<Changes> {
         let _changing = self.begin_change().await?;
+        pins::forget_overrides(&self.options.run_dir)?;
         self.is_unloaded.set(true);
         let off = Desired { is_off: true, ..Desired::clone(&self.desired()) };
         // An event about a secret needs the labels, which go with the programs.
@@ -100,6 +101,9 @@ impl Daemon {
             warn!("some labels are not stored: {error:#}");
         }
         self.log.borrow_mut().return_to_disk();
+        if self.history().problem().is_some() {
+            warn!("the events that waited for the disk are lost, but for what the sinks have");
+        }
         self.sinks.finish().await;
         let is_attached = self.protections().map_programs(|programs| programs.links().is_some());
         if !self.is_unloaded() && is_attached.contains(&true) {

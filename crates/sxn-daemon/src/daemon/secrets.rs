@@ -6,12 +6,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use sxn_api::methods::Changes;
 use sxn_api::secrets::{Scrubbing, Secret, Why};
+use sxn_api::text::printable;
 
 use super::Daemon;
 use crate::events::Topic;
 use crate::policies::Desired;
 use crate::policies::edits::Proposal;
 use crate::policies::secret_inputs::Added;
+use crate::protections::secrets::clearing::Cleared;
 use crate::protections::secrets::commands::{Commands, Subject};
 
 fn sentence(added: &Added) -> String {
@@ -21,7 +23,11 @@ fn sentence(added: &Added) -> String {
 
 impl Daemon {
     fn commands<'a>(&'a self, desired: &'a Desired) -> Commands<'a> {
-        Commands { state: &self.labels, desired }
+        self.commands_for(desired, 0)
+    }
+
+    fn commands_for<'a>(&'a self, desired: &'a Desired, user: u32) -> Commands<'a> {
+        Commands { state: &self.labels, desired, user }
     }
 
     async fn change_added(&self, change: impl FnOnce(&mut BTreeMap<String, Added>)) -> Result<()> {
@@ -66,21 +72,21 @@ impl Daemon {
         Ok(Changes { changes, warnings: self.commands(&self.desired()).still_named(&known) })
     }
 
-    pub async fn list_secrets(&self) -> Result<Vec<Secret>> {
-        self.commands(&self.desired()).list().await
+    pub async fn list_secrets(&self, user: u32) -> Result<Vec<Secret>> {
+        self.commands_for(&self.desired(), user).list().await
     }
 
-    pub async fn explain_secret(&self, subject: Subject) -> Result<Why> {
-        self.commands(&self.desired()).explain(subject).await
+    pub async fn explain_secret(&self, subject: Subject, user: u32) -> Result<Why> {
+        self.commands_for(&self.desired(), user).explain(subject).await
     }
 
     pub async fn find_scrubber(&self, path: &str) -> Result<Scrubbing> {
         self.commands(&self.desired()).scrubbing(path).await
     }
 
-    pub async fn clear_secret(&self, subject: Subject) -> Result<Changes> {
+    pub async fn clear_secret(&self, subject: Subject, user: u32) -> Result<Changes> {
         let desired = self.desired();
-        let commands = self.commands(&desired);
+        let commands = self.commands_for(&desired, user);
         let unchanged = |state| Ok(Changes { changes: vec![state], warnings: Vec::new() });
         let change = match subject {
             Subject::Process(pid) => {
@@ -91,12 +97,35 @@ impl Daemon {
             }
             Subject::File(path) => {
                 if !commands.clear_file(&path).await? {
-                    return unchanged(format!("{path} has no label"));
+                    let whose = if user == 0 { "" } else { " that is from your secrets alone" };
+                    return unchanged(format!("{path} has no label{whose}"));
                 }
                 format!("{path} is no longer labelled")
             }
         };
-        self.announce(Topic::LABEL, &change);
+        self.announce_clearing(&change, user);
         Ok(Changes { changes: vec![change], warnings: Vec::new() })
+    }
+
+    fn announce_clearing(&self, change: &str, user: u32) {
+        let by = if user == 0 { String::new() } else { format!(", at the word of uid {user}") };
+        self.announce(Topic::LABEL, &format!("{change}{by}"));
+    }
+
+    pub async fn clear_trees(&self, paths: &[String], user: u32) -> Result<Changes> {
+        let Cleared { lifted, kept } =
+            self.commands_for(&self.desired(), user).clear_trees(paths).await?;
+        let place = match paths {
+            [path] => printable(path),
+            _ => format!("{} paths", paths.len()),
+        };
+        let mut changes = vec![format!("labels lifted at or beneath {place}: {lifted}")];
+        if lifted != 0 {
+            self.announce_clearing(&changes[0], user);
+        }
+        if kept != 0 {
+            changes.push(format!("files there that are secrets themselves, and stay so: {kept}"));
+        }
+        Ok(Changes { changes, warnings: Vec::new() })
     }
 }

@@ -1,6 +1,8 @@
 //! How the daemon comes to be.
 
 use std::cell::{Cell, RefCell};
+use std::fs;
+use std::os::unix::fs::symlink;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -70,6 +72,9 @@ fn read_files(options: &Options) -> Result<(Found, PolicySet)> {
     if let Some(directory) = options.run_dir.join(pins::OVERRIDES_FILE).parent() {
         files::make_directory(directory, 0o700)?;
     }
+    let link = options.run_dir.join(pins::STATE_LINK);
+    pins::gone(fs::remove_file(&link))?;
+    symlink(std::path::absolute(&options.state_dir)?, link)?;
     let state_dir = options.state_dir.clone();
     if let Err(error) =
         on_state_disk(&options.state_dir, move || files::make_directory(&state_dir, 0o700))
@@ -98,7 +103,7 @@ impl Daemon {
         let history = History::open(&options.state_dir.join(HISTORY_FILE), keep)?;
         // Half of a hash, which does not give the seed away.
         let stream = hash::mix(kernel.seed, 0) as u32;
-        let log = Rc::new(RefCell::new(EventLog::new(history, stream)));
+        let log = Rc::new(RefCell::new(EventLog::new(history, stream, &options.run_dir)));
         let labels = LabelState::new(&options.state_dir)?;
         let protections = Protections::open(&kernel, &labels)?;
         let tables = Tables::open(&kernel)?;

@@ -2,17 +2,36 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
+use sxn_api::text::shown;
+use tracing::warn;
 
 use crate::files::{Edit, Edits};
 use crate::policies::overrides;
 use crate::policies::secret_inputs::SecretInputs;
 use crate::protections::secrets::SharedLabels;
 use crate::reconcile::{Change, Writes};
-use crate::stall::in_background;
+use crate::stall::{self, in_background};
+
+/// Other changes wait for so long, once, if a directory hangs.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Edits on another thread. If they end after their command has failed, they are taken back.
+struct Unclaimed(Edits);
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        if let Err(error) = self.0.take_back() {
+            warn!("{error:#}");
+        }
+    }
+}
 
 pub struct Stored<'a> {
+    /// That of the first file, if there is any.
+    directory: Option<String>,
     files: Vec<Edit>,
     made: Edits,
     labels: &'a SharedLabels,
@@ -39,23 +58,29 @@ impl<'a> Stored<'a> {
                 added = Some([old, new.clone()]);
             }
         }
-        Ok(Self { files, made: Edits::default(), labels, added })
+        let directory = files.first().and_then(|file| file.path.parent()).map(shown);
+        Ok(Self { directory, files, made: Edits::default(), labels, added })
     }
 
     async fn with_edits(
         &mut self,
         work: impl FnOnce(&mut Edits) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let mut edits = std::mem::take(&mut self.made);
-        let outcome;
-        (outcome, self.made) = in_background(move || (work(&mut edits), edits)).await;
+        let Some(directory) = self.directory.clone() else { return Ok(()) };
+        let mut edits = Unclaimed(std::mem::take(&mut self.made));
+        let work = move || (work(&mut edits.0), edits);
+        let (outcome, mut edits) =
+            in_background(move || stall::limit(&directory, WRITE_TIMEOUT, work)).await?;
+        self.made = std::mem::take(&mut edits.0);
         outcome
     }
 
     /// Deletes the backups.
     pub async fn keep(self) {
-        let made = self.made;
-        in_background(move || drop(made)).await;
+        let Self { directory: Some(directory), made, .. } = self else { return };
+        // A backup that stays does no harm.
+        _ = in_background(move || stall::limit(&directory, WRITE_TIMEOUT, move || drop(made)))
+            .await;
     }
 }
 
@@ -73,6 +98,9 @@ impl Writes for Stored<'_> {
         if let Some([old, _]) = &self.added {
             // It counts in memory at once. The store writes it when it can, and says so until then.
             _ = self.labels.borrow_mut().store_added(old);
+        }
+        if self.made.is_empty() {
+            return Ok(());
         }
         self.with_edits(Edits::take_back).await
     }

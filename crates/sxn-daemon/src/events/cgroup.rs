@@ -1,12 +1,6 @@
-//! The unit and the container that a cgroup's path names.
+//! The container that a cgroup's path names.
 
-use sxn_api::event::{Container, UNIT_TYPES};
-
-/// As systemd has it, the first component that is not a slice. Users can name what lies deeper.
-pub fn unit(cgroup: &str) -> Option<&str> {
-    let name = cgroup.split('/').find(|name| !name.is_empty() && !name.ends_with(".slice"))?;
-    UNIT_TYPES.iter().any(|suffix| name.ends_with(suffix)).then_some(name)
-}
+use sxn_api::event::Container;
 
 /// What runtimes put before a container's id, with systemd's cgroup driver and without.
 const PREFIXES: [(&str, &str); 5] = [
@@ -36,6 +30,8 @@ pub fn container(cgroup: &str) -> Option<Container> {
 
 #[cfg(test)]
 mod tests {
+    use sxn_api::event::unit_of as unit;
+
     use super::*;
 
     #[test]

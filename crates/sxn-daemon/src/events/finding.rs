@@ -107,7 +107,7 @@ impl<'a> Record<'a> {
             loginuid: (header.loginuid != NO_USER).then_some(header.loginuid),
             exe: self.path(Part::Program),
             argv: Some(self.arguments(config)),
-            unit: cgroup::unit(&cgroup).map(str::to_owned),
+            unit: event::unit_of(&cgroup).map(str::to_owned),
             container: cgroup::container(&cgroup).or(pid_namespace.map(nameless)),
             pid_namespace,
             cgroup,

@@ -3,10 +3,12 @@
 use std::net::{Ipv6Addr, SocketAddr};
 
 use nix::libc::{SOCK_DGRAM, SOCK_STREAM};
-use sxn_api::event::{self, Event};
+use sxn_api::event::{self, Event, Process};
+use sxn_api::secrets::{Reader, Trust};
 use sxn_common::record::Part;
 use sxn_common::secrets::pair::{Obstacle, ticket};
 use sxn_common::secrets::{self, Mark, Object, Operation, Rule};
+use sxn_policy::secrets::trust;
 
 use super::finding::Record;
 
@@ -18,6 +20,11 @@ pub struct Leak {
     is_refused: bool,
     /// The path of the secret with which [`Self::taint`] began. The kernel does not know it.
     pub secret: Option<String>,
+    /// The process that read that, unless it is the one at hand and has yet to.
+    pub first_reader: Option<Reader>,
+    script: Option<String>,
+    /// The leader of the process's session.
+    pub session: u32,
 }
 
 /// For what has no path, as `/proc/PID/fd` would show it.
@@ -59,6 +66,9 @@ impl Leak {
             raw,
             is_refused: record.is_refusal(),
             secret: None,
+            first_reader: None,
+            script: Some(record.text(Part::Target)).filter(|script| !script.is_empty()),
+            session: record.header.victim_pid,
         }
     }
 
@@ -86,8 +96,30 @@ impl Leak {
     fn obstacle(&self) -> Option<Obstacle> {
         match self.operation? {
             Operation::Send | Operation::Write => Obstacle::from_number(self.raw.obstacle.into()),
-            Operation::Read | Operation::Trace => None,
+            Operation::Read | Operation::Trace | Operation::Open | Operation::Replace => None,
         }
+    }
+
+    /// The trust that would have let `process` go on. There is none for one that has merely been
+    /// handed the data by another program or service.
+    fn missing_trust(&self, process: &Process) -> Option<Trust> {
+        if !matches!(self.rule, Rule::Leak | Rule::Guard) {
+            return None;
+        }
+        let Some(first) = &self.first_reader else {
+            let is_open = self.operation == Some(Operation::Open);
+            let reader = Reader {
+                uid: process.euid,
+                exe: process.exe.clone(),
+                script: self.script.clone(),
+                runs_script: self.raw.runs_script != 0,
+                unit: process.unit.clone(),
+            };
+            return if is_open { trust::suggest(&reader) } else { None };
+        };
+        let is_same_service =
+            first.unit == process.unit && first.unit.as_deref().is_some_and(trust::is_own_service);
+        if is_same_service || first.exe == process.exe { trust::suggest(first) } else { None }
     }
 
     /// Fills in the event, and says what its process did.
@@ -96,6 +128,7 @@ impl Leak {
         event.rule = self.rule.word().into();
         event.operation = self.operation.map(|operation| operation.word().into());
         event.twin = self.obstacle().map(|obstacle| obstacle.word().into());
+        event.trust = event.process.as_ref().and_then(|process| self.missing_trust(process));
         event.path = self.secret.clone();
         event.target = Some(self.destination.clone());
         self.story()
@@ -108,13 +141,22 @@ impl Leak {
         let mut story = match self.operation {
             Some(Operation::Read) if secret == target => format!("went to read {secret}"),
             Some(Operation::Read) => format!("went to read {target}, which derives from {secret}"),
+            Some(Operation::Open) if self.first_reader.is_none() => {
+                format!("went to open {target}")
+            }
+            Some(Operation::Open) => format!("went to open {target}, which derives from {secret}"),
+            Some(Operation::Replace) => format!("went to replace or delete {target}"),
             Some(Operation::Send) => went_to("send to"),
             Some(Operation::Trace) => went_to("reach into"),
             Some(Operation::Write) | None => went_to("write to"),
         };
         story += match (self.rule, self.operation) {
             (Rule::Leak, Some(Operation::Write)) => ", where no label can follow it",
+            (Rule::Leak, Some(Operation::Open)) => ", which would taint a server for life",
             (Rule::Leak, _) => "",
+            (Rule::Guard, _) => ", which is for trusted programs only",
+            (Rule::History, _) => ", which would taint each later run",
+            (Rule::Shadow, _) => ", but has been served a shadow, which is no copy of it",
             (Rule::Spread, Some(Operation::Read)) => "; another user would have tainted it by that",
             (Rule::Spread, _) => ", which is another user's",
             (Rule::Route, _) => ", from where it could go on unseen",

@@ -1,6 +1,8 @@
 //! Makes events of findings and of what the daemon did, and adds them to the history.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -22,6 +24,7 @@ use crate::store::{History, Origin, Share};
 
 /// How many of the latest `plant` events later ones can cite.
 const PLANTS: usize = 256;
+const UNSTORED_FILE: &str = "unstored";
 
 /// What the daemon reports by itself.
 #[derive(Clone, Copy)]
@@ -55,6 +58,8 @@ pub struct EventLog {
     /// Holds the number of the newest event.
     pub newest: watch::Sender<i64>,
     stream: u32,
+    /// While events wait in memory, this file has the newest one's id and the sum of all hits.
+    unstored: PathBuf,
     plants: VecDeque<Plant>,
     pub(super) sandboxes: sandbox::Budgets,
 }
@@ -80,15 +85,40 @@ fn loss(count: u64, culprit: Option<User>, cause: &str) -> Event {
 }
 
 impl EventLog {
-    pub fn new(history: History, stream: u32) -> Self {
-        Self {
+    pub fn new(history: History, stream: u32, run_dir: &Path) -> Self {
+        let mut log = Self {
             newest: watch::Sender::new(history.newest()),
             history,
             counts: BTreeMap::new(),
             stream,
+            unstored: run_dir.join(UNSTORED_FILE),
             plants: VecDeque::new(),
             sandboxes: sandbox::Budgets::default(),
+        };
+        if let Err(error) = log.account_for_unstored() {
+            warn!("cannot count the events that the last daemon could not store: {error:#}");
         }
+        log
+    }
+
+    fn hits(&self) -> u64 {
+        Share::ALL.iter().map(|share| self.total(*share)).sum()
+    }
+
+    /// The sinks have seen the events that ended with the last daemon, so their ids stay used.
+    fn account_for_unstored(&mut self) -> Result<()> {
+        let Ok(text) = fs::read_to_string(&self.unstored) else { return Ok(()) };
+        let (id, hits) = text.split_once(' ').unwrap_or_default();
+        let newest = self.history.number_in(id).unwrap_or(0);
+        if newest <= self.history.newest() {
+            return Ok(());
+        }
+        self.history.skip_to(newest);
+        let count = hits.parse::<u64>()?.saturating_sub(self.hits());
+        let mut event = loss(count, None, "sxnd stopped while their events waited for the disk");
+        let origin = self.origin(format!("unstored/{newest}"), Share::Lost);
+        self.add(&mut event, Some(&origin), NO_USER)?;
+        Ok(())
     }
 
     /// The sum of the counts of the events that had `share`, since sxn was loaded.
@@ -121,6 +151,10 @@ impl EventLog {
             let key = [&event.kind, &event.rule, &event.action].map(String::clone);
             *self.counts.entry(key).or_default() += event.count;
             self.newest.send_replace(self.history.newest());
+        }
+        if is_new && self.history.problem().is_some() {
+            // `status` has the problem already.
+            _ = fs::write(&self.unstored, format!("{} {}", event.id, self.hits()));
         }
         Ok(is_new)
     }

@@ -41,6 +41,10 @@ fn move_aside(path: &Path) -> io::Result<Option<TempPath>> {
 }
 
 impl Edits {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// After an error, [`Self::take_back`] has to follow.
     pub fn make(&mut self, edits: &[Edit]) -> Result<()> {
         let mut staged = Vec::new();

@@ -1,7 +1,6 @@
 //! The daemon's own files. None of this is for the main thread.
 
 mod edits;
-mod trust;
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
@@ -13,11 +12,11 @@ use nix::libc::{self, O_NONBLOCK};
 use sha2::{Digest, Sha256};
 use sxn_api::text::shown;
 use sxn_policy::diagnostic::Diagnostic;
+use sxn_policy::ownership::{self, Fault};
 use sxn_policy::source::{self, FILE_BYTES};
 use tempfile::NamedTempFile;
 
 pub use self::edits::{Edit, Edits};
-pub use self::trust::{check_directory, check_file};
 use crate::stall;
 
 /// Why a file gives no text.
@@ -32,6 +31,23 @@ impl From<Diagnostic> for Unreadable {
     fn from(cause: Diagnostic) -> Self {
         Self { cause, may_pass: false }
     }
+}
+
+impl From<Fault> for Unreadable {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Unsafe(cause) => cause.into(),
+            Fault::Unknown(error) => error.into(),
+        }
+    }
+}
+
+pub fn check_directory(path: &Path) -> Result<(), Unreadable> {
+    Ok(ownership::check_directory(path)?)
+}
+
+pub fn check_file(path: &Path, file: &File) -> Result<(), Unreadable> {
+    Ok(ownership::check_file(path, file)?)
 }
 
 impl From<io::Error> for Unreadable {
@@ -76,7 +92,7 @@ fn read_now(path: &Path, must_be_roots: bool) -> Result<Option<String>, Unreadab
         return Err(Diagnostic::new("this is not a regular file").into());
     }
     if must_be_roots {
-        trust::check_file(path, &file)?;
+        check_file(path, &file)?;
     }
     let mut bytes = Vec::new();
     file.take(FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;

@@ -157,7 +157,9 @@ mod tests {
     fn the_alerts_use_metrics_that_exist() {
         let directory = tempfile::tempdir().unwrap();
         let history = History::open(&directory.path().join("events.db"), 1 << 20).unwrap();
-        let page = render(&Sinks::new(&Rc::new(RefCell::new(EventLog::new(history, 1)))).view);
+        let page = render(
+            &Sinks::new(&Rc::new(RefCell::new(EventLog::new(history, 1, directory.path())))).view,
+        );
         let rules = include_str!("../../../../packaging/prometheus/sxn.rules.yml");
         let words = rules.split(|one: char| !one.is_ascii_lowercase() && one != '_');
         let used: Vec<_> = words.filter(|word| word.starts_with("sxn_")).collect();

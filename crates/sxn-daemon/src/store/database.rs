@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use nix::sys::statfs::{BTRFS_SUPER_MAGIC, statfs};
 use rusqlite::{Connection, ErrorCode};
 use sxn_api::text::shown;
 use sxn_host::pins::gone;
@@ -62,6 +63,13 @@ pub fn on_state_disk<T: Send + 'static>(
     stall::limit(&shown(directory), DISK_TIMEOUT, work)?
 }
 
+/// Whether a write to a mapped file can need room on the disk. On a full disk that is a SIGBUS, and
+/// SQLite maps its shared index. It writes one byte in every 4 KiB to make that room ahead.
+fn has_fragile_mappings(path: &Path) -> Result<bool> {
+    let filesystem = statfs(path)?;
+    Ok(filesystem.block_size() < 4096 || filesystem.filesystem_type() == BTRFS_SUPER_MAGIC)
+}
+
 impl Schema {
     pub fn in_memory(&self) -> Result<Connection> {
         self.migrate(Connection::open_in_memory()?)
@@ -95,7 +103,7 @@ impl DatabaseFile {
         // Events hold arguments. SQLite gives its other files the mode of this one.
         File::options().create(true).append(true).mode(0o600).open(&self.path)?;
         let connection = Connection::open(&self.path)?;
-        if is_exclusive {
+        if is_exclusive || has_fragile_mappings(&self.path)? {
             connection.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
         }
         self.is_exclusive = is_exclusive;

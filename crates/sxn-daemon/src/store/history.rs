@@ -162,6 +162,11 @@ impl History {
         self.number(NEWEST)
     }
 
+    /// The next event comes after `number`.
+    pub fn skip_to(&mut self, number: i64) {
+        self.set_number(NEWEST, number);
+    }
+
     fn id(&self, number: i64) -> String {
         format!("{:04x}-{number}", self.number(PREFIX))
     }

@@ -35,6 +35,10 @@ structure! {
     Launch {
         file: LaunchFile => File,
         name: LaunchName as u64,
+        /// The same as `name` until `file` is an interpreter.
+        interpreter: LaunchInterpreter as u64,
+        /// The first two bytes of `file`.
+        start: LaunchStart as u16,
     }
 }
 

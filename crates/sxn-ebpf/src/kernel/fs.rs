@@ -59,6 +59,7 @@ pub mod flag {
     pub const EXECUTE: u32 = 0x20;
     pub const CREATE: u32 = 0x40;
     pub const TRUNCATE: u32 = 0x200;
+    pub const APPEND: u32 = 0x400;
     pub const PATH: u32 = 0x20_0000;
 }
 
@@ -124,6 +125,13 @@ structure! {
     /// A `kiocb`.
     Transfer {
         file: TransferFile => File,
+    }
+}
+
+structure! {
+    /// A `coredump_params`.
+    Core {
+        file: CoreFile => File,
     }
 }
 

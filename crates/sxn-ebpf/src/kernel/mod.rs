@@ -11,6 +11,7 @@ pub mod maps;
 #[macro_use]
 pub mod memory;
 
+pub mod btrfs;
 pub mod code;
 pub mod filter;
 pub mod fs;

@@ -17,6 +17,7 @@ pub mod family {
 
 pub const STREAM: u16 = 1;
 pub const DATAGRAM: u16 = 2;
+pub const LISTENING: u8 = 10;
 
 structure! {
     Socket {
@@ -33,6 +34,9 @@ structure! {
         port: SockPort as u16,
         address: SockAddress as u32,
         owner: SockOwner as u32,
+        state: SockState as u8,
+        /// What `listen` was given. A TCP connection that was accepted has its listener's.
+        backlog: SockBacklog as u32,
         /// Who has made the other end of a Unix connection.
         peer_credentials: SockPeerCred => Credentials,
     }

@@ -186,6 +186,15 @@ impl Task {
         }
     }
 
+    /// The host's pid of its session's leader.
+    #[inline(always)]
+    pub fn session(self) -> u32 {
+        const PIDTYPE_SID: u64 = 3;
+        let signals = read::<u64, false>(self.0, Field::TaskSignals);
+        let pids = probe::<u64>(signals + offset(Field::SignalsPids) + 8 * PIDTYPE_SID);
+        read::<_, false>(pids, Field::PidNumbers)
+    }
+
     /// The inode number of the task's PID namespace, or zero for the host's. A sandbox's view
     /// counts as the host, whose users and paths it has.
     #[inline(always)]

@@ -42,13 +42,11 @@ pub struct Bytes {
 impl Bytes {
     pub const NOTHING: Self = Self { address: 0, length: 0, cut: 0 };
 
-    /// Copies it to the place `at` among the two texts of a message. Gives its length.
+    /// Copies it to the place `at` among the texts of a message. Gives its length.
     #[inline(always)]
-    pub fn copy_to(self, texts: &mut [u8; 2 * TEXT_BYTES], at: u32) -> u32 {
-        copy(
-            &mut texts[at_most(at, TEXT_BYTES)..][..at_most(self.length, TEXT_BYTES)],
-            self.address,
-        );
+    pub fn copy_to<const BYTES: usize>(self, texts: &mut [u8; BYTES], at: u32) -> u32 {
+        let place = &mut texts[at_most(at, BYTES - TEXT_BYTES)..];
+        copy(&mut place[..at_most(self.length, TEXT_BYTES)], self.address);
         self.length
     }
 }

@@ -2,15 +2,13 @@
 
 use sxn_common::NO_USER;
 use sxn_common::control::Counter;
-use sxn_common::secrets::rows::List;
 use sxn_common::secrets::spread::tainting;
-use sxn_common::secrets::{Deed, Label, Mark, Operation, Rule, Word};
+use sxn_common::secrets::{Deed, Label, Mark, Object, Operation, Rule, Taint, Word};
 use sxn_common::table::scope_bit;
 
 use super::marks::{LABELS_V1, Stock, TAINTS_V1, account, add_taint, own_taint, word};
-use super::patterns::matching;
-use super::scratch::{self, Scratch};
-use super::{heirs, mappings, steps, twins, waiting};
+use super::scratch::{self, Scratch, Stances};
+use super::{heirs, mappings, servers, steps, trust, twins, waiting};
 use crate::control;
 use crate::kernel::memory::{assign, fetch_or};
 use crate::kernel::program::PASS;
@@ -22,10 +20,13 @@ pub fn is_labelled(key: u64) -> bool {
     LABELS_V1.get(key).is_some()
 }
 
+/// Whether a read would add to the process's taint, or make it more than its user's own.
 #[inline(always)]
 fn is_new(label: &Label) -> bool {
-    let known = own_taint().map_or(0, |taint| taint.mark.policies);
-    (label.own | label.derived.policies) & !known != 0
+    let policies = label.own | label.derived.policies;
+    let Some(Taint { mark, .. }) = own_taint() else { return policies != 0 };
+    let is_own = (label.own == 0 || label.account == mark.by) && label.derived.belongs_to(mark.by);
+    policies & !mark.policies != 0 || mark.is_own != 0 && !is_own
 }
 
 /// The label with this key, if the current process lacks any of it.
@@ -43,7 +44,7 @@ pub fn notable(key: u64) -> Option<&'static Label> {
 }
 
 /// Whether `scratch.thing`, with this label, would taint the process. `scratch.mark` is then its
-/// new taint.
+/// new taint. There can be a finding either way.
 #[inline(always)]
 pub fn would_taint(scratch: &mut Scratch, own: u64, derived: &Mark) -> bool {
     scratch.from = *derived;
@@ -55,7 +56,8 @@ pub fn would_taint(scratch: &mut Scratch, own: u64, derived: &Mark) -> bool {
     if own != 0 {
         scratch::find_scopes(scratch, NO_USER);
     }
-    sift(scratch, own) != 0
+    sift(scratch, own);
+    weigh(scratch, own) != 0
 }
 
 /// init, the kernel's threads, the daemon, the tracer and keepers are never tainted.
@@ -70,26 +72,51 @@ fn admit(scratch: &Scratch, own: u64) -> bool {
 }
 
 global! {
+    /// Sets `scratch.carried`, and adds a finding if the process may not have `scratch.thing`.
     fn sift(scratch: &mut Scratch; own: u64) -> u32 {
-        scratch.bits = 0;
-        scratch.violated = 0;
+        scratch.stances = Stances::default();
         scratch.each_policy(|scratch, terms| {
             let Some(policy) = scratch.query.policy(terms.policy) else { return };
             if !scratch.is_in_force(terms.policy) {
                 return;
             }
-            scratch.bits |= terms.bits;
-            if policy.scoped != 0 && !scratch.query.selects(scope_bit(terms.policy)) {
-                scratch.violated |= terms.bits;
-            }
+            let is_in_scope = policy.scoped == 0 || scratch.query.selects(scope_bit(terms.policy));
+            let stances = &mut scratch.stances;
+            stances.in_force |= terms.bits;
+            stances.out_of_scope |= terms.bits * u64::from(!is_in_scope);
+            stances.guarding |= terms.bits * u64::from(terms.guards);
+            stances.refusing_servers |= terms.bits * u64::from(terms.refuses_servers);
         });
-        let in_force = scratch.bits;
-        let out_of_scope = scratch.violated;
-        let program = scratch.program();
-        let asks = own != 0 && scratch.hit.header.container == 0;
-        let trusted = if asks { matching(scratch, List::TrustedPrograms, program) } else { 0 };
-        let (known, by) = own_taint().map_or((0, 0), |taint| (taint.mark.policies, taint.mark.by));
-        scratch.carried = tainting(own, scratch.from.policies, trusted | out_of_scope) & in_force;
+        let excused = scratch.from.policies * u64::from(scratch.from.is_from_trusted);
+        let trusted = trust::trusted_by(scratch, (own | excused) & scratch.stances.in_force);
+        let Stances { in_force, out_of_scope, guarding, .. } = scratch.stances;
+        let spared = trusted | out_of_scope;
+        let derived = scratch.from.policies & !(excused & trusted);
+        scratch.carried = tainting(own, derived, spared | guarding) & in_force;
+        let guarded = own & guarding & !spared;
+        if guarded != 0 {
+            scratch.mark = Mark { policies: guarded, secret: scratch.thing.key, ..Mark::default() };
+            scratch.add_finding(Rule::Guard, Operation::Open, guarded);
+        }
+        0
+    }
+}
+
+global! {
+    /// Makes `scratch.mark` of what is new to the process in `scratch.carried`. Gives whether there
+    /// is any, and adds a finding if the process must not be tainted.
+    fn weigh(scratch: &mut Scratch; own: u64) -> u32 {
+        if scratch.carried == 0 {
+            return 0;
+        }
+        let taint = own_taint();
+        let known = taint.as_ref().map_or(0, |taint| taint.mark.policies);
+        let by = scratch.process().actor(taint.as_ref().map_or(0, |taint| taint.mark.by));
+        let is_owner = own == 0 || scratch.thing.owner == by;
+        let is_own = u16::from(by != 0 && is_owner && scratch.from.belongs_to(by));
+        if let Some(taint) = taint {
+            taint.mark.is_own &= is_own;
+        }
         let new = scratch.carried & !known;
         if new == 0 {
             return 0;
@@ -98,13 +125,19 @@ global! {
             scratch.from = Mark::default();
         }
         let secret = if scratch.from.secret == 0 { scratch.thing.key } else { scratch.from.secret };
-        let by = scratch.process().actor(by as u32);
-        scratch.mark = Mark { policies: new, step: scratch.from.step, secret, by: by.into() };
+        let step = scratch.from.step;
+        scratch.mark = Mark { policies: new, step, secret, by, is_own, is_from_trusted: 0 };
         scratch.from.secret = secret;
-        if !scratch.process().may_take(scratch.from.by as u32) {
+        let refusing = new & scratch.stances.refusing_servers;
+        let is_file = scratch.thing.object == Object::File as u32;
+        if scratch.rule != 0 {
+            return 1;
+        } else if !scratch.process().may_take(scratch.from.by) {
             scratch.add_finding(Rule::Spread, Operation::Read, new);
         } else if known == 0 && !Stock::Taints.has_room(account(by)) {
             scratch.add_finding(Rule::Quota, Operation::Read, new);
+        } else if is_file && refusing != 0 && servers::is_server() != 0 {
+            scratch.add_finding(Rule::Leak, Operation::Open, refusing);
         }
         1
     }
@@ -119,13 +152,14 @@ global! {
         let draft = &mut scratch.taint;
         draft.mark = *mark;
         draft.started = task.leader().start_time();
-        draft.account = account(mark.by as u32).into();
+        draft.account = account(mark.by).into();
         if add_taint(task.pid(), draft) {
             return 0;
         }
         if let Some(taint) = TAINTS_V1.get(task.pid()) {
             taint.mark.step = mark.step;
             taint.mark.secret = mark.secret;
+            taint.mark.is_own &= mark.is_own & u16::from(taint.mark.by == mark.by);
             taint.mark.by = mark.by;
             fetch_or(&mut taint.mark.policies, mark.policies);
         } else {
@@ -162,7 +196,7 @@ pub fn read(scratch: &mut Scratch, own: u64, derived: &Mark) -> u32 {
     let is_new = would_taint(scratch, own, derived);
     twins::note_read(scratch, own);
     if !is_new {
-        return PASS;
+        return scratch.judge();
     }
     if scratch.rule == 0 && twins::hold(scratch, 0) != PASS {
         return RESTART;

@@ -7,7 +7,7 @@
 
 use sxn_common::control::Counter;
 use sxn_common::limits::MAPPINGS;
-use sxn_common::secrets::{Label, Word};
+use sxn_common::secrets::{Label, Mark, Word};
 
 use super::marks::{key, word};
 use super::scratch::{self, Scratch};
@@ -218,7 +218,7 @@ global! {
     fn survey(scratch: &mut Scratch;) -> u64 {
         scratch.bits = 0;
         scratch.label.own = 0;
-        scratch.label.derived.policies = 0;
+        scratch.label.derived = Mark::default();
         scratch::describe(scratch);
         let again = &mut *scratch;
         repeat(PLACES as u32, move |index| {
@@ -226,12 +226,10 @@ global! {
             again.bits |= u64::from(file.0 == BUSY);
             if file.0 > BUSY
                 && let Some(label) = unseen(key(file.inode()), index)
-                && again.process().may_take(label.derived.by as u32)
+                && again.process().may_take(label.derived.by)
             {
-                let policies = again.label.derived.policies | label.derived.policies & !label.own;
-                again.label.derived = label.derived;
-                again.label.own = again.label.own | label.own;
-                again.label.derived.policies = policies;
+                again.label.derived.absorb(&label.derived, !label.own);
+                again.label.own |= label.own;
                 again.take_up_file(file);
             }
             true

@@ -7,6 +7,7 @@ use sxn_common::limits::{
 use sxn_common::secrets::{Identity, Label, Object, Taint, Usage, WORDS, Word, filter_place};
 use sxn_common::{NO_USER, budget};
 
+use super::subvolumes::subvolume_uuid;
 use crate::control::SEED;
 use crate::kernel::fs::Inode;
 use crate::kernel::magic;
@@ -60,6 +61,20 @@ pub fn raise(word: Word) {
 
 #[inline(always)]
 pub fn identity<const TYPED: bool>(inode: Inode<TYPED>) -> Identity {
+    let mut identity = filesystem_identity(inode);
+    if inode.filesystem().magic() == magic::BTRFS {
+        let uuid = subvolume_uuid(inode.untyped().0);
+        if uuid != 0 {
+            identity.filesystem = uuid;
+            identity.is_lasting = 1;
+        }
+    }
+    identity
+}
+
+/// The same without regard to subvolumes.
+#[inline(always)]
+pub fn filesystem_identity<const TYPED: bool>(inode: Inode<TYPED>) -> Identity {
     let filesystem = inode.filesystem();
     let uuid = match filesystem.magic() {
         magic::EXT4 | magic::XFS | magic::BTRFS | magic::F2FS => filesystem.folded_uuid(),
@@ -175,9 +190,10 @@ fn counter(stock: u32, account: u32) -> Option<&'static mut u64> {
 
 global! {
     fn stock_has_room(; stock: u32, account: u32) -> u32 {
-        let (all, users, user) = match stock == Stock::Labels as u32 {
-            true => (LABELS as u64, USERS_LABELS, USER_LABELS),
-            false => (TAINTS as u64, USERS_TAINTS, USER_TAINTS),
+        let (all, users, user) = if stock == Stock::Labels as u32 {
+            (LABELS as u64, USERS_LABELS, USER_LABELS)
+        } else {
+            (TAINTS as u64, USERS_TAINTS, USER_TAINTS)
         };
         let used = |account| counter(stock, account).map_or(i64::MAX / 2, |count| *count as i64);
         u32::from(match account {

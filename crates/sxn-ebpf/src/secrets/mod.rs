@@ -7,12 +7,18 @@
 //! transactions (`views`). Where a hint is missing, LSM hooks still see to children (`heirs`) and
 //! to readers that wait (`waiting`).
 //!
+//! A policy spares the processes that it trusts (`trust`, `scripts`), and may refuse all others,
+//! or those that accept connections (`servers`). `losses` keeps files from being destroyed on the
+//! way.
+//!
 //! A function here that judges gives an error's number, or zero.
 
 mod agents;
 mod heirs;
 mod hooks;
 mod intake;
+mod links;
+mod losses;
 mod mappings;
 mod marks;
 mod naming;
@@ -20,7 +26,11 @@ mod network;
 mod outflow;
 mod patterns;
 mod scratch;
+mod scripts;
+mod servers;
 mod steps;
+mod subvolumes;
+mod trust;
 mod twins;
 mod views;
 mod waiting;

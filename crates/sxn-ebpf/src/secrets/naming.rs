@@ -4,10 +4,10 @@ use sxn_common::hash::mix;
 use sxn_common::limits::DULL_DIRECTORIES;
 use sxn_common::secrets::rows::List;
 use sxn_common::secrets::spread::may_match;
-use sxn_common::secrets::{Deed, Mark, Word};
+use sxn_common::secrets::{Deed, Mark, Operation, Rule, Word};
 
 use super::marks::{LABELS_V1, key, word};
-use super::patterns::matching;
+use super::patterns::{matching, matching_among};
 use super::scratch::{self, Scratch};
 use super::{outflow, steps};
 use crate::kernel::fs::{Dentry, INTERNAL_MOUNT, Inode};
@@ -17,7 +17,7 @@ use crate::kernel::task::{TICKS_PER_SECOND, Task, ticks};
 use crate::kernel::text::Bytes;
 
 map! {
-    /// The directories in which no pattern can match, as [`directory_tag`] gives them.
+    /// The directories and links through which no pattern can match, as [`directory_tag`] gives them.
     static DULL: Array<u64, DULL_DIRECTORIES>;
 }
 
@@ -38,6 +38,18 @@ pub fn is_dull(directory_key: u64, mount: u64) -> bool {
     place(directory_key, mount).is_some_and(|tag| *tag == directory_tag(directory_key, mount))
 }
 
+/// `tag` is from before the look at the path.
+#[inline(always)]
+pub fn note_dull(directory_key: u64, mount: u64, tag: u64) {
+    // A rename comes to pass just after its hook.
+    let since_rename = ticks().wrapping_sub(word(Word::RenamedAt) as u32);
+    if let Some(place) = place(directory_key, mount)
+        && since_rename > TICKS_PER_SECOND.load() as u32 / 10
+    {
+        *place = tag;
+    }
+}
+
 global! {
     /// The policies for which a file was added under the name of `dentry`.
     pub fn added_as(; dentry: u64) -> u64 {
@@ -52,8 +64,11 @@ global! {
 #[inline(always)]
 pub fn may_be_named(scratch: &Scratch) -> bool {
     let file = Inode::<false>(scratch.thing.inner);
-    let directory = scratch.thing.place.dentry.parent().inode();
-    may_match(file.uid(), file.links(), directory.uid(), directory.mode())
+    let dentry = scratch.thing.place.dentry;
+    let directory = dentry.parent().inode();
+    // A name that has been removed can still be opened through /proc.
+    let is_removed = dentry.hashed() == 0;
+    may_match(file.uid(), file.links() + u32::from(is_removed), directory.uid(), directory.mode())
 }
 
 global! {
@@ -79,23 +94,14 @@ global! {
             ..scratch.path
         };
         if !is_eligible || matching(scratch, List::Directories, above) == 0 {
-            // A rename comes to pass just after its hook.
-            let is_settled = ticks().wrapping_sub(word(Word::RenamedAt) as u32)
-                > TICKS_PER_SECOND.load() as u32 / 10;
-            if let Some(place) = place(directory, mount.0)
-                && is_settled
-            {
-                *place = tag;
-            }
+                        note_dull(directory, mount.0, tag);
             return 0;
         }
-        match is_hosts && may_be_named(scratch) {
-            true => match matching(scratch, List::Paths, scratch.path) {
-                0 => 0,
-                named => named & !matching(scratch, List::Excluded, scratch.path),
-            },
-            false => 0,
+        if !is_hosts || !may_be_named(scratch) {
+            return 0;
         }
+        let named = matching(scratch, List::Paths, scratch.path);
+        named & !matching_among(scratch, List::Excluded, scratch.path, named)
     }
 }
 
@@ -112,5 +118,15 @@ global! {
             steps::tell(scratch, Deed::Matched as u32);
         }
         1
+    }
+}
+
+/// The same, with a finding if there is no room.
+#[inline(always)]
+pub fn claim_or_refuse(scratch: &mut Scratch, policies: u64) {
+    if claim(scratch, policies) == 0 {
+        scratch.mark.secret = scratch.thing.key;
+        scratch.mark.step = 0;
+        scratch.add_finding(Rule::Quota, Operation::Read, policies);
     }
 }

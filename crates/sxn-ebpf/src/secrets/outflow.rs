@@ -69,17 +69,21 @@ global! {
         }
         let mut policies =
             scratch.mark.policies & !label.as_ref().map_or(0, |label| label.derived.policies);
-        if policies == 0 {
+        let is_true = label.as_ref().is_none_or(|label| label.derived.accounts_for(&scratch.mark));
+        if policies == 0 && is_true {
             return 0;
         }
         scratch::describe(scratch);
         scratch::name(scratch);
+        if policies == 0 {
+            return scratch.mark.policies;
+        }
         policies &= !matching(scratch, List::Sinks, scratch.path);
         if policies == 0 {
             return 0;
         }
         let inode = Inode::<false>(scratch.thing.inner);
-        let actor = scratch.process().actor(scratch.mark.by as u32);
+        let actor = scratch.process().actor(scratch.mark.by);
         let is_file = scratch.thing.object == Object::File as u32;
         if is_file && (inode.mode() & FILE_TYPE != REGULAR || !is_holdable(inode)) {
             scratch.add_finding(Rule::Leak, Operation::Write, policies);
@@ -97,6 +101,8 @@ global! {
             scratch.add_finding(Rule::Route, Operation::Write, policies);
         } else if label.is_none() && !Stock::Labels.has_room(account(actor)) {
             scratch.add_finding(Rule::Quota, Operation::Write, policies);
+        } else if is_file && matching(scratch, List::Histories, scratch.path) != 0 {
+            scratch.add_finding(Rule::History, Operation::Write, policies);
         }
         policies
     }
@@ -105,11 +111,15 @@ global! {
 global! {
     /// Gives `scratch.thing`, which has been examined, a derived label from `scratch.mark`.
     pub fn derive(scratch: &mut Scratch; policies: u64) -> u32 {
-        let by = scratch.process().actor(scratch.mark.by as u32);
+        let by = scratch.process().actor(scratch.mark.by);
         let Some(label) = label_of(scratch, by) else { return unfollowed() };
         let derived = &mut label.derived;
         derived.secret = scratch.mark.secret;
-        derived.by = by.into();
+        derived.is_own = scratch.mark.is_own & u16::from(derived.belongs_to(by));
+        derived.is_from_trusted = 0;
+        if policies & !derived.policies != 0 {
+            derived.by = by;
+        }
         fetch_or(&mut derived.policies, policies);
         alert_mappers(scratch);
         if scratch.thing.object != Object::File as u32 {

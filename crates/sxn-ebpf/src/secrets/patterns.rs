@@ -2,7 +2,7 @@
 
 use sxn_common::calls::glob::{Glob, STEPS};
 use sxn_common::limits::{NAME_BYTES, TEXT_BYTES};
-use sxn_common::secrets::rows::{LISTS, List, Pattern};
+use sxn_common::secrets::rows::{List, Pattern};
 
 use super::scratch::Scratch;
 use crate::kernel::memory::{assign, at_most, copy_bytes};
@@ -25,23 +25,28 @@ pub struct Matcher {
 /// nothing.
 #[inline(always)]
 pub fn matching(scratch: &mut Scratch, list: List, path: Bytes) -> u64 {
-    match_list(scratch, list as u32, path.address, path.length & path.cut.wrapping_sub(1))
+    matching_among(scratch, list, path, u64::MAX)
+}
+
+/// The same, but only of `policies`.
+#[inline(always)]
+pub fn matching_among(scratch: &mut Scratch, list: List, path: Bytes, policies: u64) -> u64 {
+    match_list(scratch, list as u32, path.address, path.length & path.cut.wrapping_sub(1), policies)
 }
 
 global! {
     /// One loop runs through all patterns, since the verifier allows only eight nested calls.
-    fn match_list(scratch: &mut Scratch; list: u32, address: u64, length: u32) -> u64 {
-        let count = scratch.query.table.secrets[at_most(list, LISTS - 1)];
-        let matcher = &mut scratch.matcher;
-        if count == 0 || length == 0 {
+    fn match_list(scratch: &mut Scratch; list: u32, address: u64, length: u32, policies: u64) -> u64 {
+        if policies == 0 || length == 0 {
             return 0;
         }
+        let matcher = &mut scratch.matcher;
         copy_bytes(&mut matcher.bytes, length, address);
         matcher.length = length;
         matcher.next = 0;
         matcher.is_busy = 0;
-        matcher.matched = 0;
-        let again = &mut *scratch;
+        matcher.matched = !policies;
+let again = &mut *scratch;
         repeat(STEPS, move |_| {
             if again.matcher.is_busy != 0 {
                 again.matcher.step();
@@ -59,9 +64,9 @@ global! {
                 again.matcher.glob = Glob::default();
                 again.matcher.is_busy = 1;
             }
-            true
+            again.matcher.matched != u64::MAX
         });
-        scratch.matcher.matched
+        scratch.matcher.matched & policies
     }
 }
 

@@ -14,7 +14,7 @@ use sxn_common::verdict::Action;
 
 use super::marks::{identity, own_taint};
 use super::patterns::Matcher;
-use super::{twins, views};
+use super::{losses, scripts, twins, views};
 use crate::control::{self, INSTANCE, SEED};
 use crate::events::process::{ProcessTexts, describe_process};
 use crate::events::{self, Hit};
@@ -44,6 +44,16 @@ pub struct Thing {
     pub owner: u32,
 }
 
+/// Sets of policies, by what they say of the current process.
+#[derive(Default)]
+#[repr(C)]
+pub struct Stances {
+    pub in_force: u64,
+    pub out_of_scope: u64,
+    pub guarding: u64,
+    pub refusing_servers: u64,
+}
+
 #[repr(C)]
 pub struct Scratch {
     pub hit: Hit,
@@ -56,6 +66,7 @@ pub struct Scratch {
     pub from: Mark,
     /// The policies with which `thing` would taint this process, were it clean.
     pub carried: u64,
+    pub stances: Stances,
     /// The bits of a ticket that every accusing policy accepts.
     remedies: u64,
     /// The number of the [`Rule`] that it would break, or zero; and which of its policies say so.
@@ -249,9 +260,10 @@ global! {
         let is_saving = scratch.thing.object == Object::File as u32
             && scratch.operation != Operation::Read as u32;
         scratch.remedies = if scratch.rule == Rule::Leak as u32 && !is_saving { offer } else { 0 };
-        scratch.leak.obstacle = match state == State::Paired as u64 {
-            true => Obstacle::Differs as u16,
-            false => own_taint().map_or(0, |taint| taint.obstacle as u16),
+        scratch.leak.obstacle = if state == State::Paired as u64 {
+            Obstacle::Differs as u16
+        } else {
+            own_taint().map_or(0, |taint| taint.obstacle as u16)
         };
         scratch.each_policy(|scratch, terms| {
             if terms.bits & scratch.violated != 0 {
@@ -308,16 +320,22 @@ global! {
             && let Some(pair) = twins::ticketed()
         {
             pair.remedy = leak.remedy.into();
+            losses::note_shadow(Task::current().leader(), scratch.violated);
         }
         leak.from = scratch.mark;
         leak.object = scratch.thing.object;
         leak.number = scratch.thing.identity.inode;
+        scratch.hit.texts[Part::Target as usize] = Bytes::NOTHING;
+        if let Some(script) = scripts::own() {
+            scratch.hit.texts[Part::Target as usize] = script.path();
+            leak.runs_script = script.is_running;
+        }
+        header.victim_pid = Task::current_untyped().session();
         assign(bytemuck::cast_mut(&mut header.call), leak);
         scratch.hit.texts[Part::Path as usize] = scratch.path;
-        scratch.hit.texts[Part::Target as usize] = Bytes::NOTHING;
         // A server that keeps trying with new connections raises one event, unless each is to be
         // closed.
-        let destination = match leak.has_address & !leak.closes {
+        let destination = match u32::from(leak.has_address) & !leak.closes {
             0 => leak.number,
             _ => mix(leak.address[0], leak.address[1]),
         };

@@ -1,12 +1,15 @@
 //! Tells the daemon how each label and taint came to be, so that it can store and explain them.
 
 use sxn_common::limits::{STEP_BYTES, TEXT_BYTES};
+use sxn_common::record::Part;
 use sxn_common::secrets::{Deed, Identity, Step, Word};
 
 use super::marks::raise;
 use super::scratch::{self, Scratch};
+use super::scripts;
 use crate::control;
 use crate::kernel::maps::{RingBuffer, TaskStorage};
+use crate::kernel::memory::at_most;
 use crate::kernel::task::Task;
 
 map! {
@@ -20,7 +23,7 @@ map! {
 #[repr(C)]
 struct Letter {
     step: Step,
-    texts: [u8; 2 * TEXT_BYTES],
+    texts: [u8; 4 * TEXT_BYTES],
 }
 
 #[inline(always)]
@@ -58,7 +61,17 @@ global! {
         step.uid = header.euid;
         letter.step.path_bytes = scratch.path.copy_to(&mut letter.texts, 0);
         letter.step.program_bytes = program.copy_to(&mut letter.texts, scratch.path.length);
-        send(letter, size_of::<Step>() as u32 + scratch.path.length + program.length);
+        let mut end = scratch.path.length + program.length;
+        let mut runs_script = 0;
+        if let Some(script) = scripts::own() {
+            end += script.path().copy_to(&mut letter.texts, end);
+            runs_script = script.is_running as u8;
+        }
+        letter.texts[at_most(end, 3 * TEXT_BYTES)] = 0;
+        letter.texts[at_most(end + 1, 3 * TEXT_BYTES)] = runs_script;
+        end += 2;
+        end += scratch.hit.texts[Part::Cgroup as usize].copy_to(&mut letter.texts, end);
+        send(letter, size_of::<Step>() as u32 + end);
         letter.step.id
     }
 }

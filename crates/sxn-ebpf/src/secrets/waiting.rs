@@ -135,9 +135,8 @@ global! {
                 }
                 _ => return true,
             };
-            if derived.policies & !found.derived.policies != 0 {
-                found.derived =
-                    Mark { policies: found.derived.policies | derived.policies, ..*derived };
+            if derived.policies != 0 {
+                found.derived.absorb(derived, u64::MAX);
                 found.object = object;
             }
             true

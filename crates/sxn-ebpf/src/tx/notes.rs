@@ -75,9 +75,10 @@ global! {
         let filesystem = place.dentry.filesystem();
         note.device = if place.mount.is_null() { filesystem.device() } else { 0 };
         text.clear();
-        let span = match subject.child.length == 0 {
-            true => text.path(place),
-            false => text.path_in(place, subject.child),
+        let span = if subject.child.length == 0 {
+            text.path(place)
+        } else {
+            text.path_in(place, subject.child)
         };
         let path = text.bytes(span);
         letter.note.is_cut = path.cut;

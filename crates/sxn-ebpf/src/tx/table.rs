@@ -1,10 +1,12 @@
 //! The open transactions, their views, and the keys of real files.
 
+use sxn_common::btrfs::Layout;
 use sxn_common::limits::{HELD, OVERLAYS, TRANSACTIONS};
 use sxn_common::tx::state::{Phase, State};
 use sxn_common::tx::{self, Held, Overlay, STORES, keys};
 
 use super::{ECANCELED, ESTALE, PASS};
+use crate::kernel::btrfs::Subvolume;
 use crate::kernel::fs::{Dentry, Inode, Name};
 use crate::kernel::magic::{BTRFS, EXT4, OVERLAYFS, TMPFS, XFS};
 use crate::kernel::maps::{Hash, MappableArray};
@@ -111,16 +113,21 @@ impl Side {
     }
 }
 
+global! {
+    /// For an inode on Btrfs.
+    fn subvolume_key(; inode: u64) -> u32 {
+        let inode = Inode::<false>(inode);
+        let layout = Layout(table().map_or(0, |table| table.btrfs_layout));
+        if layout.is_known() { Subvolume::of(inode, layout).id() as u32 } else { inode.generation() }
+    }
+}
+
 #[inline(always)]
 pub fn object_key<const TYPED: bool>(inode: Inode<TYPED>) -> u64 {
     let filesystem = inode.filesystem();
-    let generation = if filesystem.magic() == BTRFS { inode.generation() } else { 0 };
-    keys::object(
-        table().map_or(0, |table| table.seed),
-        filesystem.device(),
-        generation,
-        inode.number(),
-    )
+    let subvolume = if filesystem.magic() == BTRFS { subvolume_key(inode.untyped().0) } else { 0 };
+    let seed = table().map_or(0, |table| table.seed);
+    keys::object(seed, filesystem.device(), subvolume, inode.number())
 }
 
 global! {

@@ -10,14 +10,18 @@ use sxn_common::secrets::rows::{self, ALWAYS, List, Network, Terms, place};
 use sxn_common::table::{Kind, Row};
 use sxn_common::verdict::Action;
 
-use super::{OnLeak, Pattern, SINKS, Secrets, Standing};
+use super::{HISTORIES, OnLeak, OnRead, Pattern, SINKS, Secrets, Standing};
 use crate::compile::Table;
 use crate::host::Host;
 
 fn push(table: &mut Table, list: List, row: &impl Pod) {
-    let count = &mut table.header.secrets[list as usize];
-    table.rows.insert((Kind::Secret, place(list as u32, *count)), Row::holding(row));
-    *count += 1;
+    let key = |index| (Kind::Secret, place(list as u32, index));
+    let last = table.rows.range(key(0)..key(u32::MAX)).next_back();
+    let index = last.map_or(0, |((_, place), _)| *place as u32 + 1);
+    table.rows.insert(key(index), Row::holding(row));
+    if let Some(count) = table.header.secrets.get_mut(list as usize) {
+        *count += 1;
+    }
 }
 
 fn push_forms(table: &mut Table, list: List, forms: BTreeSet<Vec<u8>>, bits: u64, policy: u32) {
@@ -28,7 +32,7 @@ fn push_forms(table: &mut Table, list: List, forms: BTreeSet<Vec<u8>>, bits: u64
     }
 }
 
-fn forms<'a>(
+pub(super) fn forms<'a>(
     patterns: impl IntoIterator<Item = &'a Pattern>,
     host: &impl Host,
 ) -> BTreeSet<Vec<u8>> {
@@ -60,14 +64,23 @@ pub fn add(
     if table.header.secrets[List::Policies as usize] == 0 {
         let sinks = SINKS.iter().flat_map(|sink| Pattern(sink.as_bytes().into()).forms());
         push_forms(table, List::Sinks, sinks.collect(), u64::MAX, ALWAYS);
+        let histories = HISTORIES.iter().map(|history| history.as_bytes().into());
+        push_forms(table, List::Histories, histories.collect(), u64::MAX, ALWAYS);
     }
     let bits = standing.bit;
     let paths = forms(secrets.paths.iter().chain(&standing.directories), host);
     for (list, forms) in [
         (List::Directories, paths.iter().map(|form| Pattern::directory_form(form)).collect()),
+        (List::Links, paths.iter().flat_map(|form| Pattern::link_forms(form)).collect()),
         (List::Paths, paths),
         (List::Excluded, forms(&secrets.exclude, host)),
         (List::TrustedPrograms, forms(&secrets.trusted_programs, host)),
+        (List::TrustedRootPrograms, forms(&secrets.trusted_root_programs, host)),
+        (List::TrustedJobs, forms(&secrets.trusted_jobs, host)),
+        (
+            List::TrustedUnits,
+            secrets.trusted_units.iter().map(|unit| unit.clone().into()).collect(),
+        ),
         (List::Sinks, forms(&secrets.sinks, host)),
     ] {
         push_forms(table, list, forms, bits, policy);
@@ -95,6 +108,8 @@ pub fn add(
         remedies: remedies as u32,
         has_twins: secrets.twin.into(),
         swaps_at_read: secrets.swaps_at_read.into(),
+        guards: (secrets.on_read == OnRead::Deny).into(),
+        refuses_servers: secrets.cuts_off().into(),
     };
     push(table, List::Policies, &terms);
 }

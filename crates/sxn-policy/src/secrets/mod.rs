@@ -3,6 +3,7 @@
 pub(crate) mod compile;
 pub(crate) mod parse;
 mod pattern;
+pub mod trust;
 
 use ipnet::IpNet;
 
@@ -30,6 +31,39 @@ pub const SINKS: [&str; 18] = [
     "/var/log/lastlog",
 ];
 
+/// What programs read at each start, and their drafts of that. A label there would taint every
+/// later run, so a tainted write is refused.
+pub const HISTORIES: [&str; 19] = [
+    "**/.*_history",
+    "**/.*_history-*.tmp",
+    "**/.*_history.new",
+    "**/.histfile*",
+    "**/.zhistory*",
+    "**/fish/fish_history*",
+    "**/.viminf*",
+    "**/nvim/shada/*",
+    "**/.nano/*_history",
+    "**/nano/*_history",
+    "**/.emacs.d/history",
+    "**/.emacs.d/places",
+    "**/.emacs.d/recentf",
+    "**/mc/history",
+    "**/mc/filepos*",
+    "**/.lesshs?",
+    "**/state/lesshs?",
+    "**/.wget-hsts",
+    "**/recently-used.xbel*",
+];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnRead {
+    /// Taints the reader.
+    #[default]
+    Follow,
+    /// Refuses a reader that is not trusted.
+    Deny,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum OnLeak {
     Audit,
@@ -48,6 +82,7 @@ pub enum OnLeak {
 pub struct Secrets {
     pub paths: Vec<Pattern>,
     pub exclude: Vec<Pattern>,
+    pub on_read: OnRead,
     pub on_leak: OnLeak,
     pub twin: bool,
     /// With [`OnLeak::Swap`]: at the first read, not at the first leak.
@@ -55,7 +90,13 @@ pub struct Secrets {
     /// The first whose pattern matches a secret makes its shadow.
     pub scrubbers: Vec<(Pattern, Vec<String>)>,
     pub trusted_hosts: Vec<IpNet>,
+    /// Programs and scripts.
     pub trusted_programs: Vec<Pattern>,
+    /// Programs that are trusted while they run as root.
+    pub trusted_root_programs: Vec<Pattern>,
+    /// Scripts that are trusted with the programs that they start.
+    pub trusted_jobs: Vec<Pattern>,
+    pub trusted_units: Vec<String>,
     /// Besides [`SINKS`].
     pub sinks: Vec<Pattern>,
     /// A program and its arguments.
@@ -68,6 +109,21 @@ pub struct Standing {
     pub bit: u64,
     /// The directories that have been added to it.
     pub directories: Vec<Pattern>,
+}
+
+impl OnRead {
+    pub const WORDS: [(&str, Self); 2] = [("follow", Self::Follow), ("deny", Self::Deny)];
+
+    pub fn word(self) -> &'static str {
+        Self::WORDS[self as usize].0
+    }
+}
+
+impl Secrets {
+    /// Whether a tainted process can send nothing to anyone.
+    pub fn cuts_off(&self) -> bool {
+        matches!(self.on_leak, OnLeak::Deny | OnLeak::Close) && self.trusted_hosts.is_empty()
+    }
 }
 
 impl OnLeak {

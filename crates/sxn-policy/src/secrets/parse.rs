@@ -5,14 +5,18 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use sxn_api::text::unescape;
 
-use super::{OnLeak, Pattern, Secrets};
-use crate::parse::normal_path;
+use super::{OnLeak, OnRead, Pattern, Secrets};
+use crate::parse::{normal_path, unit};
 use crate::reader::{Result, Shape, Value};
 
 #[rustfmt::skip]
 pub const SECRETS: Shape = Shape {
     place: "in [secrets]",
-    keys: &["paths", "exclude", "on_leak", "twin", "swap_at", "scrubbers", "trusted_hosts", "trusted_programs", "sinks", "notify"],
+    keys: &[
+        "paths", "exclude", "on_read", "on_leak", "twin", "swap_at", "scrubbers", "trusted_hosts",
+        "trusted_programs", "trusted_root_programs", "trusted_jobs", "trusted_units", "sinks",
+        "notify",
+    ],
 };
 const SCRUBBER: Shape = Shape { place: "in a scrubber", keys: &["paths", "command"] };
 /// Each doubles the rows that a pattern takes.
@@ -21,11 +25,14 @@ const DOUBLE_STARS: usize = 3;
 pub fn secrets(value: Value) -> Result<Secrets> {
     let table = value.table(SECRETS)?;
     let patterns = |key| Ok(table.read(key, |value| value.list(pattern))?.unwrap_or_default());
-    let twin = table.read("twin", Value::boolean)?.unwrap_or(true);
-    let on_leak = table.read("on_leak", |value| on_leak(value, twin))?.unwrap_or_default();
+    let on_read = table.read("on_read", |value| value.word(&OnRead::WORDS))?.unwrap_or_default();
+    // What taints nobody needs no tracer.
+    let twin = table.read("twin", Value::boolean)?.unwrap_or(on_read == OnRead::Follow);
+    let on_leak = table.read("on_leak", |value| on_leak(value, on_read, twin))?.unwrap_or_default();
     Ok(Secrets {
         paths: patterns("paths")?,
         exclude: patterns("exclude")?,
+        on_read,
         on_leak,
         twin,
         swaps_at_read: table.read("swap_at", |value| swap_at(value, on_leak))?.unwrap_or(false),
@@ -37,13 +44,19 @@ pub fn secrets(value: Value) -> Result<Secrets> {
             .read("trusted_hosts", |value| value.list(network))?
             .unwrap_or_default(),
         trusted_programs: patterns("trusted_programs")?,
+        trusted_root_programs: patterns("trusted_root_programs")?,
+        trusted_jobs: patterns("trusted_jobs")?,
+        trusted_units: table.read("trusted_units", |value| value.list(unit))?.unwrap_or_default(),
         sinks: table.read("sinks", |value| value.list(sink))?.unwrap_or_default(),
         notify: table.read("notify", command)?.unwrap_or_default(),
     })
 }
 
-fn on_leak(value: Value, has_twins: bool) -> Result<OnLeak> {
+fn on_leak(value: Value, on_read: OnRead, has_twins: bool) -> Result<OnLeak> {
     match value.word(&OnLeak::WORDS)? {
+        OnLeak::Scrub | OnLeak::Swap if on_read == OnRead::Deny => {
+            Err(value.error("no read gets this far").help("remove `on_read = \"deny\"`"))
+        }
         OnLeak::Scrub | OnLeak::Swap if !has_twins => {
             Err(value.error("this needs a twin").help("remove `twin = false`"))
         }

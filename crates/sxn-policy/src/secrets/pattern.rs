@@ -62,6 +62,13 @@ impl Pattern {
         shortenings(&self.0).into_iter().flat_map(beneath).flatten()
     }
 
+    /// What a link matches that lies on the way to a path that matches `form`, or at its end. With
+    /// `**` at the start, only the latter count: the real path of any other matches by itself.
+    pub fn link_forms(form: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+        let slashes = (1..form.len()).filter(|at| form[*at] == b'/' && form[..*at] != *b"**");
+        slashes.chain([form.len()]).map(|end| form[..end].to_vec())
+    }
+
     /// What the directory of a path that matches `form` matches, with a slash at its end.
     pub fn directory_form(form: &[u8]) -> Vec<u8> {
         let (directory, name) =

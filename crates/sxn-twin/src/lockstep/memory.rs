@@ -18,8 +18,6 @@ const MOST_MEMORY: u64 = 16 << 30;
 const MOST_SHARED: u64 = 256 << 20;
 /// What is dealt with at once.
 const STRIDE: u64 = 2 << 20;
-/// Below the stack pointer, only so much is in use.
-const RED_ZONE: u64 = 128;
 const CPU_WORDS: u64 = 32;
 
 /// A reservation of addresses, as runtimes make them by the gigabyte.
@@ -60,20 +58,6 @@ fn page(process: &Tracee, address: u64) -> Outcome<Vec<u8>> {
     let mut bytes = process.read_some(address, PAGE)?;
     bytes.resize(PAGE as usize, 0);
     Ok(bytes)
-}
-
-/// Where the stack that is in use begins. A signal's stack may be an array within the main one,
-/// with living frames below it; the signal's frame then holds a `stack_t` that says so.
-fn bottom_of_stack(process: &Tracee, main: &Area, living: u64) -> Outcome<u64> {
-    let frames = process.read_some(living & !7, (main.end - living).min(STRIDE))?;
-    let words: Vec<_> = frames.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
-    let inner = words.windows(3).filter_map(|words| {
-        let start = words[0];
-        let end = words[0].checked_add(words[2])?;
-        ((main.start..=living).contains(&start) && (living..=main.end).contains(&end))
-            .then_some(start)
-    });
-    Ok(inner.max().unwrap_or(main.start))
 }
 
 /// For each page: zero if it is as it was mapped, and otherwise its frame; `None` if that is
@@ -140,7 +124,7 @@ impl Lockstep {
     fn each_difference<'a>(
         &self,
         pieces: impl IntoIterator<Item = &'a Piece<'a>>,
-        mut visit: impl FnMut(u64, &[u8], &[u8]) -> Outcome<bool>,
+        mut visit: impl FnMut(u64, &[u8]) -> Outcome<bool>,
     ) -> Outcome<bool> {
         let original = &self.hold.original;
         let twin = &self.twin;
@@ -163,7 +147,7 @@ impl Lockstep {
                     }
                     let real = page(original, address)?;
                     let shadow = page(twin, address)?;
-                    if real != shadow && !visit(address, &real, &shadow)? {
+                    if real != shadow && !visit(address, &shadow)? {
                         return Ok(false);
                     }
                 }
@@ -177,13 +161,13 @@ impl Lockstep {
         let is_outlet = |area: &Area| area.is_shared && area.protection & PROT_WRITE != 0;
         let outlets = || pieces.iter().filter(|piece| piece.ours.is_some_and(is_outlet));
         let agree = outlets().all(|piece| piece.theirs.is_some())
-            && self.each_difference(outlets(), |_, _, _| Ok(false))?;
+            && self.each_difference(outlets(), |_, _| Ok(false))?;
         self.hold.seat.set_areas_agree(agree);
         Ok(agree)
     }
 
-    /// Whether the process holds nothing that its twin does not. The dead part of its stack is made
-    /// so.
+    /// Whether the process holds nothing that its twin does not. What lies below the stack pointer
+    /// counts too: a coroutine may be going to return there.
     pub(super) fn agree(&mut self) -> Outcome<bool> {
         let original = &self.hold.original;
         let twin = &self.twin;
@@ -205,17 +189,10 @@ impl Lockstep {
                 ours.protection == theirs.protection && !self.is_secret(ours)
             })
         };
-        let living = original.registers.rsp.saturating_sub(RED_ZONE);
-        let stack = areas::at(&ours, living).filter(|area| area.name == b"[stack]");
-        let bottom = stack.map(|stack| bottom_of_stack(original, stack, living)).transpose()?;
-        let dead = bottom.map_or(0..0, |bottom| bottom..living);
         let mut witness = None;
-        let visit = |address: u64, real: &[u8], shadow: &[u8]| {
-            let unused =
-                if dead.contains(&address) { (living - address).min(PAGE) as usize } else { 0 };
-            original.write(address, &shadow[..unused])?;
-            witness = (unused == 0 && cpu_words / PAGE != address / PAGE).then_some(address);
-            Ok(real[unused..] == shadow[unused..])
+        let visit = |address: u64, _: &[u8]| {
+            witness = (cpu_words / PAGE != address / PAGE).then_some(address);
+            Ok(false)
         };
         let private = pieces.iter().filter(|piece| piece.ours.is_some_and(|area| !area.is_shared));
         let agree = pieces.iter().all(is_alike)
@@ -277,7 +254,7 @@ impl Lockstep {
         }
         let pieces = areas::overlay(&ours, &theirs);
         let private = pieces.iter().filter(|piece| piece.ours.is_some_and(|area| !area.is_shared));
-        self.each_difference(private, |address, _, shadow| {
+        self.each_difference(private, |address, shadow| {
             self.hold.original.write(address, shadow).map(|()| true)
         })?;
         self.shares_nothing(&pieces)?;

@@ -11,6 +11,36 @@ use crate::vdso::{self, STUB_CALL, SYSCALL};
 const NO_CALL: u64 = u64::MAX;
 const RESTART_BLOCK: i64 = -516;
 
+/// The kernel makes the call again, unless a handler runs.
+const RESTART_UNLESS_HANDLED: i64 = -514;
+
+/// The calls that any stop ends with `EINTR`, and that have done nothing by then. Those on sockets
+/// do so only if they have a time-out.
+const NEVER_RESTARTED: [i64; 22] = [
+    libc::SYS_epoll_wait,
+    libc::SYS_epoll_pwait,
+    libc::SYS_epoll_pwait2,
+    libc::SYS_rt_sigtimedwait,
+    libc::SYS_semop,
+    libc::SYS_semtimedop,
+    libc::SYS_io_getevents,
+    libc::SYS_io_uring_enter,
+    libc::SYS_accept,
+    libc::SYS_accept4,
+    libc::SYS_connect,
+    libc::SYS_read,
+    libc::SYS_readv,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
+    libc::SYS_recvmmsg,
+    libc::SYS_write,
+    libc::SYS_writev,
+    libc::SYS_sendto,
+    libc::SYS_sendmsg,
+    libc::SYS_sendmmsg,
+    libc::SYS_sendfile,
+];
+
 /// Whether a result only tells the kernel to make the call again, unless a handler runs.
 pub fn is_restart(result: i64) -> bool {
     (RESTART_BLOCK..=-512).contains(&result)
@@ -28,6 +58,17 @@ fn before(at: Registers) -> Registers {
 impl Tracee {
     pub fn result(&self) -> i64 {
         self.registers.rax as i64
+    }
+
+    /// For one that has stopped on its way out of a call. Alone it would get `EINTR` only for a
+    /// signal that it handles, and not for the tracer's stop or a signal that it ignores.
+    pub(super) fn hide_interruption(&mut self) -> Outcome {
+        let is_interrupted = self.result() == -i64::from(libc::EINTR)
+            && NEVER_RESTARTED.contains(&(self.registers.orig_rax as i64));
+        if !is_interrupted || self.is_twin || !self.is_native() {
+            return Ok(());
+        }
+        self.set_registers(Registers { rax: RESTART_UNLESS_HANDLED as u64, ..self.registers })
     }
 
     /// Ends its call, whether or not that was made, with this result.

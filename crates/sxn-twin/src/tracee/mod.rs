@@ -180,6 +180,7 @@ impl Tracee {
                 let is_entry;
                 (is_entry, self.is_native) = sys::call_stop(self.tid)?;
                 if !is_entry {
+                    self.hide_interruption()?;
                     return Ok(Stop::Exit);
                 }
                 self.place =
@@ -188,10 +189,14 @@ impl Tracee {
             }
             (0, signal) => {
                 self.signal = if self.is_twin { 0 } else { signal };
+                self.hide_interruption()?;
                 Stop::Signal(signal)
             }
             (libc::PTRACE_EVENT_EXEC, _) => Stop::Executed,
-            (libc::PTRACE_EVENT_STOP, SIGTRAP) => Stop::Interrupted,
+            (libc::PTRACE_EVENT_STOP, SIGTRAP) => {
+                self.hide_interruption()?;
+                Stop::Interrupted
+            }
             (libc::PTRACE_EVENT_STOP, _) => Stop::Suspended,
             _ => Stop::Forked(sys::new_child(self.tid)?),
         })

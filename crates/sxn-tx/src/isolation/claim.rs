@@ -105,14 +105,24 @@ impl Claim {
 
     /// Of a real file in `layer`.
     pub fn key(&self, layer: &Layer, node: &Node) -> Result<u64> {
-        let generation = if layer.mount.kind == "btrfs" { sys::btrfs_generation(node)? } else { 0 };
-        let seed = self.isolation.table.seed.load(SeqCst);
-        Ok(keys::object(seed, layer.mount.superblock(), generation, node.inode()))
+        let table = &self.isolation.table;
+        let mut subvolume = 0;
+        if layer.mount.kind == "btrfs" {
+            let handle = sys::BtrfsHandle::of(node)?;
+            let has_layout = table.btrfs_layout.load(SeqCst) != 0;
+            subvolume = if has_layout { handle.subvolume } else { handle.generation };
+        }
+        Ok(keys::object(table.seed.load(SeqCst), layer.mount.superblock(), subvolume, node.inode()))
     }
 
     /// Has the kernel watch an overlay. No lookup leads to its root, whose rights are held from
     /// here.
     pub fn cover(&self, layer: &Layer, overlay: &Node) -> Result<()> {
+        let btrfs_layout = &self.isolation.table.btrfs_layout;
+        if layer.mount.kind == "btrfs" && btrfs_layout.load(SeqCst) == 0 {
+            // Without one, a change in another subvolume can count as a conflict.
+            btrfs_layout.store(sxn_host::btf::btrfs_layout().unwrap_or_default().0, SeqCst);
+        }
         let view = Overlay { id: self.id, slot: self.index, uid: self.rank().uid };
         let views = &mut *self.isolation.views.borrow_mut();
         let listed =

@@ -9,6 +9,7 @@ pub fn trials() -> Vec<Trial> {
         a_swap_at_the_read_never_shows_the_secret,
         the_strictest_policy_decides,
         a_file_never_gets_the_shadow_for_the_secret,
+        no_tool_puts_the_shadow_in_the_secrets_place,
     ]
 }
 
@@ -124,4 +125,27 @@ fn a_file_never_gets_the_shadow_for_the_secret() {
     }
     assert_eq!(must(&format!("head -1 {disk}")), "public\n");
     must(&format!("losetup --detach {disk}"));
+}
+
+fn no_tool_puts_the_shadow_in_the_secrets_place() {
+    let tools = [
+        "sed -i s/USER/NAME/ FILE",
+        "gzip FILE",
+        "mv FILE /dev/shm/moved",
+        "sort -o FILE FILE",
+        "bash -c 'read line < FILE; echo $line 1<> FILE'",
+    ];
+    keep_with_twins("on_leak = 'swap'\nswap_at = 'read'");
+    let events = Events::from_now();
+    for (number, tool) in tools.iter().enumerate() {
+        file(format!("etc/{number}.env"), SETTINGS, ROOT, 0o644);
+        assert!(can(ROOT, &tool.replace("FILE", &format!("etc/{number}.env"))), "{tool}");
+        file(format!("vault/{number}.env"), SETTINGS, ROOT, 0o644);
+        assert!(!can(ROOT, &tool.replace("FILE", &format!("vault/{number}.env"))), "{tool}");
+    }
+    assert!(events.of_rule("shadow").len() >= tools.len());
+    keep("");
+    for (number, tool) in tools.iter().enumerate() {
+        assert!(can(ROOT, &format!("grep -q USER=marker vault/{number}.env")), "{tool}");
+    }
 }

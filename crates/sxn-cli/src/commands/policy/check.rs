@@ -55,7 +55,7 @@ fn parse(text: &str) -> Result<Policy, Diagnostic> {
 
 impl Checked {
     fn new(path: &Path, name: Option<String>) -> Self {
-        let read = files::read(path);
+        let read = files::read_as_daemon(path);
         let own_name = || path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let name = name.or_else(|| (path == "-").then(|| "stdin".into()));
         let name = name.or_else(|| source::name_of(path)).unwrap_or_else(own_name);

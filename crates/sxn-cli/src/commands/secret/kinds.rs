@@ -9,6 +9,9 @@ use regex::Regex;
 /// So much of a file is read.
 pub const HEAD_BYTES: u64 = 64 << 10;
 
+pub const PASSWORDS: &str = "found-passwords";
+pub const SETTINGS: &str = "found-settings";
+
 const SSH: &str = "SSH private key";
 const GPG: &str = "GPG private key";
 const PEM: &str = "private key";
@@ -18,6 +21,20 @@ const REGISTRY: &str = "registry credentials";
 const LOGIN: &str = "stored passwords";
 const SHADOW: &str = "password hashes";
 const ENVIRONMENT: &str = "environment file";
+const MAILBOX: &str = "mailbox";
+const MAILDIR: &str = "Maildir";
+const ETCKEEPER: &str = "history of /etc";
+
+/// What lies beneath one of these has come with a package or is for tests, and so is public.
+const SAMPLE_DIRECTORIES: [&str; 7] = [
+    "/node_modules/",
+    "/site-packages/",
+    "/vendor/",
+    "/.cargo/registry/",
+    "/pkg/mod/",
+    "/testdata/",
+    "/fixtures/",
+];
 
 /// The body of a key, after any headers. Text that only speaks of keys has none.
 const BODY: &str = r"-----(?:\s|\\[rn])+(?:[A-Za-z-]+: [^\n]*\n\s*)*[A-Za-z0-9+/]{40}";
@@ -47,7 +64,7 @@ const SIGNS: [(&str, &str, &str, &str); 23] = [
     (SHADOW, "shadow", ":", r"^[\w.$-]+:[^:\n]*(:[^:\n]*){2}"),
     (SHADOW, "shadow-", ":", r"^[\w.$-]+:[^:\n]*(:[^:\n]*){2}"),
     (SHADOW, "htpasswd", ":", ""),
-    ("mailbox", "", "From ", r"^From \S+ [^\n]*\d\d:\d\d[^\n]*\n[A-Za-z-]+:"),
+    (MAILBOX, "", "From ", r"^From \S+ [^\n]*\d\d:\d\d[^\n]*\n[A-Za-z-]+:"),
 ];
 
 static EXPRESSIONS: LazyLock<[Regex; SIGNS.len()]> = LazyLock::new(|| {
@@ -76,7 +93,31 @@ pub fn of_directory(path: &Path) -> Option<&'static str> {
     let is_maildir = ["cur", "new", "tmp"]
         .iter()
         .all(|name| path.join(name).symlink_metadata().is_ok_and(is_owners));
-    is_maildir.then_some("Maildir").or((name(path) == "private-keys-v1.d").then_some(GPG))
+    match path.to_str() {
+        _ if is_maildir => Some(MAILDIR),
+        _ if name(path) == "private-keys-v1.d" => Some(GPG),
+        Some("/etc/.git/objects") => Some(ETCKEEPER),
+        _ => None,
+    }
+}
+
+pub fn is_sample(path: &str) -> bool {
+    SAMPLE_DIRECTORIES.iter().any(|directory| path.contains(directory))
+}
+
+/// The policy that has the terms for a kind.
+pub fn policy_for(kind: &str, path: &str) -> &'static str {
+    match kind {
+        SSH => "found-ssh-keys",
+        GPG => "found-gpg-keys",
+        PEM => "found-keys",
+        SHADOW if path.ends_with("htpasswd") => "found-web-passwords",
+        SHADOW => PASSWORDS,
+        ENVIRONMENT => SETTINGS,
+        MAILBOX | MAILDIR => "found-mail",
+        ETCKEEPER => "found-etckeeper",
+        _ => "found-tokens",
+    }
 }
 
 /// For a file that cannot be read, or whose format says nothing.

@@ -1,17 +1,20 @@
+mod clear;
 mod kinds;
+mod mentions;
+mod plan;
 mod scan;
 mod shadow;
+mod terms;
+mod users;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
-use sxn_api::methods::{
-    AddSecrets, Changes, ClearSecret, ExplainSecret, ListSecrets, RemoveSecrets,
-};
+use sxn_api::methods::{AddSecrets, Changes, ExplainSecret, ListSecrets, RemoveSecrets};
 use sxn_api::secrets::{Secret, Why};
 use sxn_api::text::shown;
 
-use crate::context::{Context, Exit};
+use crate::context::{Context, Exit, require_root};
 use crate::{output, time};
 
 /// So many paths always fit in one request.
@@ -25,7 +28,7 @@ pub enum Command {
     Add {
         #[arg(required = true)]
         paths: Vec<PathBuf>,
-        /// The policy whose terms they get [default: one that names them, the only one, or
+        /// The policy whose terms they get [default: one that names them, your only one, or
         /// `secrets`]
         #[arg(long, value_name = "NAME")]
         policy: Option<String>,
@@ -49,20 +52,11 @@ pub enum Command {
         subject: PathBuf,
     },
     /// Lift a process's taint, or a label that no policy names
-    Clear {
-        #[arg(value_name = "PATH|PID")]
-        subject: PathBuf,
-    },
+    Clear(clear::Arguments),
 }
 
 fn whole(path: &Path) -> Result<String> {
     path.canonicalize().map(shown).with_context(|| format!("cannot find {}", shown(path)))
-}
-
-/// As a path or a pid.
-fn subject(subject: &Path) -> Result<(Option<String>, Option<u32>)> {
-    let pid = subject.to_str().and_then(|text| text.parse().ok());
-    Ok((pid.is_none().then(|| whole(subject)).transpose()?, pid))
 }
 
 fn add(paths: &[String], policy: &Option<String>, context: &Context) -> Result<Changes> {
@@ -86,8 +80,12 @@ fn list(context: &Context) -> Result<()> {
     } else {
         say!("SOURCE   {:width$}  PATH", "POLICY")
     }
-    for Secret { path, source, policies, from } in all.secrets {
-        let path = if path.is_empty() { "(a file whose path is not known)" } else { &path };
+    for Secret { path, is_missing, source, policies, from } in all.secrets {
+        let path = match path {
+            _ if path.is_empty() => "(a file whose path is not known)".to_owned(),
+            _ if is_missing => format!("(not found; last seen as {path})"),
+            _ => path,
+        };
         let from = from.map(|secret| format!("  (from {secret})")).unwrap_or_default();
         say!("{source:7}  {:width$}  {path}{from}", policies.join(","));
     }
@@ -107,7 +105,12 @@ fn tell(name: &str, is_process: bool, why: &Why) -> Result<()> {
             named.unwrap_or_default()
         );
     } else if why.derived_from.is_empty() {
-        say!("{name} {}", if is_process { "is not tainted" } else { "has no label" });
+        let state = match () {
+            () if is_process => "is not tainted",
+            () if require_root().is_ok() => "has no label",
+            () => "has no label that is from your secrets alone",
+        };
+        say!("{name} {state}");
     }
     if why.derived_from.is_empty() {
         return Ok(());
@@ -124,9 +127,9 @@ fn tell(name: &str, is_process: bool, why: &Why) -> Result<()> {
         say!(
             "  {}  {} (pid {}, uid {}) {} {}",
             time::local(hop.time),
-            hop.exe,
+            hop.process.program(),
             hop.pid,
-            hop.uid,
+            hop.process.uid,
             hop.deed,
             hop.object
         );
@@ -154,16 +157,13 @@ impl Command {
             Self::Shadow { path } => shadow::run(&path, context),
             Self::Scrub => sxn_twin::scrubber::built_in().map(|()| Exit::Success),
             Self::Why { subject: typed } => {
-                let (path, pid) = subject(&typed)?;
+                let (path, pid) = clear::subject(&typed, context)?;
                 let name = path.clone().unwrap_or_else(|| format!("process {}", shown(&typed)));
                 let why = context.change(&ExplainSecret { path, pid })?;
                 if context.json { output::json(&why) } else { tell(&name, pid.is_some(), &why) }
                     .map(|()| Exit::Success)
             }
-            Self::Clear { subject: typed } => {
-                let (path, pid) = subject(&typed)?;
-                context.show(&context.change(&ClearSecret { path, pid })?)
-            }
+            Self::Clear(arguments) => clear::run(&arguments, context),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! `secret scan`. It says what kind of secret a file seems to be, and never anything that the file
 //! holds.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -17,6 +17,8 @@ use sxn_common::secrets::spread::may_match;
 use walkdir::{DirEntry, WalkDir};
 
 use super::kinds::{self, HEAD_BYTES};
+use super::plan::Plan;
+use super::terms;
 use crate::context::{Context, Exit, require_root};
 use crate::output::{self, FAINT, counted};
 
@@ -27,24 +29,44 @@ const PAUSE: Duration = Duration::from_millis(200);
 pub struct Arguments {
     #[arg(required = true, value_name = "DIR")]
     directories: Vec<PathBuf>,
-    /// Label what is found, as `secret add` does
+    /// Label what is found, under policies that trust its rightful readers
     #[arg(long)]
     apply: bool,
-    /// The policy whose terms it gets
+    /// Give all of it the terms of this policy, and trust nobody else
     #[arg(long, value_name = "NAME", requires = "apply")]
     policy: Option<String>,
 }
 
-struct Scan {
-    /// These are not read, which would taint the scan and its output.
-    labelled: HashSet<String>,
-    found: Vec<String>,
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    New,
+    Labelled,
+    /// A user may have linked it there.
+    Foreign,
+    Sample,
+}
+
+struct Finding {
+    path: String,
+    /// With a slash after a directory.
+    listed: String,
+    kind: &'static str,
+    state: State,
+    /// The one that it has or is to get.
+    policy: Option<String>,
+}
+
+struct Scan<'a> {
+    arguments: &'a Arguments,
+    /// With their policies. These are not read, which would taint the scan and its output.
+    labelled: HashMap<String, Vec<String>>,
+    found: Vec<Finding>,
     files: u64,
     unreadable: u64,
     shown: Option<Instant>,
 }
 
-fn head(path: &Path) -> io::Result<Vec<u8>> {
+pub fn head(path: &Path) -> io::Result<Vec<u8>> {
     let file =
         File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK | O_NOCTTY).open(path)?;
     let mut head = Vec::new();
@@ -60,7 +82,7 @@ fn is_where_it_belongs(entry: &DirEntry) -> bool {
     })
 }
 
-impl Scan {
+impl Scan<'_> {
     fn progress(&mut self) {
         if let Some(shown) = self.shown.as_mut().filter(|shown| shown.elapsed() >= PAUSE) {
             *shown = Instant::now();
@@ -77,24 +99,62 @@ impl Scan {
         _ = self.shown.map(|_| write!(io::stderr(), "\r\x1b[K"));
     }
 
-    fn report(&mut self, entry: &DirEntry, kind: &str, context: &Context) -> Result<()> {
+    fn report(&mut self, entry: &DirEntry, kind: &'static str, context: &Context) -> Result<()> {
         let path = shown(entry.path());
         let listed = if entry.file_type().is_dir() { format!("{path}/") } else { path.clone() };
-        let is_labelled = self.labelled.contains(&listed);
-        let is_strangers =
-            !is_labelled && entry.file_type().is_file() && !is_where_it_belongs(entry);
+        let (state, policy) = if let Some(policies) = self.labelled.get(&listed) {
+            (State::Labelled, policies.first().cloned())
+        } else if entry.file_type().is_file() && !is_where_it_belongs(entry) {
+            (State::Foreign, None)
+        } else if kinds::is_sample(&path) {
+            (State::Sample, None)
+        } else {
+            let usual = || kinds::policy_for(kind, &path).to_owned();
+            (State::New, Some(self.arguments.policy.clone().unwrap_or_else(usual)))
+        };
         self.wipe_progress();
-        match (context.json, is_labelled, is_strangers) {
-            (true, ..) => output::json(
-                &json!({ "path": listed, "kind": kind, "labelled": is_labelled, "foreign": is_strangers }),
-            )?,
-            (_, true, _) => say!("{kind:22}{listed}{FAINT}  (labelled){FAINT:#}"),
-            (_, _, true) => say!(
-                "{kind:22}{listed}  (not its directory's owner's, so only `secret add` labels it)"
-            ),
-            _ => say!("{kind:22}{listed}"),
+        match state {
+            _ if context.json => {}
+            State::New => say!("{kind:22}{listed}"),
+            State::Labelled => say!("{kind:22}{listed}{FAINT}  (labelled){FAINT:#}"),
+            State::Foreign => {
+                say!(
+                    "{kind:22}{listed}  (a user may have linked it here, so only `secret add` labels it)"
+                );
+            }
+            State::Sample => {
+                say!("{kind:22}{listed}  (likely a public sample, so only `secret add` labels it)");
+            }
         }
-        self.found.extend((!is_labelled && !is_strangers).then_some(path));
+        self.found.push(Finding { path, listed, kind, state, policy });
+        Ok(())
+    }
+
+    /// The paths of the findings that `counts`, by their policy.
+    fn by_policy(&self, counts: impl Fn(&Finding, &str) -> bool) -> BTreeMap<String, Vec<String>> {
+        let mut all = BTreeMap::<_, Vec<_>>::new();
+        for finding in &self.found {
+            if let Some(policy) = finding.policy.as_ref().filter(|policy| counts(finding, policy)) {
+                all.entry(policy.clone()).or_default().push(finding.path.clone());
+            }
+        }
+        all
+    }
+
+    fn print_json(&self, plan: &Plan) -> Result<()> {
+        for Finding { listed, kind, state, policy, .. } in &self.found {
+            let part = policy.as_ref().and_then(|policy| plan.0.get(policy));
+            output::json(&json!({
+                "path": listed,
+                "kind": kind,
+                "labelled": *state == State::Labelled,
+                "foreign": *state == State::Foreign,
+                "sample": *state == State::Sample,
+                "policy": policy,
+                "on_read": part.map(|part| part.on_read.word()),
+                "trusted": part.map(|part| part.terms.trusted()),
+            }))?;
+        }
         Ok(())
     }
 
@@ -111,7 +171,7 @@ impl Scan {
                 kind = kinds::of_directory(path).inspect(|_| entries.skip_current_dir());
             } else if entry.file_type().is_file() {
                 self.files += 1;
-                kind = if self.labelled.contains(&shown(path)) {
+                kind = if self.labelled.contains_key(&shown(path)) {
                     Some(kinds::by_name(path).unwrap_or("secret"))
                 } else {
                     head(path)
@@ -149,12 +209,16 @@ pub fn run(arguments: &Arguments, context: &Context) -> Result<Exit> {
     let mut directories = arguments.directories.iter().map(find).collect::<Result<Vec<_>>>()?;
     directories.sort();
     directories.dedup_by(|later, earlier| later.starts_with(earlier));
-    let labelled = match require_root().and_then(|()| context.change(&ListSecrets {})) {
+    if arguments.apply {
+        require_root()?;
+    }
+    let secrets = match context.change(&ListSecrets {}) {
         Err(error) if arguments.apply => return Err(error),
-        all => all.unwrap_or_default().secrets.into_iter().map(|one| one.path).collect(),
+        all => all.unwrap_or_default().secrets,
     };
     let mut scan = Scan {
-        labelled,
+        arguments,
+        labelled: secrets.into_iter().map(|one| (one.path, one.policies)).collect(),
         found: Vec::new(),
         files: 0,
         unreadable: 0,
@@ -168,16 +232,27 @@ pub fn run(arguments: &Arguments, context: &Context) -> Result<Exit> {
             scan.unreadable
         ));
     }
-    let outcome = match (arguments.apply, scan.found.is_empty()) {
+    let planned =
+        scan.by_policy(|_, policy| arguments.policy.is_none() && terms::is_scans_own(policy));
+    let plan = Plan::new(&planned, &scan.labelled.keys().cloned().collect(), context)?;
+    if context.json { scan.print_json(&plan) } else { plan.show() }?;
+
+    let new = scan.by_policy(|finding, _| finding.state == State::New);
+    if arguments.apply {
+        plan.load(context)?;
+        let mut outcome = Ok(());
+        for (policy, paths) in &new {
+            outcome = outcome.and(label(paths, &Some(policy.clone()), context));
+        }
+        outcome?;
+    }
+    let outcome = match (arguments.apply, new.is_empty()) {
         (_, true) => "",
         (false, _) => "; --apply labels them",
-        (true, _) => {
-            label(&scan.found, &arguments.policy, context)?;
-            ", and labelled"
-        }
+        (true, _) => ", and labelled",
     };
-    let [files, found] =
-        [counted(scan.files, "file"), counted(scan.found.len() as u64, "new secret")];
+    let files = counted(scan.files, "file");
+    let found = counted(new.values().flatten().count() as u64, "new secret");
     output::complain(FAINT, "note", &format!("{files} looked at, {found} found{outcome}"));
     Ok(Exit::Success)
 }

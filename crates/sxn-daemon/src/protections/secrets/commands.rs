@@ -1,4 +1,6 @@
-//! What `sxnctl secret` asks of the labels. It is for root alone.
+//! What `sxnctl secret` asks of the labels.
+//!
+//! No path of an ordinary user's is looked up: it is compared with those of their labelled files.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,15 +10,17 @@ use anyhow::{Context, Result, bail, ensure};
 use sxn_api::secrets::{Scrubbing, Secret, Why};
 use sxn_api::text::{printable, shown, unescape};
 use sxn_api::varlink::{ErrorKind, Refusal};
-use sxn_common::secrets::{Label, Probe};
+use sxn_common::secrets::{Label, Mark, Probe};
 use sxn_policy::ADDED;
 use sxn_policy::secrets::Pattern;
+use sxn_proc::Fields;
 use sxn_twin::Scrubber;
 use tokio::time::timeout;
 
 use super::naming::{self, Naming};
 use super::rows::Entry;
 use super::state::SharedLabels;
+use super::whereabouts::{self, Located};
 use super::{path_of, search};
 use crate::policies::Desired;
 use crate::policies::secret_inputs::Added;
@@ -35,10 +39,12 @@ pub enum Subject {
 pub struct Commands<'a> {
     pub state: &'a SharedLabels,
     pub desired: &'a Desired,
+    /// The uid of the caller.
+    pub user: u32,
 }
 
 /// In the one spelling that the store has.
-fn normal(parameter: &str, path: &str) -> Result<String> {
+pub(super) fn normal(parameter: &str, path: &str) -> Result<String> {
     let path = path_of(path);
     if !path.is_absolute() {
         let message = format!("{} is not an absolute path", shown(&path));
@@ -80,12 +86,12 @@ fn is_directory(text: &str, mounts: &RemoteMounts) -> Result<bool> {
 }
 
 impl Commands<'_> {
-    fn set(&self) -> &PolicySet {
+    pub(super) fn set(&self) -> &PolicySet {
         &self.desired.policies
     }
 
     /// `None` while the programs are not attached.
-    async fn probe(&self, path: &str, add: u64) -> Result<Option<Probe>> {
+    pub(super) async fn probe(&self, path: &str, add: u64) -> Result<Option<Probe>> {
         let Some(labels) = self.state.borrow().labels() else { return Ok(None) };
         let owned = path_of(path);
         let found = in_background(move || labels.probe(&owned, add, &RemoteMounts::read())).await;
@@ -94,7 +100,7 @@ impl Commands<'_> {
         Ok(Some(found))
     }
 
-    fn label(&self, found: Option<Probe>) -> Option<Label> {
+    pub(super) fn label(&self, found: Option<Probe>) -> Option<Label> {
         self.state.borrow().labels()?.get(&found?.identity)
     }
 
@@ -103,6 +109,8 @@ impl Commands<'_> {
         let mut names = self.set().names_of(naming.of(path));
         if names.is_empty() {
             names = self.set().names_of(u64::MAX);
+            // A scan's policy is for one kind of file.
+            names.retain(|name| !name.starts_with("found-"));
             if names.len() != 1 {
                 return ADDED.0.into();
             }
@@ -199,11 +207,72 @@ impl Commands<'_> {
     /// What the search for secrets has met.
     pub fn warnings(&self) -> Vec<String> {
         let state = self.state.borrow();
-        state.attached.iter().flat_map(|attached| attached.search.warnings()).collect()
+        let searches = state.attached.iter().map(|attached| &attached.search);
+        searches.flat_map(|search| [search.problems(), search.warnings()].concat()).collect()
+    }
+
+    /// Whether it is on one of the caller's secrets, or derives from those alone.
+    pub(super) fn is_callers(&self, label: &Label) -> bool {
+        match label.own {
+            _ if self.user == 0 => true,
+            0 => label.derived.belongs_to(self.user),
+            _ => label.account == self.user,
+        }
+    }
+
+    /// The caller's labelled files, by their present names.
+    pub(super) async fn files(&self) -> Result<Vec<Located>> {
+        self.state.borrow_mut().take_steps()?;
+        let mut entries = self.state.borrow_mut().store.all()?;
+        entries.retain(|entry| self.is_callers(&entry.label));
+        let Some(labels) = self.state.borrow().labels() else {
+            let unchecked = |entry| Located { entry, has_moved: false, is_missing: false };
+            return Ok(entries.into_iter().map(unchecked).collect());
+        };
+        let files = in_background(move || whereabouts::locate(entries, &labels)).await;
+        let store = &mut self.state.borrow_mut().store;
+        for Located { entry, .. } in files.iter().filter(|file| file.has_moved) {
+            if let Some(stored) = store.get(&entry.label.identity)? {
+                store.put(Entry { path: entry.path.clone(), ..stored });
+            }
+        }
+        Ok(files)
+    }
+
+    /// The label of the caller's file at `path`.
+    pub(super) async fn label_at(&self, path: &str) -> Result<Option<Label>> {
+        if self.user == 0 {
+            return Ok(self.label(self.probe(path, 0).await?));
+        }
+        let files = self.files().await?;
+        let file = files.iter().find(|file| file.entry.path == path && !file.is_missing);
+        let labels = self.state.borrow().labels();
+        let label =
+            file.zip(labels).and_then(|(file, labels)| labels.get(&file.entry.label.identity));
+        Ok(label.filter(|label| self.is_callers(label)))
+    }
+
+    /// Fails unless the process, and all that it is tainted by, is the caller's.
+    pub(super) fn taint_of(&self, pid: u32) -> Result<Mark> {
+        let taint = self.state.borrow().labels().and_then(|labels| labels.taint(pid));
+        let mark = taint.unwrap_or_default().mark;
+        let refusal =
+            |cause| ErrorKind::PermissionDenied.because(format!("permission denied: {cause}"));
+        if self.user == 0 {
+            return Ok(mark);
+        }
+        if Fields::status(pid)?.number::<u32>("Uid")? != self.user {
+            bail!(refusal(format!("process {pid} is not yours")));
+        }
+        if !mark.belongs_to(self.user) {
+            bail!(refusal(format!("process {pid} is tainted by another's secret, so ask root")));
+        }
+        Ok(mark)
     }
 
     /// `None` if none of its policies is in force.
-    fn listed(&self, entry: Entry, is_added: impl Fn(&str) -> bool) -> Option<Secret> {
+    fn listed(&self, file: Located, is_added: impl Fn(&str) -> bool) -> Option<Secret> {
+        let Located { entry, is_missing, .. } = file;
         let policies = self.set().names_of(entry.label.own | entry.label.derived.policies);
         if policies.is_empty() {
             return None;
@@ -217,16 +286,17 @@ impl Commands<'_> {
         } else {
             "pattern"
         };
-        Some(Secret { path: entry.path, source: source.into(), policies, from })
+        Some(Secret { path: entry.path, is_missing, source: source.into(), policies, from })
     }
 
     pub async fn list(&self) -> Result<Vec<Secret>> {
-        self.state.borrow_mut().take_steps()?;
-        if let Some(attached) = &mut self.state.borrow_mut().attached {
-            attached.search.start_over();
+        if self.user == 0 {
+            if let Some(attached) = &mut self.state.borrow_mut().attached {
+                attached.search.start_over();
+            }
+            // `status` says that the search is still under way.
+            _ = timeout(SEARCH_TIMEOUT, search::resume(self.state)).await;
         }
-        // `status` says that the search is still under way.
-        _ = timeout(SEARCH_TIMEOUT, search::resume(self.state)).await;
 
         let inputs = self.set().secrets.clone().unwrap_or_default();
         let directories: Vec<_> = self.set().added().filter(|added| added.is_directory).collect();
@@ -234,12 +304,13 @@ impl Commands<'_> {
             inputs.added.contains_key(name)
                 || directories.iter().any(|added| Path::new(name).starts_with(&added.path))
         };
-        let entries = self.state.borrow_mut().store.all()?.into_iter();
-        let mut secrets: Vec<_> =
-            entries.filter_map(|entry| self.listed(entry, is_added)).collect();
-        for added in &directories {
+        let files = self.files().await?.into_iter();
+        let mut secrets: Vec<_> = files.filter_map(|file| self.listed(file, is_added)).collect();
+        let shown_directories = if self.user == 0 { &directories[..] } else { &[] };
+        for added in shown_directories {
             secrets.push(Secret {
                 path: format!("{}/", added.path),
+                is_missing: false,
                 source: "added".into(),
                 policies: vec![self.set().policy_of(added).into()],
                 from: None,
@@ -253,16 +324,16 @@ impl Commands<'_> {
         let mut label = Label::default();
         let mut entry = Entry::default();
         match subject {
-            Subject::Process(pid) => {
-                let taint = self.state.borrow().labels().and_then(|labels| labels.taint(pid));
-                label.derived = taint.unwrap_or_default().mark;
-            }
+            Subject::Process(pid) => label.derived = self.taint_of(pid)?,
             Subject::File(path) => {
-                if let Some(found) = self.label(self.probe(&path, 0).await?) {
+                if let Some(found) = self.label_at(&path).await? {
                     label = found;
                     entry = self.state.borrow_mut().store.get(&label.identity)?.unwrap_or_default();
                 }
             }
+        }
+        if self.user != 0 && !label.derived.belongs_to(self.user) {
+            label.derived = Mark::default();
         }
         let mut why = Why {
             secret_of: self.set().names_of(label.own),
@@ -288,36 +359,5 @@ impl Commands<'_> {
             command: Scrubber::choose(&scrubbers, policies, &unescape(&path)).cloned(),
             is_derived: !self.set().names_of(derived.policies & !own).is_empty(),
         })
-    }
-
-    /// Gives whether the process was tainted.
-    pub fn clear_process(&self, pid: u32) -> Result<bool> {
-        let Some(labels) = self.state.borrow().labels() else { return Ok(false) };
-        let was_tainted = labels.drop_taint(pid)?;
-        labels.recount()?;
-        Ok(was_tainted)
-    }
-
-    /// Gives whether the file had a label.
-    pub async fn clear_file(&self, path: &str) -> Result<bool> {
-        let found = self.probe(path, 0).await?;
-        let Some(label) = self.label(found) else { return Ok(false) };
-        if let Some(policy) = self.set().names_of(found.map_or(0, |found| found.matched)).pop() {
-            bail!(
-                "policy {policy} names {path}: exclude it there, or if it was added, use `sxnctl secret remove`"
-            );
-        }
-        let mut state = self.state.borrow_mut();
-        let labels = state.labels().context("the programs are not attached")?;
-        // The store comes first, or the label would be back after a reboot.
-        let entry = state.store.get(&label.identity)?.unwrap_or_default();
-        state.store.remove(&label.identity);
-        if let Err(error) = state.store.flush() {
-            state.store.put(Entry { label, ..entry });
-            return Err(error);
-        }
-        labels.put(&Label { identity: label.identity, ..Label::default() })?;
-        labels.recount()?;
-        Ok(true)
     }
 }

@@ -14,11 +14,13 @@ use sxn_common::secrets::Probe;
 use super::labels::Labels;
 use super::naming::Naming;
 use super::path_of;
-use super::walk::Walk;
+use super::walk::{Found, Walk};
 use crate::stall::{RemoteMounts, is_stall};
 
 /// So many paths are looked at before their steps are stored.
 const ROUND: usize = 1024;
+/// So many files without a label are named.
+const UNPROTECTED: usize = 8;
 
 #[derive(Default)]
 pub struct Finder {
@@ -30,10 +32,12 @@ pub struct Finder {
     walk: Option<Walk>,
     /// What is to be said of each filesystem that has been met.
     filesystems: BTreeMap<u64, Option<String>>,
-    /// A file that a policy names, and for whose label there was no room.
-    unlabelled: Option<String>,
-    /// The latest file that a pattern matches but may not label.
-    foreign: Option<String>,
+    /// Files that a policy names and that have no label, each with the cause.
+    unprotected: BTreeMap<Found, &'static str>,
+    /// Those of them that are to be looked at again.
+    doubtful: Vec<Found>,
+    /// An added file whose name the kernel has no room to watch.
+    unwatched: Option<String>,
     /// Says what has not answered, and the names that wait for that.
     stall: Option<String>,
     postponed: Vec<(String, u64)>,
@@ -41,7 +45,24 @@ pub struct Finder {
 
 impl Finder {
     pub fn has_work(&self) -> bool {
-        !self.names.is_empty() || !self.starts.is_empty() || self.walk.is_some()
+        let has_paths = !self.starts.is_empty() || !self.doubtful.is_empty();
+        has_paths || !self.names.is_empty() || self.walk.is_some()
+    }
+
+    /// Plans to see whether the files without a label are still so.
+    pub fn look_again(&mut self) {
+        self.doubtful = self.unprotected.keys().cloned().collect();
+    }
+
+    pub fn problems(&self) -> Vec<String> {
+        let unprotected = self.unprotected.iter();
+        let mut all: Vec<_> = unprotected
+            .map(|(found, cause)| format!("{} has no label, since {cause}", shown(&found.path)))
+            .collect();
+        if let Some(path) = &self.unwatched {
+            all.push(format!("there is no room to label what replaces {path}"));
+        }
+        all
     }
 
     pub fn has_stalled(&self) -> bool {
@@ -50,14 +71,6 @@ impl Finder {
 
     pub fn warnings(&self) -> Vec<String> {
         let mut all: Vec<_> = self.filesystems.values().flatten().cloned().collect();
-        if let Some(path) = &self.foreign {
-            all.push(format!(
-                "{path} has no label, since it is not its directory's owner's; `secret add` gives it one"
-            ));
-        }
-        if let Some(path) = &self.unlabelled {
-            all.push(format!("there is no room for the label of {path}, so it cannot be opened"));
-        }
         if let Some(stall) = &self.stall {
             all.push(format!("{stall}, so the search for secrets there has to wait"));
         }
@@ -66,7 +79,7 @@ impl Finder {
 
     /// Has the kernel watch the name of an added file, and label what is there.
     pub fn watch(&mut self, path: &str, bit: u64) {
-        self.foreign.take_if(|foreign| foreign == path);
+        self.unprotected.retain(|found, _| shown(&found.path) != path);
         self.postponed.retain(|(other, _)| other != path);
         self.names.push_back((path.to_owned(), bit));
     }
@@ -108,14 +121,20 @@ impl Finder {
 
     /// `Ok(None)` if it is not there. An error is a stall.
     fn look_at(&mut self, path: &Path, labels: &Arc<Labels>) -> anyhow::Result<Option<Probe>> {
-        let found = match labels.probe(path, 0, &self.mounts) {
+        let probed = labels.probe(path, 0, &self.mounts);
+        self.note(path, probed)
+    }
+
+    fn note(
+        &mut self,
+        path: &Path,
+        probed: anyhow::Result<Probe>,
+    ) -> anyhow::Result<Option<Probe>> {
+        let found = match probed {
             Ok(found) => found,
             Err(error) if is_stall(&error) => return Err(error),
             Err(_) => return Ok(None),
         };
-        if found.matched != 0 && labels.get(&found.identity).is_none() {
-            self.unlabelled = Some(shown(path));
-        }
         self.note_filesystem(path, &found);
         Ok(Some(found))
     }
@@ -125,20 +144,33 @@ impl Finder {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
         let Some(directory) = self.look_at(parent, labels)? else { return Ok(()) };
         if labels.put_name(&directory.identity, name.as_bytes(), bit).is_err() {
-            self.unlabelled = Some(text.to_owned());
+            self.unwatched = Some(text.to_owned());
         }
         self.look_at(&path, labels)?;
         Ok(())
     }
 
-    fn visit(&mut self, path: &Path, naming: &Naming, labels: &Arc<Labels>) -> anyhow::Result<()> {
-        let Some(found) = self.look_at(path, labels)? else { return Ok(()) };
-        if found.matched == 0
-            && labels.get(&found.identity).is_none()
-            && naming.of(&shown(path)) != 0
+    fn visit(&mut self, file: Found, naming: &Naming, labels: &Arc<Labels>) -> anyhow::Result<()> {
+        self.unprotected.remove(&file);
+        let probed = if file.is_linked {
+            labels.probe_through_links(&file.path, &self.mounts)
+        } else {
+            labels.probe(&file.path, 0, &self.mounts)
+        };
+        let Some(found) = self.note(&file.path, probed)? else { return Ok(()) };
+        let is_labelled = labels.get(&found.identity).is_some_and(|label| label.own != 0);
+        if is_labelled
+            || naming.of(&shown(&file.path)) == 0
+            || self.unprotected.len() == UNPROTECTED
         {
-            self.foreign = Some(shown(path));
+            return Ok(());
         }
+        let cause = if found.matched != 0 {
+            "there is no room for one; it cannot be opened"
+        } else {
+            "a user may have linked it there; `sxnctl secret add` gives it one"
+        };
+        self.unprotected.insert(file, cause);
         Ok(())
     }
 
@@ -155,11 +187,14 @@ impl Finder {
             self.look_at(&start, labels)?;
             return Ok(());
         }
+        if let Some(file) = self.doubtful.pop() {
+            return self.visit(file, naming, labels);
+        }
         let Some(walk) = &mut self.walk else { return Ok(()) };
         if walk.is_done() {
             self.walk = None;
-        } else if let Some(path) = walk.step(&self.mounts)? {
-            self.visit(&path, naming, labels)?;
+        } else if let Some(file) = walk.step(&self.mounts)? {
+            self.visit(file, naming, labels)?;
         }
         Ok(())
     }

@@ -16,11 +16,12 @@ use sxn_common::secrets::{
     Identity, Label, Object as Kind, Probe, Taint, Usage, Word, filter_place,
 };
 use sxn_common::tx::keys;
+use sxn_host::secrets;
 
 use crate::bpf::mapped::Mapped;
 use crate::bpf::object::Object;
 use crate::bpf::tables::open;
-use crate::stall::{RemoteMounts, lock};
+use crate::stall::{self, RemoteMounts, lock};
 
 /// The key of an entry that says that the stored labels are in the map. The filter's first bit says
 /// the same.
@@ -105,10 +106,15 @@ impl Labels {
         lock(&self.labels).get(&key, 0).ok().map(cast)
     }
 
+    /// Those on files, pipes and sockets.
+    pub fn all(&self) -> impl Iterator<Item = Label> {
+        let is_label =
+            |(key, label): &(u64, Label)| *key != FILLED && label.object != Kind::Name as u32;
+        all(&self.labels).into_iter().filter(is_label).map(|(_, label)| label)
+    }
+
     pub fn files(&self) -> impl Iterator<Item = Label> {
-        let is_file =
-            |(key, label): &(u64, Label)| *key != FILLED && label.object == Kind::File as u32;
-        all(&self.labels).into_iter().filter(is_file).map(|(_, label)| label)
+        self.all().filter(|label| label.object == Kind::File as u32)
     }
 
     fn put_at(&self, key: u64, label: &Label) -> Result<()> {
@@ -149,6 +155,25 @@ impl Labels {
         lock(&self.taints).get(&pid, 0).ok().map(cast)
     }
 
+    /// By pid.
+    pub fn taints(&self) -> Vec<(u32, Taint)> {
+        all(&self.taints)
+    }
+
+    /// Takes some policies off a process's taint. [`Self::recount`] has to follow.
+    pub fn lift_taint(&self, pid: u32, policies: u64) -> Result<()> {
+        const ONLY_IF_THERE: u64 = 2;
+        let Some(mut taint) = self.taint(pid) else { return Ok(()) };
+        taint.mark.policies &= !policies;
+        if taint.mark.policies == 0 {
+            self.drop_taint(pid)?;
+        } else {
+            // The process may have ended.
+            _ = lock(&self.taints).insert(pid, cast::<_, [u8; _]>(taint), ONLY_IF_THERE);
+        }
+        Ok(())
+    }
+
     /// Gives whether the process had any.
     pub fn drop_taint(&self, pid: u32) -> Result<bool> {
         remove(&self.taints, pid)
@@ -178,11 +203,11 @@ impl Labels {
         Ok(())
     }
 
-    fn probe_now(&self, path: &Path, add: u64) -> Result<Probe> {
+    fn ask(&self, add: u64, open: impl FnOnce() -> io::Result<()>) -> Result<Probe> {
         let thread = gettid().as_raw() as u32;
         let question = Probe { instance: self.instance, add, ..Probe::default() };
         lock(&self.probes).insert(thread, cast::<_, [u8; _]>(question), 0)?;
-        let opened = sxn_host::secrets::probe(path);
+        let opened = open();
         let answer = lock(&self.probes).get(&thread, 0);
         remove(&self.probes, thread)?;
         opened?;
@@ -193,7 +218,8 @@ impl Labels {
 
     /// Succeeds if these very programs answer.
     pub fn prove(&self) -> Result<()> {
-        self.probe_now("/".as_ref(), 0).context("a test open was not refused by them")?;
+        self.ask(0, || secrets::probe("/".as_ref()))
+            .context("a test open was not refused by them")?;
         Ok(())
     }
 
@@ -202,6 +228,18 @@ impl Labels {
     pub fn probe(self: &Arc<Self>, path: &Path, add: u64, mounts: &RemoteMounts) -> Result<Probe> {
         let labels = self.clone();
         let owned = path.to_owned();
-        mounts.limit_if_remote(path, move || labels.probe_now(&owned, add))?
+        mounts.limit_if_remote(path, move || labels.ask(add, || secrets::probe(&owned)))?
+    }
+
+    /// The same for a path that a policy names, and that has links in it.
+    pub fn probe_through_links(
+        self: &Arc<Self>,
+        path: &Path,
+        mounts: &RemoteMounts,
+    ) -> Result<Probe> {
+        let labels = self.clone();
+        let owned = path.to_owned();
+        let ask = move || labels.ask(0, || secrets::probe_through_links(&owned));
+        mounts.limit(path, stall::TIMEOUT, ask)?
     }
 }

@@ -1,19 +1,27 @@
 //! The daemon's part in keeping secrets: it stores labels, finds the files that policies name,
 //! explains, and closes connections and notifies after a leak. The kernel refuses without it.
 
+pub mod clearing;
 pub mod commands;
 mod finder;
 mod labels;
+pub mod leftovers;
+mod mending;
 mod naming;
+mod processes;
 mod response;
 mod rows;
 mod search;
+mod services;
 mod state;
 mod steps;
 mod store;
+mod subvolumes;
+mod terminal;
 pub mod tracer;
 mod twins;
 mod walk;
+mod whereabouts;
 
 use std::ffi::OsString;
 use std::fs;
@@ -24,6 +32,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use sxn_api::event::Event;
 use sxn_api::methods::Status;
+use sxn_api::secrets::Trail;
 use sxn_api::text::unescape;
 use sxn_common::component::Component;
 use sxn_common::control::Word;
@@ -37,7 +46,9 @@ use tracing::level_filters::LevelFilter;
 use self::labels::Labels;
 use self::naming::Naming;
 use self::response::Notifier;
+use self::services::Services;
 pub use self::state::{LabelState, SharedLabels};
+use self::terminal::Terminals;
 use self::tracer::Order;
 use self::twins::Twins;
 use super::{Chore, Protection};
@@ -53,6 +64,8 @@ pub struct Secrets {
     has_new_maps: bool,
     twins: Rc<Twins>,
     notifier: Notifier,
+    terminals: Terminals,
+    services: Services,
     /// What is in force, for the responses.
     desired: Desired,
 }
@@ -68,6 +81,7 @@ async fn catch_up(state: SharedLabels, each_area: Option<PathBuf>) -> Result<()>
         read.context("cannot look at the running processes")?;
     }
     let labels = state.borrow().labels().context("the programs are not attached")?;
+    subvolumes::follow(state.clone()).await?;
     labels.forget_directories()?;
     state.borrow_mut().take_steps()?;
     state::find_outdated(&state, &labels).await?;
@@ -90,6 +104,8 @@ impl Secrets {
             has_new_maps: false,
             twins: Twins::new(&kernel.run_dir),
             notifier: Notifier::default(),
+            terminals: Terminals::default(),
+            services: Services::default(),
             desired: Desired::default(),
         })
     }
@@ -235,6 +251,9 @@ impl Protection for Secrets {
     }
 
     fn tend(&mut self) -> Result<Option<Chore>> {
+        if subvolumes::are_new(&self.state) {
+            return Ok(Some(Box::pin(subvolumes::follow(self.state.clone()))));
+        }
         // The task runs whether or not anyone waits for its end.
         drop(search::resume(&self.state));
         let mut state = self.state.borrow_mut();
@@ -270,8 +289,9 @@ impl Protection for Secrets {
         status.warnings.extend(self.notifier.warning());
         if let Some(attached) = &state.attached {
             status.twins = twins::pairs(&attached.labels);
-            status.problems.extend(attached.search.problem());
+            status.problems.extend(attached.search.problems());
             status.warnings.extend(attached.search.warnings());
+            self.services.report(&attached.labels, &self.desired.policies, status);
         }
     }
 
@@ -281,8 +301,9 @@ impl Protection for Secrets {
         // The store notes its own failures. Without the steps, the event only lacks the secret's
         // path.
         _ = state.take_steps();
-        let secret = state.trail_of(leak.taint()).map(|trail| trail.secret);
-        leak.secret = secret.filter(|secret| !secret.is_empty());
+        let Some(Trail { secret, hops, .. }) = state.trail_of(leak.taint()) else { return };
+        leak.secret = (!secret.is_empty()).then_some(secret);
+        leak.first_reader = hops.into_iter().next().map(|hop| hop.process);
     }
 
     fn respond(&mut self, finding: &Finding, event: &Event) {
@@ -291,6 +312,10 @@ impl Protection for Secrets {
             && let Err(error) = response::shut_down(process.pid, inode)
         {
             debug!("no socket was shut down: {error:#}");
+        }
+        self.services.note(event);
+        if event.prevented {
+            self.terminals.tell(event, leak.session);
         }
         let entry = event.policy.as_ref().and_then(|name| self.desired.policies.get(name));
         let Some(secrets) = entry.and_then(|entry| entry.policy.secrets.as_ref()) else { return };

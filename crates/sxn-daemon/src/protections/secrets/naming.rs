@@ -1,8 +1,10 @@
-//! Which files the policies and `secret add` name as secrets.
+//! Which files the policies and `secret add` name as secrets, and who may read them.
 
 use std::collections::BTreeMap;
 
+use sxn_api::secrets::Reader;
 use sxn_api::text::unescape;
+use sxn_policy::secrets::trust::Trusted;
 use sxn_policy::secrets::{Pattern, matches};
 use sxn_twin::Scrubber;
 
@@ -22,6 +24,8 @@ pub struct Naming {
     policies: Vec<PolicyPatterns>,
     /// The bit of each file that has been added, by its path.
     pub files: BTreeMap<String, u64>,
+    /// Whom each policy that is in force trusts, by its bit.
+    pub trusted: BTreeMap<u64, Trusted>,
 }
 
 fn spellings<'a>(
@@ -53,6 +57,8 @@ impl Naming {
         let mut naming = Self::default();
         for one in set.schedule() {
             let Some(secrets) = &one.policy.secrets else { continue };
+            // A timed policy comes after the one that it stands in for.
+            naming.trusted.insert(one.standing.bit, Trusted::new(secrets, &*desired.facts));
             let patterns =
                 spellings(secrets.paths.iter().chain(&one.standing.directories), desired);
             naming.policies.push(PolicyPatterns {
@@ -86,6 +92,11 @@ impl Naming {
         let in_force = self.policies.iter().fold(0, |all, policy| all | policy.bit);
         let named = paths.map(|path| self.of(path)).reduce(|all, bits| all | bits);
         named.map_or(0, |named| in_force & !named)
+    }
+
+    /// The policies that trust `reader`.
+    pub fn trusting(&self, reader: &Reader) -> u64 {
+        self.trusted.iter().filter(|(_, trusted)| trusted.has(reader)).map(|(bit, _)| bit).sum()
     }
 
     pub fn patterns(&self) -> impl Iterator<Item = &Pattern> {

@@ -33,10 +33,13 @@ pub const SCHEMA: Schema = Schema {
         CREATE TABLE bits (bit INTEGER PRIMARY KEY, policy TEXT UNIQUE, used INTEGER NOT NULL) STRICT;
         WITH RECURSIVE each(bit) AS (SELECT 0 UNION ALL SELECT bit + 1 FROM each WHERE bit < 63)
         INSERT INTO bits SELECT bit, NULL, 0 FROM each;
+    ", "
+        -- Whether all that it derives from is of the user in `by`.
+        ALTER TABLE labels ADD COLUMN is_own INTEGER NOT NULL DEFAULT 0;
     "],
 };
 const COLUMNS: &str =
-    "filesystem, inode, generation, boot, own, derived, by, account, path, named, trail";
+    "filesystem, inode, generation, boot, own, derived, by, account, path, named, trail, is_own";
 const KEY: &str = "(filesystem, inode, generation)";
 
 /// A file's identity, as it is stored and sorted.
@@ -74,7 +77,8 @@ fn entry(row: &Row, this_boot: &str) -> rusqlite::Result<Entry> {
         generation: row.get(2)?,
         is_lasting: boot.is_none().into(),
     };
-    let derived = Mark { policies: word(5)?, by: word(6)?, ..Mark::default() };
+    let derived =
+        Mark { policies: word(5)?, by: row.get(6)?, is_own: row.get(11)?, ..Mark::default() };
     let trail: Option<String> = row.get(10)?;
     Ok(Entry {
         label: Label { own: word(4)?, derived, identity, account: row.get(7)?, ..Label::default() },
@@ -106,11 +110,23 @@ pub fn put(disk: &Connection, entry: &Entry, boot: &str) -> Result<()> {
     let (filesystem, inode, generation) = key(&identity);
     let boot = (identity.is_lasting == 0).then_some(boot);
     let trail = entry.trail.as_ref().map(serde_json::to_string).transpose()?;
-    let [own, derived, by] = [own, derived.policies, derived.by].map(|word| word as i64);
+    let Mark { policies, by, is_own, .. } = derived;
     let Entry { path, named, .. } = entry;
-    let row =
-        params![filesystem, inode, generation, boot, own, derived, by, account, path, named, trail];
-    disk.prepare_cached("REPLACE INTO labels VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
+    let row = params![
+        filesystem,
+        inode,
+        generation,
+        boot,
+        own as i64,
+        policies as i64,
+        by,
+        account,
+        path,
+        named,
+        trail,
+        is_own
+    ];
+    disk.prepare_cached("REPLACE INTO labels VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
         .execute(row)?;
     Ok(())
 }

@@ -10,6 +10,7 @@ use tokio::task::{AbortHandle, spawn_local};
 
 use super::finder::Finder;
 use super::labels::Labels;
+use super::mending::Change;
 use super::naming::Naming;
 use super::path_of;
 use super::rows::Entry;
@@ -33,6 +34,7 @@ pub struct Search {
     /// The task has it while it is in the background.
     finder: Finder,
     warnings: Vec<String>,
+    problems: Vec<String>,
     failure: Option<String>,
     task: Option<AbortHandle>,
     is_running: watch::Sender<bool>,
@@ -58,9 +60,11 @@ impl Search {
         has_changed || self.must_start_over || !self.renames.is_empty() || self.finder.has_work()
     }
 
-    pub fn problem(&self) -> Option<String> {
-        let cause = self.failure.as_ref()?;
-        Some(format!("the labels do not follow the policies: {cause}"))
+    pub fn problems(&self) -> Vec<String> {
+        let failure = self.failure.iter();
+        let failure =
+            failure.map(|cause| format!("the labels do not follow the policies: {cause}"));
+        failure.chain(self.problems.iter().cloned()).collect()
     }
 
     pub fn warnings(&self) -> Vec<String> {
@@ -87,6 +91,7 @@ pub fn resume(state: &SharedLabels) -> impl Future<Output = ()> + use<> {
         search.renames.append(&mut attached.trails.renames);
         let is_retry_due = search.started.is_none_or(|started| started.elapsed() >= STALL_PAUSE);
         search.must_start_over |= search.finder.has_stalled() && is_retry_due;
+        search.finder.look_again();
         if !*search.is_running.borrow() && search.wanted.is_some() && search.has_work() {
             search.is_running.send_replace(true);
             search.task =
@@ -154,6 +159,7 @@ async fn with_finder(
     let finder = finder.await;
     with_search(state, |search| {
         search.warnings = finder.warnings();
+        search.problems = finder.problems();
         search.finder = finder;
     })?;
     state.borrow_mut().take_steps()
@@ -167,6 +173,9 @@ async fn follow(
     new: &Arc<Naming>,
 ) -> Result<()> {
     labels.forget_directories()?;
+    if old.as_ref().is_none_or(|old| old.trusted != new.trusted) {
+        Change { old: old.as_deref(), new }.apply(&mut state.borrow_mut(), labels)?;
+    }
     let is_first = old.is_none();
     let old = old.unwrap_or_default();
     // A name that is still watched would bring its label back.

@@ -42,6 +42,8 @@ pub(super) struct Attached {
     reader: AbortHandle,
     pub trails: Trails,
     pub search: Search,
+    /// Whether the kernel has been told of the layout of Btrfs.
+    pub knows_btrfs: bool,
 }
 
 pub struct LabelState {
@@ -85,6 +87,7 @@ impl LabelState {
             reader: reader.abort_handle(),
             trails: Trails::default(),
             search: Search::default(),
+            knows_btrfs: false,
         });
         Ok(())
     }
@@ -149,6 +152,7 @@ impl LabelState {
             let entry = stored.remove(&labels.key(&label.identity)).unwrap_or_default();
             if entry.label.own != label.own
                 || entry.label.derived.policies != label.derived.policies
+                || entry.label.derived.is_own != label.derived.is_own
             {
                 self.store.put(Entry { label, ..entry });
             }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use anyhow::Result;
-use sxn_api::secrets::{Hop, Trail};
-use sxn_api::text::escape;
+use sxn_api::event::unit_of;
+use sxn_api::secrets::{Hop, Reader, Trail};
+use sxn_api::text::{escape, printable};
 use sxn_common::secrets::{Deed, Identity, Label, Mark, Object, Step};
 use sxn_host::clock;
 
@@ -37,15 +38,23 @@ struct Parsed {
     step: Step,
     deed: Deed,
     path: String,
-    program: String,
+    process: Reader,
 }
 
 fn parse(bytes: &[u8]) -> Option<Parsed> {
     let (step, texts) = bytes.split_at_checked(size_of::<Step>())?;
     let step: Step = bytemuck::pod_read_unaligned(step);
-    let (path, program) = texts.split_at_checked(step.path_bytes as usize)?;
+    let (path, texts) = texts.split_at_checked(step.path_bytes as usize)?;
+    let (program, texts) = texts.split_at_checked(step.program_bytes as usize)?;
     let deed = Deed::from_number(step.deed)?;
-    Some(Parsed { step, deed, path: escape(path), program: escape(program) })
+    let mut process = Reader { uid: step.uid, exe: escape(program), ..Reader::default() };
+    if let Some(end) = texts.iter().position(|byte| *byte == 0) {
+        let (runs_script, group) = texts[end + 1..].split_first()?;
+        process.script = (end != 0).then(|| escape(&texts[..end]));
+        process.runs_script = *runs_script != 0;
+        process.unit = unit_of(&printable(group)).map(str::to_owned);
+    }
+    Some(Parsed { step, deed, path: escape(path), process })
 }
 
 impl Trails {
@@ -65,7 +74,7 @@ impl Trails {
 
     /// Adds a read or a write to the trail that it goes on from.
     fn extend(&mut self, parsed: &Parsed, labels: &Labels, store: &mut Store) -> Trail {
-        let Parsed { step, deed, path, program } = parsed;
+        let Parsed { step, deed, path, process } = parsed;
         let object = object_name(step.object, step.identity.inode, path);
         let mut trail = Trail::default();
         if step.from.policies != 0
@@ -83,8 +92,7 @@ impl Trails {
         trail.hops.push(Hop {
             time: clock::timestamp(step.time),
             pid: step.pid,
-            uid: step.uid,
-            exe: program.clone(),
+            process: process.clone(),
             deed: deed.word().into(),
             object,
         });
@@ -128,6 +136,15 @@ impl Trails {
             }
             Deed::Wrote => {
                 entry.trail = trail;
+                entry.path = path;
+            }
+            Deed::Inherited => {
+                if let Some(source) = labels.by_key(step.from.secret)
+                    && let Some(Entry { named, trail, .. }) = store.get(&source.identity)?
+                {
+                    entry.named = named;
+                    entry.trail = trail;
+                }
                 entry.path = path;
             }
             Deed::Moved if self.renames.len() < RENAMES => {

@@ -230,7 +230,8 @@ mod tests {
         assert_eq!(key.named.as_deref(), Some("/srv/key"));
         assert_eq!(key.label.identity.filesystem, u64::MAX);
         assert_eq!(copy.label.derived.by, 1000);
-        assert_eq!(copy.trail.as_ref().unwrap().hops[0].exe, "/usr/bin/cp");
+        assert_eq!(copy.trail.as_ref().unwrap().hops[0].process.exe, "/usr/bin/cp");
+        assert!(!copy.label.derived.belongs_to(1000), "whose secret it was is not known");
         assert!(!key.is_outdated && volatile.is_outdated);
         assert!(store.get(&volatile.label.identity).unwrap().is_none());
         let inputs = store.inputs().unwrap();

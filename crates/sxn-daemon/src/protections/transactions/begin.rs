@@ -174,8 +174,10 @@ pub async fn begin(
 
     let transactions = &mut *transactions.borrow_mut();
     transactions.starting.remove(&id);
-    transactions.follow()?;
+    let followed = transactions.follow();
     let keeper = keeper.context("cannot begin a transaction")?;
+    followed
+        .with_context(|| format!("transaction {id} has begun, but its record cannot be read"))?;
     let transaction = transactions.open.get(&id).context("it has ended already")?.clone();
     if is_library {
         transactions.pool.add(keeper, id)?;

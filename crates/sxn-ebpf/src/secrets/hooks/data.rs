@@ -5,17 +5,18 @@ use sxn_common::secrets::{Mark, Object, Operation, Rule};
 use super::processes;
 use crate::kernel::code::Area;
 use crate::kernel::fs::{
-    BLOCK_DEVICE, CHARACTER_DEVICE, FIFO, FILE_TYPE, File, MAP_SHARED, REGULAR, SOCKET, may,
+    BLOCK_DEVICE, CHARACTER_DEVICE, Core, FIFO, FILE_TYPE, File, MAP_SHARED, REGULAR, SOCKET, flag,
+    may,
 };
 use crate::kernel::magic;
 use crate::kernel::memory::{exchange, probe};
 use crate::kernel::net::{Socket, family};
 use crate::kernel::program::{ALLOW, Arguments, PASS, has_backstop, or_else};
-use crate::kernel::task::Task;
+use crate::kernel::task::{Task, kill_current};
 use crate::secrets::marks::{key, may_be_labelled, own_taint, socket_key};
 use crate::secrets::scratch::{self, Scratch};
 use crate::secrets::views::{self, SENDFILE};
-use crate::secrets::{heirs, intake, mappings, network, outflow, twins, waiting};
+use crate::secrets::{heirs, intake, losses, mappings, network, outflow, twins, waiting};
 
 const SPLICE: u64 = 275;
 
@@ -127,6 +128,14 @@ fn begin_read(file: File<true>) -> Option<u64> {
     Some(key)
 }
 
+#[inline(always)]
+fn overwrite(file: File<true>) -> u32 {
+    if file.flags() & flag::APPEND != 0 || !may_be_labelled(file.inode()) {
+        return PASS;
+    }
+    losses::judge(file.place(), false)
+}
+
 failing! {
     lsm_file_permission(arguments) {
         let file = File::<true>(arguments.get::<0>());
@@ -138,7 +147,7 @@ failing! {
             if has_backstop() && in_splice_call() {
                 splice_from(Task::current().file(Task::current().registers().di() as u32));
             }
-            let error = intake::catch_up();
+            let error = or_else(intake::catch_up(), || overwrite(file));
             if error != PASS {
                 return error;
             }
@@ -203,6 +212,22 @@ program! {
         let area = Area::<true>(arguments.get::<2>());
         if !task.is_null() && !area.is_null() {
             mappings::note(task.leader(), area, false);
+        }
+        ALLOW
+    }
+}
+
+program! {
+    /// A core that goes to a handler. The open of one that goes to a file has been judged.
+    fentry fentry_dump_emit(arguments) {
+        let file = Core::<true>(arguments.get::<0>()).untyped().file();
+        heirs::catch_up();
+        if let Some(taint) = own_taint()
+            && file.inode().mode() & FILE_TYPE != REGULAR
+            && write(file, &taint.mark) != PASS
+        {
+            // The kernel writes no more of a core after this signal.
+            kill_current();
         }
         ALLOW
     }

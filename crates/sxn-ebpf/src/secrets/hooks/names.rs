@@ -1,22 +1,23 @@
 //! Files' coming and going: opens, links, renames, and their ends.
 
 use sxn_common::limits::PROBES;
-use sxn_common::secrets::{Deed, Mark, Object, Operation, PROBE_FLAGS, PROBED, Probe, Rule, Word};
+use sxn_common::secrets::{Deed, Object, Operation, PROBE_FLAGS, PROBED, Probe, Rule, Word};
 
 use super::data;
 use crate::control::INSTANCE;
 use crate::kernel::fs::{
-    Attributes, DIRECTORY, Dentry, FIFO, FILE_TYPE, File, Inode, Mount, Path, REGULAR, change, flag,
+    Attributes, DIRECTORY, Dentry, FIFO, FILE_TYPE, File, Inode, LINK, Mount, Path, Place, REGULAR,
+    change, flag,
 };
 use crate::kernel::magic;
 use crate::kernel::maps::Hash;
 use crate::kernel::program::{ALLOW, PASS, or_else};
 use crate::kernel::task::{Task, ticks};
 use crate::secrets::marks::{
-    LABELS_V1, drop_label, is_holdable, key, own_taint, raise, set_word, word,
+    LABELS_V1, drop_label, is_holdable, key, may_be_labelled, own_taint, raise, set_word, word,
 };
 use crate::secrets::scratch::{self, Scratch};
-use crate::secrets::{heirs, intake, naming, steps, views};
+use crate::secrets::{heirs, intake, links, losses, naming, steps, subvolumes, views};
 
 map! {
     /// By the thread that asks. One that waits for a filesystem must not hold up the others.
@@ -30,7 +31,11 @@ global! {
         probe.identity = scratch.thing.identity;
         probe.is_holdable = is_holdable(inode).into();
         if inode.mode() & FILE_TYPE == REGULAR {
+            subvolumes::inherit(scratch);
             probe.matched = recognise(scratch);
+            if Task::current_untyped().walk().links_followed() != 0 && links::has_matched() {
+                probe.matched |= links::claim_linked(scratch);
+            }
             naming::claim(scratch, probe.add);
         }
         0
@@ -43,42 +48,51 @@ global! {
         let added = naming::added_as(scratch.thing.place.dentry.0);
         let named = naming::by_path(scratch)
             | if added != 0 && naming::may_be_named(scratch) { added } else { 0 };
-        if naming::claim(scratch, named) == 0 {
-            scratch.mark.secret = scratch.thing.key;
-            scratch.mark.step = 0;
-            scratch.add_finding(Rule::Quota, Operation::Read, named);
-        }
+                naming::claim_or_refuse(scratch, named);
         named
+    }
+}
+
+/// Adds a finding if the process may not open `scratch.thing` for reading. `is_plain` says that it
+/// has come there by a policy's path, and by no link.
+#[inline(always)]
+fn examine_open(scratch: &mut Scratch, is_plain: bool) {
+    let Some(label) = intake::news(scratch.thing.key) else { return };
+    let would_taint = intake::would_taint(scratch, label.own, &label.derived);
+    if scratch.rule != 0 && scratch.operation == Operation::Open as u32 {
+        return;
+    }
+    // Any other finding is for the read.
+    scratch.rule = 0;
+    // A user could link their own secret to where a service reads, and so taint that.
+    let policies = scratch.mark.policies & label.own;
+    let may_take = scratch.process().may_take(scratch.thing.owner);
+    if would_taint && !is_plain && policies != 0 && !may_take {
+        scratch.add_finding(Rule::Spread, Operation::Read, policies);
     }
 }
 
 #[inline(always)]
 fn open(file: File<true>, task: Task<true>) -> u32 {
-    let inode = file.inode();
-    let own = task.own();
-    let is_strangers =
-        inode.uid() != 0 && inode.uid() != own.uid() && intake::is_labelled(key(inode));
-    let is_dull = naming::is_dull(key(file.dentry().parent().inode()), file.mount().untyped().0);
-    if is_dull && !is_strangers && !(file.was_created() && word(Word::HasNames) != 0) {
+    let has_followed = task.walk().links_followed() != 0;
+    let is_linked = has_followed && links::has_matched();
+    let may_be_added = file.was_created() && word(Word::HasNames) != 0;
+    if naming::is_dull(key(file.dentry().parent().inode()), file.mount().untyped().0)
+        && !may_be_labelled(file.inode())
+        && !is_linked
+        && !may_be_added
+    {
         return PASS;
     }
-    let has_followed = task.walk().links_followed() != 0;
     scratch::with(|scratch| {
         scratch.take_up_file(file.untyped());
+        subvolumes::inherit(scratch);
         let named = recognise(scratch);
-        let owner = scratch.thing.owner;
-        // A user could link their own secret to where a service reads, and so taint that.
-        if scratch.rule == 0
-            && (named == 0 || has_followed)
-            && file.is_for_reading()
-            && let Some(label) =
-                intake::news(scratch.thing.key).filter(|label| label.own != 0 && owner != 0)
-            && intake::would_taint(scratch, label.own, &Mark::default())
-        {
-            scratch.rule = 0;
-            if !scratch.process().may_take(owner) {
-                scratch.add_finding(Rule::Spread, Operation::Read, scratch.mark.policies);
-            }
+        if is_linked {
+            links::claim_linked(scratch);
+        }
+        if scratch.rule == 0 && file.is_for_reading() && !file.was_created() {
+            examine_open(scratch, named != 0 && !has_followed);
         }
         scratch.judge()
     })
@@ -155,11 +169,11 @@ global! {
 }
 
 #[inline(always)]
-fn rename_or_link(from: Dentry, to: Dentry, mount: Mount, moves: bool) -> i32 {
+fn rename_or_link(from: Dentry, to: Dentry, mount: Mount, moves: bool) {
     let inode = from.inode();
     let is_dull = |name: Dentry| naming::is_dull(key(name.parent().inode()), mount.0);
     match inode.mode() & FILE_TYPE {
-        DIRECTORY => {
+        DIRECTORY | LINK => {
             set_word(Word::RenamedAt, ticks().into());
             raise(Word::DirectoryEpoch);
         }
@@ -173,44 +187,82 @@ fn rename_or_link(from: Dentry, to: Dentry, mount: Mount, moves: bool) -> i32 {
         }
         _ => {}
     }
-    ALLOW
 }
 
-program! {
-    /// An exchange comes here once for each way.
-    lsm lsm_path_rename(arguments) {
-        let [from, to] = [arguments.get::<1>(), arguments.get::<3>()].map(|dentry| Dentry::<true>(dentry).untyped());
-        rename_or_link(from, to, Path::<true>(arguments.get::<2>()).mount().untyped(), true)
+failing! {
+    lsm_path_rename(arguments) {
+        const RENAME_EXCHANGE: u64 = 2;
+        let from = Dentry::<true>(arguments.get::<1>()).untyped();
+        let to = Dentry::<true>(arguments.get::<3>()).untyped();
+        let mount = Path::<true>(arguments.get::<2>()).mount().untyped();
+        heirs::catch_up();
+        let error = or_else(losses::judge(Place { dentry: from, mount }, false), || {
+            losses::judge(Place { dentry: to, mount }, from.inode().size() == 0)
+        });
+        if error != PASS {
+            return error;
+        }
+        rename_or_link(from, to, mount, true);
+        if arguments.get::<4>() & RENAME_EXCHANGE != 0 {
+            rename_or_link(to, from, mount, true);
+        }
+        PASS
     }
 }
 
 program! {
     lsm lsm_path_link(arguments) {
-        let [from, to] = [arguments.get::<0>(), arguments.get::<2>()].map(|dentry| Dentry::<true>(dentry).untyped());
-        rename_or_link(from, to, Path::<true>(arguments.get::<1>()).mount().untyped(), false)
+        let from = Dentry::<true>(arguments.get::<0>()).untyped();
+        let to = Dentry::<true>(arguments.get::<2>()).untyped();
+        rename_or_link(from, to, Path::<true>(arguments.get::<1>()).mount().untyped(), false);
+        ALLOW
+    }
+}
+
+failing! {
+    lsm_path_unlink(arguments) {
+        let mount = Path::<true>(arguments.get::<0>()).mount();
+        losses::judge(Place::new(Dentry(arguments.get::<1>()), mount), false)
     }
 }
 
 program! {
-    /// A file that its only writer empties derives from nothing.
-    lsm lsm_inode_setattr(arguments) {
-        let (attributes, dentry) = Attributes::and_dentry(arguments);
-        let inode = dentry.untyped().inode();
-        heirs::catch_up();
-        if attributes.valid() & change::SIZE != 0
-            && attributes.size() == 0
-            && let Some(label) = LABELS_V1.get(key(inode)).filter(|label| label.derived.policies != 0)
-            // An open counts once for itself, and once for its truncation.
-            && inode.writers() == 1 + u32::from(attributes.valid() & change::OPEN != 0)
-            && own_taint().is_none()
-        {
-            label.derived.policies = 0;
-            if label.own == 0 {
-                drop_label(key(inode));
-            }
-            steps::dropped(label.identity);
-        }
+    lsm lsm_inode_follow_link(arguments) {
+        links::follow(Dentry::<true>(arguments.get::<0>()).untyped(), Inode(arguments.get::<1>()));
         ALLOW
+    }
+}
+
+/// A file that its only writer empties derives from nothing.
+#[inline(always)]
+fn empty(inode: Inode, is_open: bool) {
+    // An open counts once for itself, and once for its truncation.
+    if let Some(label) = LABELS_V1.get(key(inode))
+        && label.derived.policies != 0
+        && inode.writers() == 1 + u32::from(is_open)
+        && own_taint().is_none()
+    {
+        label.derived.policies = 0;
+        if label.own == 0 {
+            drop_label(key(inode));
+        }
+        steps::dropped(label.identity);
+    }
+}
+
+failing! {
+    lsm_inode_setattr(arguments) {
+        let (attributes, dentry) = Attributes::and_dentry(arguments);
+        if attributes.valid() & change::SIZE == 0 {
+            return PASS;
+        }
+        heirs::catch_up();
+        let empties = attributes.size() == 0;
+        let error = losses::judge(Place::bare(dentry), empties);
+        if error == PASS && empties {
+            empty(dentry.untyped().inode(), attributes.valid() & change::OPEN != 0);
+        }
+        error
     }
 }
 

@@ -4,10 +4,13 @@ use sxn_common::control::{Counter, Mode};
 use sxn_common::secrets::{Object, Operation, Rule, Word};
 
 use crate::control;
+use crate::kernel::code::Launch;
 use crate::kernel::program::{ALLOW, PASS, errno, has_backstop};
 use crate::kernel::task::{CLONE_THREAD, Task, now};
 use crate::secrets::marks::{Stock, TAINTS_V1, drop_taint, own_taint, set_word, word};
-use crate::secrets::{agents, heirs, intake, mappings, outflow, scratch, twins, waiting};
+use crate::secrets::{
+    agents, heirs, intake, losses, mappings, outflow, scratch, scripts, twins, waiting,
+};
 
 failing! {
     lsm_task_alloc(arguments) {
@@ -18,6 +21,8 @@ failing! {
         waiting::catch_up();
         let child = Task(arguments.get::<0>());
         mappings::inherit(child);
+        scripts::inherit(child);
+        losses::note_shadow(child, losses::shadowed());
         if has_backstop() && !heirs::bequeath(child) {
             control::count(Counter::NoStorage);
             return if control::mode(now()) == Mode::Enforce as u32 { errno::ENOMEM } else { PASS };
@@ -46,6 +51,20 @@ program! {
             outflow::unfollowed();
         }
         heirs::inherit(child);
+        ALLOW
+    }
+}
+
+program! {
+    lsm lsm_bprm_check_security(arguments) {
+        scripts::expect(Launch::<true>(arguments.get::<0>()).untyped());
+        ALLOW
+    }
+}
+
+program! {
+    lsm lsm_bprm_committed_creds(arguments) {
+        scripts::begin(Launch::<true>(arguments.get::<0>()).untyped());
         ALLOW
     }
 }

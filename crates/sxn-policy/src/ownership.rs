@@ -10,21 +10,31 @@ use std::path::{Component, Path, PathBuf};
 
 use nix::libc::{ELOOP, S_ISVTX, S_IWGRP, S_IWOTH};
 use sxn_api::text::shown;
-use sxn_policy::diagnostic::Diagnostic;
 
-use super::Unreadable;
+use crate::diagnostic::Diagnostic;
+
+pub enum Fault {
+    Unsafe(Diagnostic),
+    Unknown(io::Error),
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Unknown(error)
+    }
+}
 
 /// As in the kernel.
 const LINKS_IN_A_PATH: u32 = 40;
 
-fn refusal(path: &Path, fault: &str, fix: &str) -> Unreadable {
+fn refusal(path: &Path, fault: &str, fix: &str) -> Fault {
     let path = shown(path);
     let cause =
         Diagnostic::new(format!("{path} {fault}, and only root may change what sxnd reads"));
-    cause.help(format!("run `{fix} {path}`")).into()
+    Fault::Unsafe(cause.help(format!("run `{fix} {path}`")))
 }
 
-fn check_owner(path: &Path, found: &Metadata) -> Result<(), Unreadable> {
+fn check_owner(path: &Path, found: &Metadata) -> Result<(), Fault> {
     // The daemon is root. Its tests need not be.
     if found.uid() != 0 && found.uid() != nix::unistd::geteuid().as_raw() {
         return Err(refusal(path, &format!("belongs to uid {}", found.uid()), "chown -h root"));
@@ -32,7 +42,7 @@ fn check_owner(path: &Path, found: &Metadata) -> Result<(), Unreadable> {
     Ok(())
 }
 
-fn check(path: &Path, found: &Metadata) -> Result<(), Unreadable> {
+fn check(path: &Path, found: &Metadata) -> Result<(), Fault> {
     check_owner(path, found)?;
     if found.mode() & S_IWOTH != 0 {
         return Err(refusal(path, "can be written by anyone", "chmod go-w"));
@@ -44,7 +54,7 @@ fn check(path: &Path, found: &Metadata) -> Result<(), Unreadable> {
 }
 
 /// Walks on from `reached` as the kernel would, and checks each directory and link that it passes.
-fn walk(reached: &mut PathBuf, path: &Path, links_left: &mut u32) -> Result<(), Unreadable> {
+fn walk(reached: &mut PathBuf, path: &Path, links_left: &mut u32) -> Result<(), Fault> {
     for component in path.components() {
         match component {
             Component::CurDir => continue,
@@ -69,7 +79,7 @@ fn walk(reached: &mut PathBuf, path: &Path, links_left: &mut u32) -> Result<(), 
 }
 
 /// Gives the path without links.
-fn check_way(path: &Path) -> Result<PathBuf, Unreadable> {
+fn check_way(path: &Path) -> Result<PathBuf, Fault> {
     let mut reached = PathBuf::new();
     let mut links_left = LINKS_IN_A_PATH;
     walk(&mut reached, &std::path::absolute(path)?, &mut links_left)?;
@@ -77,7 +87,7 @@ fn check_way(path: &Path) -> Result<PathBuf, Unreadable> {
 }
 
 /// Nobody else may add to it either, so it does not help that it is sticky. A missing one passes.
-pub fn check_directory(path: &Path) -> Result<(), Unreadable> {
+pub fn check_directory(path: &Path) -> Result<(), Fault> {
     if !path.try_exists()? {
         return Ok(());
     }
@@ -86,7 +96,7 @@ pub fn check_directory(path: &Path) -> Result<(), Unreadable> {
 }
 
 /// `file` has been opened at `path`.
-pub fn check_file(path: &Path, file: &File) -> Result<(), Unreadable> {
+pub fn check_file(path: &Path, file: &File) -> Result<(), Fault> {
     let real = check_way(path)?;
     check_directory(real.parent().unwrap_or(&real))?;
     check(&real, &file.metadata()?)
@@ -96,7 +106,7 @@ pub fn check_file(path: &Path, file: &File) -> Result<(), Unreadable> {
 mod tests {
     use std::process::Command;
 
-    use crate::files::read_trusted;
+    use super::*;
 
     /// What reading `sxn/policy.d/a.toml` says after `script` has run.
     fn read_after(script: &str) -> Result<String, String> {
@@ -105,8 +115,12 @@ mod tests {
         let mut shell = Command::new("sh");
         shell.current_dir(&top).args(["-ec", &format!("{start}; cd sxn; {script}")]);
         assert!(shell.status().unwrap().success());
-        let read = read_trusted(&top.path().join("sxn/policy.d/a.toml"));
-        read.map(Option::unwrap).map_err(|error| error.cause.message)
+        let path = top.path().join("sxn/policy.d/a.toml");
+        match check_file(&path, &File::open(&path).unwrap()) {
+            Ok(()) => Ok(fs::read_to_string(path).unwrap()),
+            Err(Fault::Unsafe(cause)) => Err(cause.message),
+            Err(Fault::Unknown(error)) => panic!("{error}"),
+        }
     }
 
     #[test]

@@ -1,0 +1,77 @@
+//! Keeps a process from destroying a file because of what sxn has done to that process. One that
+//! was served a shadow takes it for the real file. One whose writes to a history are refused would
+//! leave that empty.
+
+use sxn_common::secrets::rows::List;
+use sxn_common::secrets::{Mark, Operation, Rule};
+
+use super::marks::{LABELS_V1, own_taint};
+use super::patterns::matching;
+use super::scratch::{self, Scratch};
+use crate::kernel::fs::{FILE_TYPE, Place, REGULAR};
+use crate::kernel::maps::TaskStorage;
+use crate::kernel::program::PASS;
+use crate::kernel::task::Task;
+
+map! {
+    /// The policies whose shadows a process has had, at its first thread.
+    static SHADOWED_V1: TaskStorage<u64>;
+}
+
+#[inline(always)]
+pub fn shadowed() -> u64 {
+    let leader = Task::current().leader();
+    if leader.storage() == 0 { 0 } else { SHADOWED_V1.of(leader).map_or(0, |policies| *policies) }
+}
+
+/// The process that `leader` leads gets a shadow, or takes one for sent.
+#[inline(always)]
+pub fn note_shadow(leader: Task<true>, policies: u64) {
+    if policies != 0
+        && let Some(known) = SHADOWED_V1.make(leader)
+    {
+        *known |= policies;
+    }
+}
+
+global! {
+    fn examine_loss(scratch: &mut Scratch; empties: u32) -> u32 {
+        if let Some(label) = LABELS_V1.get(scratch.thing.key) {
+            let policies = (label.own | label.derived.policies) & shadowed();
+            if policies != 0 {
+                scratch.mark = Mark { policies, secret: scratch.thing.key, ..Mark::default() };
+                scratch.add_finding(Rule::Shadow, Operation::Replace, policies);
+            }
+            return 0;
+        }
+        let Some(taint) = own_taint() else { return 0 };
+        scratch::name(scratch);
+        if empties == 0 || matching(scratch, List::Histories, scratch.path) == 0 {
+            return 0;
+        }
+        let policies = taint.mark.policies & !matching(scratch, List::Sinks, scratch.path);
+        if policies != 0 {
+            scratch.mark = taint.mark;
+            scratch.add_finding(Rule::History, Operation::Write, policies);
+        }
+        0
+    }
+}
+
+/// The process is about to do away with what is at `place`, if anything. With `empties` it leaves
+/// an empty file there.
+#[inline(always)]
+pub fn judge(place: Place, empties: bool) -> u32 {
+    if shadowed() == 0 && !(empties && own_taint().is_some()) {
+        return PASS;
+    }
+    let inode = place.dentry.inode();
+    if inode.mode() & FILE_TYPE != REGULAR {
+        return PASS;
+    }
+    scratch::with(|scratch| {
+        scratch::take_up(scratch, place.dentry.0, place.mount.0, inode.0);
+        examine_loss(scratch, empties.into());
+        scratch.judge()
+    })
+}
