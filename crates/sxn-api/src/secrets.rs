@@ -30,6 +30,9 @@ pub struct Reader {
     pub runs_script: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unit: Option<String>,
+    /// Its paths are then the container's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_container: bool,
 }
 
 impl Reader {

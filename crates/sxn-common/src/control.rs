@@ -27,8 +27,9 @@ pub enum Word {
     Announced = 7,
     /// The set of programs that judges system calls.
     Judge = 8,
-    /// The set of programs that reports what it allows of secrets, or zero if any may.
-    SecretReporter = 9,
+    /// The set of programs that reports what it allows of secrets, or zero if any may. Version 1
+    /// leaves a count in word 9.
+    SecretReporter = 10,
 }
 
 crate::words! {

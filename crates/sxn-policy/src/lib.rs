@@ -28,5 +28,8 @@ pub const BUILT_IN: [(&str, &str); 2] = [
 /// The same, but only while `sxnctl secret add` has labelled something for no other policy.
 pub const ADDED: (&str, &str) = ("secrets", include_str!("../../../policies/secrets.toml"));
 
+/// What starts the names of the policies that `sxnctl secret scan` loads.
+pub const FOUND: &str = "found-";
+
 /// A JSON Schema of policies, for editors.
 pub const SCHEMA: &str = include_str!("schema.json");

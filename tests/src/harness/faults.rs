@@ -90,3 +90,14 @@ pub fn hung_name_service() -> Afterwards {
     assert!(!sh(ROOT, "timeout -s KILL 1 getent group root"));
     afterwards("mv /etc/group.real /etc/group; : <> /etc/group.pipe; rm /etc/group.pipe")
 }
+
+/// Mounts two new subvolumes of one Btrfs at `a` and `b`, and all of it at `disk`. Their first files
+/// get the same inode numbers.
+pub fn two_subvolumes() -> Afterwards {
+    must(
+        "[ -e /dev/loop0 ] || modprobe loop; mkdir disk a b; image=$(mktemp -p /dev/shm)
+         truncate -s 120M $image; mkfs.btrfs -q $image; mount -o loop $image disk; rm $image
+         for name in a b; do btrfs -q subvolume create disk/$name; mount --bind disk/$name $name; done; sync",
+    );
+    afterwards(format!("cd {}; umount -l a b disk", full("")))
+}

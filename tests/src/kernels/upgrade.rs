@@ -11,12 +11,13 @@ use crate::harness::prelude::*;
 use crate::secrets::{PATHS, can, leaks};
 
 pub fn trials() -> Vec<Trial> {
-    trials![from_the_release: leaves_no_gap_and_nothing_behind, doubles_no_audit]
+    trials![from_the_release: leaves_no_gap_and_nothing_behind, doubles_no_audit, moves_labels_to_subvolumes]
 }
 
 fn from_the_release(test: fn()) {
     enter(EXT4);
     install("released-");
+    must("rm -rf /var/lib/sxn");
     sxnd::start();
     test();
     sxnctl("unload").exits(0);
@@ -77,6 +78,8 @@ fn leaves_no_gap_and_nothing_behind() {
 
 /// An audit ends no call, so the old and the new programs both see it.
 fn doubles_no_audit() {
+    // Other protections take over between the switch of the table and the turn of secrets.
+    hold_to_profile();
     sxnd::load("keep", &format!("[secrets]\n{PATHS}\ntwin = false"));
     sxnctl("mode audit").exits(0);
     crate::harness::far::connect();
@@ -94,4 +97,15 @@ fn doubles_no_audit() {
     let [links, leaks, lost]: [u64; 3] = ["symlink", "leak", "loss"].map(count);
     assert_eq!(links + leaks + lost, 2 * tries, "{links} links, {leaks} leaks and {lost} lost");
     assert!(links <= tries && leaks <= tries && leaks > 0, "{links} and {leaks} of {tries}");
+}
+
+fn moves_labels_to_subvolumes() {
+    let _unmount = crate::harness::faults::two_subvolumes();
+    sxnd::load("keep", &format!("[secrets]\n{PATHS}\ntwin = false"));
+    must("echo public > b/page");
+    assert!(can(ROOT, "cp vault/key a/copy; mkdir a/old; cp vault/key a/old/copy; mv a/old a/new"));
+    assert!(!leaks("b/page"), "the release takes one file for the other");
+    upgrade();
+    assert!(leaks("b/page") && !leaks("a/copy") && !leaks("a/new/copy"));
+    sxnctl("secret why a/copy").says(&full("vault/key"));
 }

@@ -78,10 +78,7 @@ fn slow_a_scan_breaks_nothing() {
         );
     });
     assert!(!quietly(ROOT, "cat /etc/shadow") && !quietly(ROOT, "tar czf /dev/zero /etc/ssh"));
-    must(
-        "sxnctl secret list | awk '$1 == \"added\" { print $3 }' | xargs sxnctl secret remove
-         rm /etc/sxn/policy.d/found-*; sxnctl policy reload; systemctl disable -q --runtime save",
-    );
+    must("rm /etc/sxn/policy.d/found-*; sxnctl policy reload; systemctl disable -q --runtime save");
 }
 
 /// peer's, with a key for the far machine, where sshd serves this same disk.

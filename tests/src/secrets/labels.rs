@@ -228,12 +228,8 @@ fn what_a_named_path_leads_to() {
 }
 
 fn subvolumes_are_apart_and_snapshots_inherit() {
-    must("[ -e /dev/loop0 ] || modprobe loop; truncate -s 120M /dev/shm/subvolumes; mkdir disk
-          mkfs.btrfs -q /dev/shm/subvolumes; mount -o loop /dev/shm/subvolumes disk; rm /dev/shm/subvolumes");
-    let _unmount = crate::harness::faults::afterwards(format!("umount -l {}", full("disk")));
-    must(
-        "btrfs -q subvolume create disk/a; btrfs -q subvolume create disk/b; sync; echo a > disk/a/key; echo b > disk/b/page",
-    );
+    let _unmount = crate::harness::faults::two_subvolumes();
+    must("echo a > disk/a/key; echo b > disk/b/page");
     assert_eq!(must("stat -c %i disk/a/key"), must("stat -c %i disk/b/page"));
     sxnd::load("disk", &format!("[secrets]\ntwin = false\npaths = ['{}']", full("disk/a/key")));
     assert!(!leaks("disk/a/key") && leaks("disk/b/page"));

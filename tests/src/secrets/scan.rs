@@ -36,6 +36,11 @@ fn finds_secrets_and_labels_them_only_if_asked() {
     assert!(!can(ROOT, "cat in/deploy"));
     let again = sxnctl("secret scan in --json").exits(0).says("0 new secrets").json();
     assert!(again.len() == 5 && again.iter().all(|found| found["labelled"] == true));
-    must("sxnctl secret remove in/deploy in/.env in/Maildir in/age.txt in/tls*");
+    must("mkdir in/release; cp in/.env in/release/.env; cp in/.env in/stray");
+    sxnctl("secret scan in --apply").exits(0).says("1 new secret found");
+    assert_eq!(why("in/release/.env").secret_of, ["found-settings"]);
+    sxnctl("policy remove found-ssh-keys").exits(0);
+    assert!(leaks("in/deploy"));
+    must("sxnctl secret remove in/.env in/release/.env in/Maildir in/age.txt in/tls*");
     sxnctl("secret scan missing").exits(1).says("missing");
 }

@@ -19,6 +19,7 @@ pub fn trials() -> Vec<Trial> {
         locks,
         retry_runs_the_loser_again,
         slow_a_users_quota_of_keys_is_not_roots,
+        another_subvolume_is_no_rival,
         slow_on_every_filesystem,
     ]
 }
@@ -186,6 +187,16 @@ fn slow_a_users_quota_of_keys_is_not_roots() {
     };
     assert!(act(MALLORY, || check(probe().unwrap_err().to_string().contains("more than 32768"))));
     assert!(act(ROOT, probe));
+}
+
+fn another_subvolume_is_no_rival() {
+    let _unmount = crate::harness::faults::two_subvolumes();
+    must("echo a > a/file; echo b > b/file");
+    for (outside, code) in [("b/file", 0), ("a/file", 75)] {
+        must("sxnctl tx begin sub; sxnctl tx exec sub -- sh -c 'echo inside >> a/file'");
+        must(&format!("echo outside >> {outside}"));
+        sxnctl("tx commit sub").exits(code);
+    }
 }
 
 fn slow_on_every_filesystem() {

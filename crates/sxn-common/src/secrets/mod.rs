@@ -216,8 +216,15 @@ pub struct Usage {
     pub taints: u64,
 }
 
+/// What a step says of its process.
+pub mod traits {
+    /// It is its script itself.
+    pub const RUNS_SCRIPT: u8 = 1;
+    pub const IN_CONTAINER: u8 = 2;
+}
+
 /// How a label or a taint came to be. A path and a program's path follow it. Then come the path of
-/// the process's script, a zero, a byte that says whether it runs that itself, and its cgroup.
+/// the process's script, a zero, a byte of [`traits`], and its cgroup.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Step {

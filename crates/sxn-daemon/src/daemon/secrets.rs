@@ -97,7 +97,7 @@ impl Daemon {
             }
             Subject::File(path) => {
                 if !commands.clear_file(&path).await? {
-                    let whose = if user == 0 { "" } else { " that is from your secrets alone" };
+                    let whose = if user == 0 { "" } else { ", or one that only root can clear" };
                     return unchanged(format!("{path} has no label{whose}"));
                 }
                 format!("{path} is no longer labelled")

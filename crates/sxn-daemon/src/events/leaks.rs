@@ -114,6 +114,7 @@ impl Leak {
                 script: self.script.clone(),
                 runs_script: self.raw.runs_script != 0,
                 unit: process.unit.clone(),
+                in_container: process.pid_namespace.is_some(),
             };
             return if is_open { trust::suggest(&reader) } else { None };
         };

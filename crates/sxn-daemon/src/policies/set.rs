@@ -13,7 +13,7 @@ use sxn_policy::compile::Scheduled;
 use sxn_policy::host::Questions;
 use sxn_policy::model::Policy;
 use sxn_policy::secrets::{Pattern, Standing};
-use sxn_policy::{ADDED, BUILT_IN, source};
+use sxn_policy::{ADDED, BUILT_IN, FOUND, source};
 
 use super::secret_inputs::{Added, SecretInputs};
 
@@ -163,7 +163,10 @@ impl PolicySet {
     }
 
     pub fn added(&self) -> impl Iterator<Item = &Added> {
-        self.secrets.iter().flat_map(|inputs| inputs.added.values())
+        // A scan's files go with their policy. Other terms would not trust their readers.
+        let counts =
+            |added: &&Added| !added.policy.starts_with(FOUND) || self.has_secrets(&added.policy);
+        self.secrets.iter().flat_map(|inputs| inputs.added.values()).filter(counts)
     }
 
     /// The policy whose terms an added secret has. Its own may have gone.

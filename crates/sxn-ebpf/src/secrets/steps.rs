@@ -2,7 +2,7 @@
 
 use sxn_common::limits::{STEP_BYTES, TEXT_BYTES};
 use sxn_common::record::Part;
-use sxn_common::secrets::{Deed, Identity, Step, Word};
+use sxn_common::secrets::{Deed, Identity, Step, Word, traits};
 
 use super::marks::raise;
 use super::scratch::{self, Scratch};
@@ -62,13 +62,13 @@ global! {
         letter.step.path_bytes = scratch.path.copy_to(&mut letter.texts, 0);
         letter.step.program_bytes = program.copy_to(&mut letter.texts, scratch.path.length);
         let mut end = scratch.path.length + program.length;
-        let mut runs_script = 0;
+        let mut found = traits::IN_CONTAINER * u8::from(header.container != 0);
         if let Some(script) = scripts::own() {
             end += script.path().copy_to(&mut letter.texts, end);
-            runs_script = script.is_running as u8;
+            found |= traits::RUNS_SCRIPT * u8::from(script.is_running != 0);
         }
         letter.texts[at_most(end, 3 * TEXT_BYTES)] = 0;
-        letter.texts[at_most(end + 1, 3 * TEXT_BYTES)] = runs_script;
+        letter.texts[at_most(end + 1, 3 * TEXT_BYTES)] = found;
         end += 2;
         end += scratch.hit.texts[Part::Cgroup as usize].copy_to(&mut letter.texts, end);
         send(letter, size_of::<Step>() as u32 + end);

@@ -65,10 +65,11 @@ impl Trusted {
         };
         let program = unescape(&reader.exe);
         let script = unescape(reader.script.as_deref().unwrap_or_default());
-        is_in(&self.programs, &program)
+        let by_path = is_in(&self.programs, &program)
             || reader.uid == 0 && is_in(&self.root_programs, &program)
             || reader.runs_script && is_in(&self.programs, &script)
-            || is_in(&self.jobs, &script)
+            || is_in(&self.jobs, &script);
+        by_path && !reader.in_container
             || is_in(&self.units, reader.unit.as_deref().unwrap_or_default().as_bytes())
     }
 }
@@ -98,6 +99,8 @@ pub fn suggest(reader: &Reader) -> Option<Trust> {
     let unit = reader.unit.as_deref().unwrap_or_default();
     let is_scheduled = ["cron.service", "crond.service", "anacron.service"].contains(&unit);
     match &reader.script {
+        _ if reader.in_container && is_own_service(unit) => entry("trusted_units", unit),
+        _ if reader.in_container => None,
         _ if is_web_server(&reader.exe) && reader.uid != 0 => None,
         _ if is_web_server(&reader.exe) => entry("trusted_root_programs", &reader.exe),
         Some(script) if reader.runs_script => entry("trusted_programs", script),
@@ -135,9 +138,10 @@ mod tests {
             runs_script: bool,
             unit in select(&["app.service", "cron.service", "ssh.service", "session-1.scope"][..]),
             uid in 0..2u32,
+            in_container: bool,
         ) {
             let script = script.map(str::to_owned);
-            let reader = Reader { exe: exe.into(), script, runs_script, unit: Some(unit.into()), uid };
+            let reader = Reader { exe: exe.into(), script, runs_script, unit: Some(unit.into()), uid, in_container };
             let Some(Trust { key, value }) = suggest(&reader) else { return Ok(()) };
             let policy = crate::parse(&format!("[secrets]\n{key} = ['{value}']")).unwrap();
             let trusted = Trusted::new(&policy.secrets.unwrap(), &Bare);

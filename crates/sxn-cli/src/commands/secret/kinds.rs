@@ -137,6 +137,11 @@ pub fn by_name(path: &Path) -> Option<&'static str> {
     })
 }
 
+/// For a file that has a label, and so is not read.
+pub fn of_labelled(path: &Path) -> Option<&'static str> {
+    if is_environment(&name(path)) { Some(ENVIRONMENT) } else { by_name(path) }
+}
+
 pub fn of_file(path: &Path, head: &[u8]) -> Option<&'static str> {
     // Windows saves text as UTF-16, in which each of these signs has a zero after every byte.
     let is_wide = head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff");

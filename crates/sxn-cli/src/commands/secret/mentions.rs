@@ -31,6 +31,11 @@ pub struct Texts<'a> {
     pub labelled: &'a HashSet<String>,
 }
 
+/// The name of the archiver that a line runs.
+pub fn archiver_in(line: &str) -> Option<&str> {
+    Some(ARCHIVER.captures(line)?.get(1)?.as_str())
+}
+
 impl Mentions {
     pub fn add(&mut self, text: &str) {
         let lines = || text.lines().filter(|line| !line.trim_start().starts_with(['#', ';']));

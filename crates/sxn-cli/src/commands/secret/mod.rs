@@ -108,7 +108,7 @@ fn tell(name: &str, is_process: bool, why: &Why) -> Result<()> {
         let state = match () {
             () if is_process => "is not tainted",
             () if require_root().is_ok() => "has no label",
-            () => "has no label that is from your secrets alone",
+            () => "has no label, or one that only root can trace",
         };
         say!("{name} {state}");
     }

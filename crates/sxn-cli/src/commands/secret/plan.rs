@@ -11,8 +11,9 @@ use sxn_api::secrets::Trust;
 use sxn_api::text::unescape;
 use sxn_policy::secrets::OnRead;
 
+use super::kinds::SETTINGS;
 use super::mentions::Texts;
-use super::terms::Terms;
+use super::terms::{Terms, UNDER_CRON};
 use super::users;
 use crate::context::{Context, require_root};
 use crate::output::{FAINT, counted};
@@ -79,10 +80,14 @@ impl Plan {
                 paths.iter().map(|path| OsString::from_vec(unescape(path)).into()).collect();
             let mut users = BTreeMap::new();
             for user in &all_users {
-                if let Some(reason) = paths.iter().find_map(|path| user.reason(path, policy)) {
-                    terms.add(&user.trust(), Some(&reason))?;
-                    users.insert(user.trust(), reason);
-                }
+                let reason = paths.iter().find_map(|path| user.reason(path, policy));
+                users.extend(reason.map(|reason| (user.trust(), reason)));
+            }
+            if policy == SETTINGS {
+                users.extend(paths.iter().find_map(|path| users::php_console(path)));
+            }
+            for (trust, reason) in &users {
+                terms.add(trust, Some(reason))?;
             }
             parts
                 .insert(policy.clone(), Part { terms, on_read, loaded, files: paths.len(), users });
@@ -98,7 +103,8 @@ impl Plan {
             };
             say!("\npolicy {policy}: {stance} its {}", counted(part.files as u64, "secret"));
             for (trust, reason) in &part.users {
-                say!("  trusts {}: {reason}", trust.value);
+                let limit = if trust.key == UNDER_CRON { " under cron" } else { "" };
+                say!("  trusts {}{limit}: {reason}", trust.value);
             }
             let mut usual = part.terms.trusted();
             usual.retain(|trust| !part.users.contains_key(trust));

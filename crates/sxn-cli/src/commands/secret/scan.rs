@@ -12,6 +12,7 @@ use anyhow::{Context as _, Result};
 use nix::libc::{O_NOCTTY, O_NOFOLLOW, O_NONBLOCK};
 use serde_json::json;
 use sxn_api::methods::ListSecrets;
+use sxn_api::secrets::Secret;
 use sxn_api::text::shown;
 use sxn_common::secrets::spread::may_match;
 use walkdir::{DirEntry, WalkDir};
@@ -23,6 +24,7 @@ use crate::context::{Context, Exit, require_root};
 use crate::output::{self, FAINT, counted};
 
 const KERNELS_OWN: [&str; 3] = ["/proc", "/sys", "/dev"];
+const DERIVED: &str = "derived";
 const PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
@@ -58,8 +60,8 @@ struct Finding {
 
 struct Scan<'a> {
     arguments: &'a Arguments,
-    /// With their policies. These are not read, which would taint the scan and its output.
-    labelled: HashMap<String, Vec<String>>,
+    /// By their paths. These are not read, which would taint the scan and its output.
+    labelled: HashMap<String, Secret>,
     found: Vec<Finding>,
     files: u64,
     unreadable: u64,
@@ -102,8 +104,10 @@ impl Scan<'_> {
     fn report(&mut self, entry: &DirEntry, kind: &'static str, context: &Context) -> Result<()> {
         let path = shown(entry.path());
         let listed = if entry.file_type().is_dir() { format!("{path}/") } else { path.clone() };
-        let (state, policy) = if let Some(policies) = self.labelled.get(&listed) {
-            (State::Labelled, policies.first().cloned())
+        // A copy of a secret that is one by its name too becomes one, so that its readers are trusted.
+        let known = self.labelled.get(&listed).filter(|known| known.source != DERIVED);
+        let (state, policy) = if let Some(known) = known {
+            (State::Labelled, known.policies.first().cloned())
         } else if entry.file_type().is_file() && !is_where_it_belongs(entry) {
             (State::Foreign, None)
         } else if kinds::is_sample(&path) {
@@ -171,8 +175,8 @@ impl Scan<'_> {
                 kind = kinds::of_directory(path).inspect(|_| entries.skip_current_dir());
             } else if entry.file_type().is_file() {
                 self.files += 1;
-                kind = if self.labelled.contains_key(&shown(path)) {
-                    Some(kinds::by_name(path).unwrap_or("secret"))
+                kind = if let Some(known) = self.labelled.get(&shown(path)) {
+                    kinds::of_labelled(path).or((known.source != DERIVED).then_some("secret"))
                 } else {
                     head(path)
                         .inspect_err(|_| self.unreadable += 1)
@@ -218,7 +222,7 @@ pub fn run(arguments: &Arguments, context: &Context) -> Result<Exit> {
     };
     let mut scan = Scan {
         arguments,
-        labelled: secrets.into_iter().map(|one| (one.path, one.policies)).collect(),
+        labelled: secrets.into_iter().map(|one| (one.path.clone(), one)).collect(),
         found: Vec::new(),
         files: 0,
         unreadable: 0,

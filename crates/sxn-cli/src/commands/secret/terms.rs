@@ -4,6 +4,7 @@
 use anyhow::{Context as _, Result};
 use sxn_api::secrets::Trust;
 use sxn_policy::secrets::Secrets;
+use sxn_policy::suggest::quote;
 use toml_edit::{Array, DocumentMut, Value, value};
 
 macro_rules! template {
@@ -26,6 +27,9 @@ const TEMPLATES: [(&str, &str); 9] = [
 ];
 const LISTS: [&str; 4] =
     ["trusted_programs", "trusted_root_programs", "trusted_jobs", "trusted_units"];
+
+/// In place of a key: the program is trusted only as root under cron, which takes an exception.
+pub const UNDER_CRON: &str = "under_cron";
 
 /// A policy's text, which keeps its layout and comments.
 pub struct Terms(DocumentMut);
@@ -70,10 +74,25 @@ impl Terms {
         all
     }
 
+    fn except_under_cron(&mut self, program: &str, reason: &str) -> Result<()> {
+        let selector = format!("programs = [{}]\nunits = [\"cron.service\"]", quote(program));
+        if !self.text().contains(&selector) {
+            let exception = format!(
+                "[[except]]\nkind = \"secrets\"\nrules = [\"guard\"]\n{selector}\nusers = [\"root\"]\nreason = {}",
+                quote(reason)
+            );
+            *self = Self::of_text(&format!("{}\n{exception}\n", self.text()))?;
+        }
+        Ok(())
+    }
+
     /// Does nothing if it has the entry. `reason` is one line of printable text.
     pub fn add(&mut self, trust: &Trust, reason: Option<&str>) -> Result<()> {
         if self.trusted().contains(trust) {
             return Ok(());
+        }
+        if trust.key == UNDER_CRON {
+            return self.except_under_cron(&trust.value, reason.unwrap_or_default());
         }
         let list = self.0["secrets"][&trust.key].or_insert(value(Array::new()));
         let list = list.as_array_mut().with_context(|| format!("{} is no list", trust.key))?;
@@ -101,6 +120,15 @@ mod tests {
                 "{name}"
             );
         }
+    }
+
+    #[test]
+    fn an_archiver_under_cron_gets_one_exception() {
+        let mut terms = Terms::usual("found-keys").unwrap();
+        let trust = Trust { key: UNDER_CRON.into(), value: "/usr/bin/tar".into() };
+        terms.add(&trust, Some("it backs up /etc")).unwrap();
+        terms.add(&trust, None).unwrap();
+        assert_eq!(sxn_policy::parse(&terms.text()).unwrap().exceptions.len(), 1);
     }
 
     #[test]

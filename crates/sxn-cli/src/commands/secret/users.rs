@@ -12,7 +12,8 @@ use sxn_policy::secrets::trust::{is_general_tool, is_own_service, is_web_server}
 use sxn_proc::Area;
 
 use super::kinds::{PASSWORDS, SETTINGS};
-use super::mentions::{Mentions, Texts};
+use super::mentions::{Mentions, Texts, archiver_in};
+use super::terms::UNDER_CRON;
 
 const PROPERTIES: &str =
     "Id,ExecStart,ExecStartPre,ExecReload,Environment,EnvironmentFiles,WorkingDirectory";
@@ -168,16 +169,32 @@ fn services(texts: &Texts) -> Result<Vec<User>> {
     Ok(all)
 }
 
-/// The scripts that cron runs for root.
-fn jobs(texts: &Texts) -> Vec<User> {
-    let files = |directory| {
-        fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
-    };
-    let mut tables: Vec<_> = files("/etc/cron.d").collect();
-    tables.extend(["/etc/crontab", "/var/spool/cron/crontabs/root"].map(PathBuf::from));
+fn files_in(directory: &str) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// All that cron is told to run for root.
+fn cron_tables(texts: &Texts) -> String {
+    let others = ["/etc/crontab", "/var/spool/cron/crontabs/root"].map(PathBuf::from);
+    let tables = files_in("/etc/cron.d").chain(others);
+    tables.filter_map(|table| texts.read(&table)).collect::<Vec<_>>().join("\n")
+}
+
+/// The archivers that lines of those tables run with no script.
+fn cron_archivers(tables: &str) -> impl Iterator<Item = User> {
+    tables.lines().filter_map(|line| {
+        let name = format!("/usr/bin/{}", archiver_in(line)?);
+        let mut user = User { key: UNDER_CRON, name, ..User::default() };
+        user.mentions.add(line);
+        Some(user)
+    })
+}
+
+/// The scripts that cron runs.
+fn jobs(tables: &str, texts: &Texts) -> Vec<User> {
     let mut named = Mentions::default();
-    tables.iter().for_each(|table| named.add(&texts.read(table).unwrap_or_default()));
-    let periodic = CRON_DIRECTORIES.into_iter().flat_map(files);
+    named.add(tables);
+    let periodic = CRON_DIRECTORIES.into_iter().flat_map(files_in);
     named.paths.extend(periodic.filter_map(|script| fs::canonicalize(script).ok()));
     let job = |script: PathBuf| {
         let text = texts.read(&script).filter(|text| text.starts_with("#!"))?;
@@ -203,9 +220,19 @@ fn apache_with_php() -> Option<User> {
     })
 }
 
+/// PHP's own command, if it manages the application that has this `.env`. It can also serve files.
+pub fn php_console(settings: &Path) -> Option<(Trust, String)> {
+    let consoles = ["artisan", "bin/console"].map(|name| settings.with_file_name(name));
+    let console = consoles.into_iter().find(|console| console.is_file())?;
+    let trust = Trust { key: "trusted_programs".into(), value: "/usr/bin/php*".into() };
+    Some((trust, format!("it runs {}", shown(console))))
+}
+
 pub fn all(texts: &Texts) -> Result<Vec<User>> {
     let mut all = services(texts)?;
-    all.extend(jobs(texts));
+    let tables = cron_tables(texts);
+    all.extend(jobs(&tables, texts));
+    all.extend(cron_archivers(&tables));
     all.extend(apache_with_php());
     Ok(all)
 }

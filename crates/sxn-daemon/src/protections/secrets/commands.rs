@@ -11,8 +11,8 @@ use sxn_api::secrets::{Scrubbing, Secret, Why};
 use sxn_api::text::{printable, shown, unescape};
 use sxn_api::varlink::{ErrorKind, Refusal};
 use sxn_common::secrets::{Label, Mark, Probe};
-use sxn_policy::ADDED;
 use sxn_policy::secrets::Pattern;
+use sxn_policy::{ADDED, FOUND};
 use sxn_proc::Fields;
 use sxn_twin::Scrubber;
 use tokio::time::timeout;
@@ -110,7 +110,7 @@ impl Commands<'_> {
         if names.is_empty() {
             names = self.set().names_of(u64::MAX);
             // A scan's policy is for one kind of file.
-            names.retain(|name| !name.starts_with("found-"));
+            names.retain(|name| !name.starts_with(FOUND));
             if names.len() != 1 {
                 return ADDED.0.into();
             }

@@ -11,7 +11,7 @@ use aya::maps::{Array, HashMap, MapData, MapError};
 use bytemuck::{Pod, cast};
 use nix::unistd::gettid;
 use sxn_common::NO_USER;
-use sxn_common::secrets::pair::Pair;
+use sxn_common::secrets::pair::{Pair, State};
 use sxn_common::secrets::{
     Identity, Label, Object as Kind, Probe, Taint, Usage, Word, filter_place,
 };
@@ -167,6 +167,18 @@ impl Labels {
         taint.mark.policies &= !policies;
         if taint.mark.policies == 0 {
             self.drop_taint(pid)?;
+            // A twin would only slow it down.
+            for pair in
+                self.pairs.iter().filter(|pair| pair.pid.load(Ordering::SeqCst) == u64::from(pid))
+            {
+                let [paired, diverged] = [State::Paired, State::Diverged].map(|state| state as u64);
+                _ = pair.state.compare_exchange(
+                    paired,
+                    diverged,
+                    Ordering::SeqCst,
+                    Ordering::SeqCst,
+                );
+            }
         } else {
             // The process may have ended.
             _ = lock(&self.taints).insert(pid, cast::<_, [u8; _]>(taint), ONLY_IF_THERE);

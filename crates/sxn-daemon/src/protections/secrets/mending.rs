@@ -29,11 +29,17 @@ impl Change<'_> {
     fn liftable(&self, pid: u32, trail: Option<Trail>) -> u64 {
         let Some(process) = processes::describe(pid) else { return 0 };
         let hops = trail.unwrap_or_default().hops;
+        let is_service = process.unit.as_deref().is_some_and(is_own_service);
         let Some(first) = hops.first() else {
-            return self.old.map_or(0, |old| self.new.trusting(&process) & !old.trusting(&process));
+            // Its trail is forgotten, as after a restart of the daemon.
+            let before = match self.old {
+                Some(old) => old.trusting(&process),
+                None if is_service => 0,
+                None => u64::MAX,
+            };
+            return self.new.trusting(&process) & !before;
         };
-        let is_same_service = first.process.unit == process.unit
-            && process.unit.as_deref().is_some_and(is_own_service);
+        let is_same_service = is_service && first.process.unit == process.unit;
         let for_reader = self.new.trusting(&first.process);
         if first.pid == pid || is_same_service {
             for_reader

@@ -13,8 +13,10 @@ pub fn describe(pid: u32) -> Option<Reader> {
     let exe = shown(fs::read_link(format!("/proc/{pid}/exe")).ok()?);
     let groups = fs::read(format!("/proc/{pid}/cgroup")).ok()?;
     let unified = groups.split(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(b"0::"));
+    let status = Fields::status(pid).ok()?;
     Some(Reader {
-        uid: *Fields::status(pid).ok()?.ids("Uid").ok()?.get(1)?,
+        in_container: status.ids("NSpid").ok()?.len() > 1,
+        uid: *status.ids("Uid").ok()?.get(1)?,
         exe: exe.trim_end_matches(" (deleted)").into(),
         unit: unit_of(&printable(unified.unwrap_or_default())).map(str::to_owned),
         ..Reader::default()

@@ -7,7 +7,7 @@ use anyhow::Result;
 use sxn_api::event::unit_of;
 use sxn_api::secrets::{Hop, Reader, Trail};
 use sxn_api::text::{escape, printable};
-use sxn_common::secrets::{Deed, Identity, Label, Mark, Object, Step};
+use sxn_common::secrets::{Deed, Identity, Label, Mark, Object, Step, traits};
 use sxn_host::clock;
 
 use super::labels::Labels;
@@ -49,9 +49,10 @@ fn parse(bytes: &[u8]) -> Option<Parsed> {
     let deed = Deed::from_number(step.deed)?;
     let mut process = Reader { uid: step.uid, exe: escape(program), ..Reader::default() };
     if let Some(end) = texts.iter().position(|byte| *byte == 0) {
-        let (runs_script, group) = texts[end + 1..].split_first()?;
+        let (found, group) = texts[end + 1..].split_first()?;
         process.script = (end != 0).then(|| escape(&texts[..end]));
-        process.runs_script = *runs_script != 0;
+        process.runs_script = found & traits::RUNS_SCRIPT != 0;
+        process.in_container = found & traits::IN_CONTAINER != 0;
         process.unit = unit_of(&printable(group)).map(str::to_owned);
     }
     Some(Parsed { step, deed, path: escape(path), process })

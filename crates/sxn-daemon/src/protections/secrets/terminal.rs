@@ -35,9 +35,10 @@ fn way_out(event: &Event) -> String {
     let policy = event.policy.as_deref().unwrap_or_default();
     let is_open = event.operation.as_deref() == Some(Operation::Open.word());
     match Rule::from_word(&event.rule) {
-        _ if is_open => {
-            format!("Root can trust it in policy {policy}, or run `sxnctl allow {id} --for 10m`")
+        _ if is_open && event.trust.is_some() => {
+            format!("Root can trust it in policy {policy}; see `sxnctl explain {id}`")
         }
+        _ if is_open => format!("Root can let it for a while with `sxnctl allow {id} --for 10m`"),
         Some(Rule::History) => "A run that reads no secret saves its history as usual".into(),
         Some(Rule::Shadow) => format!("To work on the real file, trust it in policy {policy}"),
         _ => format!(
