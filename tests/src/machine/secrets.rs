@@ -71,7 +71,7 @@ fn slow_a_scan_breaks_nothing() {
     sxnctl("secret scan /etc /srv/app --apply").exits(0).says("trusts save.service: it backs up");
     undisturbed(|| {
         must(
-            "systemctl start save; useradd passing; echo passing:x | chpasswd; su passing -c true; userdel passing",
+            "systemctl start save; useradd brief; echo brief:x | chpasswd; su brief -c true; userdel -f brief",
         );
         must(
             "mkdir -p /run/sshd; sshd -t; systemctl start nginx; systemctl reload nginx; systemctl stop nginx",
