@@ -106,7 +106,7 @@ fn slow_a_workstation_works_and_scp_sends_no_secret() {
     undisturbed(|| {
         let done = command_as(PEER, "bash")
             .env("HOME", "/home/peer")
-            .args(["-ec", WORK])
+            .args(["-exc", WORK])
             .output()
             .unwrap();
         assert!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));

@@ -96,6 +96,8 @@ pub enum Word {
     HasHeirs,
     /// A [`crate::btrfs::Layout`].
     BtrfsLayout,
+    /// Set once a process has been served a shadow.
+    HasShadows,
 }
 
 pub const WORDS: usize = 16;

@@ -3,9 +3,9 @@
 //! leave that empty.
 
 use sxn_common::secrets::rows::List;
-use sxn_common::secrets::{Mark, Operation, Rule};
+use sxn_common::secrets::{Mark, Operation, Rule, Word};
 
-use super::marks::{LABELS_V1, own_taint};
+use super::marks::{LABELS_V1, own_taint, set_word, word};
 use super::patterns::matching;
 use super::scratch::{self, Scratch};
 use crate::kernel::fs::{FILE_TYPE, Place, REGULAR};
@@ -20,6 +20,9 @@ map! {
 
 #[inline(always)]
 pub fn shadowed() -> u64 {
+    if word(Word::HasShadows) == 0 {
+        return 0;
+    }
     let leader = Task::current().leader();
     if leader.storage() == 0 { 0 } else { SHADOWED_V1.of(leader).map_or(0, |policies| *policies) }
 }
@@ -31,6 +34,7 @@ pub fn note_shadow(leader: Task<true>, policies: u64) {
         && let Some(known) = SHADOWED_V1.make(leader)
     {
         *known |= policies;
+        set_word(Word::HasShadows, 1);
     }
 }
 

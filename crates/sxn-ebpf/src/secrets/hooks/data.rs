@@ -130,7 +130,7 @@ fn begin_read(file: File<true>) -> Option<u64> {
 
 #[inline(always)]
 fn overwrite(file: File<true>) -> u32 {
-    if file.flags() & flag::APPEND != 0 || !may_be_labelled(file.inode()) {
+    if losses::shadowed() == 0 || file.flags() & flag::APPEND != 0 {
         return PASS;
     }
     losses::judge(file.place(), false)
