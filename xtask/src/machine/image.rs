@@ -18,7 +18,7 @@ const QUICK: &[&str] = &[
 #[rustfmt::skip]
 const SLOW: &[&str] = &[
     "postgresql", "prometheus", "python3-venv", "podman", "crun", "uidmap", "dbus-user-session",
-    "busybox-static",
+    "busybox-static", "login",
 ];
 
 const OPTIONS: &[&str] = &[
