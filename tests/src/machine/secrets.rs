@@ -88,7 +88,9 @@ const WORK: &str = "cd; export HOME=$PWD GIT_AUTHOR_NAME=p GIT_COMMITTER_NAME=p 
     gpg -q --batch --passphrase '' --quick-gen-key p@example.org ed25519; gpg -qb a.c; gpg -q --verify a.c.sig
     vim -es -c 'normal ix' -c wq a.c; tar czf ../work.tgz .; rsync -a . far:mirror; scp -q a.c far:sent
     sudo useradd -m passing; echo passing:x | sudo chpasswd; sudo su passing -c true; sudo userdel -rf passing
-    sudo systemd-run -q --wait -p User=peer -p PAMName=login true; sudo script -qec 'login -f admin' /dev/null <<< exit
+    sudo systemd-run -q --wait -p User=peer -p PAMName=login true
+    # login drops what is typed before the shell starts.
+    while sleep 1; do echo exit; done | sudo script -qec 'login -f admin' /dev/null
     sudo logrotate -f /etc/logrotate.conf; gpgconf --kill all";
 
 fn slow_a_workstation_works_and_scp_sends_no_secret() {
