@@ -70,6 +70,7 @@ impl Session {
                 .and_then(|program| program.file_name().map(shown)),
             passthrough: Vec::new(),
             no_sync: options.no_sync,
+            no_undo: true,
             strict: options.strict,
             priority: 0,
             wait_seconds: options.wait.then_some(WAIT_SECONDS),

@@ -48,6 +48,13 @@ pub enum Request {
     Commit,
     /// For a client that would try again: waits a while for a rival that would win.
     CommitPatiently,
+    CommitWith(Wishes),
+    /// Makes a new transaction the undo of a commit, and commits it. Without an id, that is its
+    /// owner's latest.
+    Undo {
+        id: Option<String>,
+        except: Vec<String>,
+    },
     Abort {
         cause: String,
     },
@@ -55,6 +62,23 @@ pub enum Request {
     Fail {
         cause: String,
     },
+}
+
+/// What a client can ask of a commit. Paths are absolute, and escaped as in events.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Wishes {
+    /// As for [`Request::CommitPatiently`].
+    pub is_patient: bool,
+    /// Commit only what lies at or beneath these, and nothing at or beneath those.
+    pub only: Vec<String>,
+    pub except: Vec<String>,
+    /// After a conflict the transaction stays open, and the answer is [`Reply::Kept`].
+    pub keeps: bool,
+    /// Abort if the commit could not be undone.
+    pub needs_undo: bool,
+    /// Send [`Reply::Deciding`], and abort if the client no longer listens.
+    pub is_attended: bool,
 }
 
 /// Every text is escaped as in events.
@@ -66,7 +90,7 @@ pub struct Launch {
     pub directory: String,
 }
 
-/// A request gets any number of the first three, and then one of the others.
+/// A request gets any number of the first four, and then one of the others.
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     Progress {
@@ -76,6 +100,8 @@ pub enum Reply {
     },
     Warning(String),
     Change(Box<Change>),
+    /// From now on the client cannot call the commit off.
+    Deciding,
     Done,
     /// The file of its mount namespace.
     Entrance(String),
@@ -85,10 +111,14 @@ pub enum Reply {
     /// With the error's number.
     NotStarted(i32),
     Prepared(Box<Transaction>),
-    /// With the commands that nested runs have asked for.
+    Kept(Box<Transaction>),
     Ended {
         transaction: Box<Transaction>,
+        /// The commands that nested runs have asked for.
         after: Vec<String>,
+        /// How its deferred commands have failed.
+        #[serde(default)]
+        failures: Vec<String>,
     },
     Refused(String),
 }
@@ -140,6 +170,11 @@ impl Channel {
 
     pub fn stream(&self) -> &UnixStream {
         &self.stream
+    }
+
+    /// Whether a part of a message has been read already, which the stream no longer shows.
+    pub fn has_unread(&self) -> bool {
+        !self.unread.is_empty()
     }
 
     pub fn send(&self, message: &impl Serialize) -> io::Result<()> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::event::Event;
 use crate::filter::Filter;
 use crate::secrets::{Scrubbing, Secrets, Twin, Why};
-use crate::tx::Transaction;
+use crate::tx::{Change, Commit, Transaction};
 
 /// Who may call a method.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,6 +78,7 @@ methods! {
         /// Escaped as in events, absolute, and without links.
         #[serde(default)] passthrough: Vec<String>,
         #[serde(default)] no_sync: bool,
+        #[serde(default)] no_undo: bool,
         /// Aborts on what cannot be undone.
         #[serde(default)] strict: bool,
         /// These two are for root.
@@ -91,6 +92,10 @@ methods! {
         thread: Option<u32>,
     } -> OneTransaction;
     Own ListTransactions {} -> Transactions;
+    Own ListCommits {} -> Commits;
+    /// `from` is the `next` of the reply before.
+    Own GetCommit { id: String, from: Option<u64> } -> OneCommit;
+    Own ForgetCommit { id: String } -> Changes;
     /// Stores what the client's sandbox has refused, as an unverified event.
     Own ReportRefusal {
         /// The key of the policy that would allow it.
@@ -258,6 +263,20 @@ pub struct OneEvent {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct OneTransaction {
     pub transaction: Transaction,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Commits {
+    /// The oldest first.
+    pub commits: Vec<Commit>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OneCommit {
+    pub commit: Commit,
+    pub changes: Vec<Change>,
+    /// Where more changes follow.
+    pub next: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -68,6 +68,29 @@ pub struct Transaction {
     pub fence_expired: bool,
     /// Whether it was ended by recovery, since its keeper had gone.
     pub recovered: bool,
+    /// The commit that it takes back.
+    pub undoes: Option<String>,
+    /// The `systemctl` commands that wait for its commit.
+    pub deferred: Vec<String>,
+}
+
+/// A transaction that has been committed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Commit {
+    pub id: String,
+    pub name: Option<String>,
+    pub program: Option<String>,
+    pub uid: u32,
+    pub time: Timestamp,
+    pub changes: Counts,
+    /// The commit that it has taken back, and the one that has taken it back.
+    pub undoes: Option<String>,
+    pub undone_by: Option<String>,
+    /// Why it cannot be undone, if it cannot.
+    pub no_undo: Option<String>,
+    /// How much is kept for its undo.
+    pub kept_bytes: u64,
 }
 
 /// Where a transaction has lost, and to which process or other transaction, as far as that is
@@ -149,7 +172,7 @@ impl std::fmt::Display for Counts {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum How {
     Deleted,
@@ -172,7 +195,8 @@ pub struct Change {
     pub owner: Option<[String; 2]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mode: Option<[String; 2]>,
-    /// What else differs: `content`, `xattrs`, `times`, or `inode` for a file that is replaced.
+    /// What else differs: `content`, `xattrs`, `flags`, `times`, or `inode` for a file that is
+    /// replaced.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub differs: Vec<String>,
     /// A unified diff, for a text of at most 1 MiB or a link's target.

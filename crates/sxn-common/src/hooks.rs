@@ -265,6 +265,8 @@ pub const TX: &[Hook] = &[
     lsm("inode_rmdir"),
     lsm("inode_rename"),
     lsm("inode_setattr"),
+    lsm("inode_getxattr"),
+    lsm("inode_listxattr"),
     lsm("inode_setxattr"),
     lsm("inode_removexattr"),
     lsm("inode_set_acl").or(Nothing),

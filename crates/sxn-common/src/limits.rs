@@ -57,6 +57,8 @@ pub const KNOWN_FILES: usize = 4096;
 /// Open transactions, and the overlays that they and those that have ended still have.
 pub const TRANSACTIONS: usize = 32;
 pub const OVERLAYS: usize = 4096;
+/// Of a directory that a transaction changes.
+pub const TX_DEPTH: usize = 1000;
 /// Names and files that all transactions together hold.
 pub const HELD: usize = 1 << 20;
 /// Changes from outside that are remembered, and for how long one counts as possibly under way.

@@ -6,7 +6,6 @@ use std::os::fd::AsFd;
 use anyhow::Result;
 use sxn_api::keeper::Channel;
 use sxn_host::options::Helper;
-use sxn_tx::record::Records;
 use sxn_tx::{keeper, recovery};
 
 use crate::protections::{secrets, transactions};
@@ -26,7 +25,7 @@ pub fn run(helper: &Helper, options: &Options) -> Result<()> {
     match helper {
         Helper::TxKeep => keeper::serve(channel_to_daemon()?, &programs),
         Helper::TxRecover => {
-            recovery::recover_and_sweep(&Records::new(&options.state_dir), &programs)
+            recovery::recover_and_sweep(&options.state_dir, &options.run_dir, &programs)
         }
         Helper::StoreLabels => secrets::leftovers::store(options),
         Helper::Trace => secrets::tracer::serve(channel_to_daemon()?),

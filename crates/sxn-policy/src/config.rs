@@ -23,13 +23,14 @@ const OTLP: Shape = Shape {
     place: "in [otlp]",
     keys: &["endpoint", "headers", "ca_file", "cert_file", "key_file"],
 };
-const TX: Shape = Shape { place: "in [tx]", keys: &["users"] };
+const TX: Shape = Shape { place: "in [tx]", keys: &["users", "undo_days", "undo_size"] };
 const SHAPES: &[Shape] = &[TOP, EVENTS, METRICS, OTLP, TX];
 
 /// In the configuration directory.
 pub const FILE: &str = "sxnd.toml";
 /// The smallest history: a few hundred events.
 const LEAST_KEEP: u64 = 256 << 10;
+const MOST_DAYS: i64 = 3650;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -44,6 +45,9 @@ pub struct Config {
     pub otlp: Option<Otlp>,
     /// Who besides root may run transactions.
     pub tx_users: Vec<Account>,
+    /// For how long a commit can be undone, and how many bytes are kept for one user's commits.
+    pub undo_days: u64,
+    pub undo_size: u64,
 }
 
 /// Where events are posted, as OTLP logs.
@@ -68,6 +72,8 @@ impl Default for Config {
             metrics: None,
             otlp: None,
             tx_users: Vec::new(),
+            undo_days: 7,
+            undo_size: 2 << 30,
         }
     }
 }
@@ -80,7 +86,7 @@ pub fn parse(text: &str) -> Result<Config> {
     config.mode = top.read("mode", |value| value.word(MODES))?.unwrap_or(config.mode);
     let table = |key, shape| top.read(key, |value| value.table(shape));
     if let Some(events) = table("events", EVENTS)? {
-        config.keep = events.read("keep", size)?.unwrap_or(config.keep);
+        config.keep = events.read("keep", history_size)?.unwrap_or(config.keep);
         config.argv = events.read("argv", Value::boolean)?.unwrap_or(config.argv);
         config.redact = events.read("redact", |value| value.list(expression))?.unwrap_or_default();
         config.file = events.read("file", absolute_path)?;
@@ -91,6 +97,8 @@ pub fn parse(text: &str) -> Result<Config> {
     config.otlp = top.read("otlp", otlp)?.flatten();
     if let Some(tx) = table("tx", TX)? {
         config.tx_users = tx.read("users", |value| value.list(account))?.unwrap_or_default();
+        config.undo_days = tx.read("undo_days", days)?.unwrap_or(config.undo_days);
+        config.undo_size = tx.read("undo_size", size)?.unwrap_or(config.undo_size);
     }
     Ok(config)
 }
@@ -206,7 +214,18 @@ fn size(value: Value) -> Result<u64> {
     let (Ok(number), Some(unit)) = (number.parse::<f64>(), unit) else {
         return Err(value.error("this is not a size").help("write it as \"64 MiB\""));
     };
-    let bytes = (number * f64::from(unit)) as u64;
+    Ok((number * f64::from(unit)) as u64)
+}
+
+fn days(value: Value) -> Result<u64> {
+    match value.integer()? {
+        days @ 0..=MOST_DAYS => Ok(days as u64),
+        _ => Err(value.error(format!("this is not a number of days from 0 to {MOST_DAYS}"))),
+    }
+}
+
+fn history_size(value: Value) -> Result<u64> {
+    let bytes = size(value)?;
     if bytes < LEAST_KEEP {
         return Err(value.error(format!("the history needs at least {} KiB", LEAST_KEEP >> 10)));
     }

@@ -33,7 +33,7 @@ pub fn apply(
         stepped()?;
     }
     for step in &steps.rewrite {
-        rewrite(step, store, &mut stored)
+        rewrite(step, store, &mut stored, &mut real)
             .with_context(|| format!("cannot write back {}", shown(&*step.path)))?;
         stepped()?;
     }
@@ -85,8 +85,16 @@ fn restore_directories(root: &Node, path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn rewrite(step: &Rewrite, store: &Node, stored: &mut Cursor) -> io::Result<()> {
+/// The file that a step rewrites, by its real name if it still has that. The kernel tells of a
+/// change only those who watch the directory through which it is made.
+pub fn rewritten(step: &Rewrite, store: &Node, real: &mut Cursor) -> io::Result<Node> {
     let file = store.child(&*step.stored)?.ok_or(Errno::NOENT)?;
+    let named = real.find(&step.path).ok().flatten();
+    Ok(named.filter(|named| named.is(&file)).unwrap_or(file))
+}
+
+fn rewrite(step: &Rewrite, store: &Node, stored: &mut Cursor, real: &mut Cursor) -> io::Result<()> {
+    let file = rewritten(step, store, real)?;
     let wanted = &step.attributes;
     if let Some(data) = &step.data {
         // Meanwhile it gives only the rights that it has both before and after.

@@ -11,7 +11,9 @@ use sxn_api::text::{escape, unescape};
 
 use crate::node::{Node, moment};
 
-const OVERLAYFS: &str = "trusted.overlay.";
+pub const OVERLAYFS: &str = "trusted.overlay.";
+/// Since Linux 6.7, overlayfs puts this after its prefix where a program sets such a name.
+const ESCAPED: &str = "overlay.";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attributes {
@@ -23,25 +25,54 @@ pub struct Attributes {
     /// Names and values are escaped as in events.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub xattrs: BTreeMap<String, String>,
+    /// As `chattr` sets them. `None` leaves them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flags: Option<u32>,
 }
 
 /// What overlayfs keeps for itself, by the ends of the attributes' names.
 pub type Marks = BTreeMap<String, Vec<u8>>;
 
+pub fn mark(node: &Node, name: &str, value: &[u8]) -> io::Result<()> {
+    let name = unescape(&format!("{OVERLAYFS}{name}"));
+    xattr::set_deref(node.link(), OsStr::from_bytes(&name), value)
+}
+
+/// Sets an attribute of a real file that is named like a mark, as it would be in an upper half.
+pub fn mark_escaped(node: &Node, name: &str, value: &[u8]) -> io::Result<()> {
+    mark(node, &format!("{ESCAPED}{name}"), value)
+}
+
+/// Leaves something new in an upper half with the attributes that it has in the view.
 pub fn unmark(node: &Node) -> io::Result<()> {
     let (_, marks) = Attributes::and_marks(node)?;
-    marks.keys().try_for_each(|mark| {
-        xattr::remove_deref(
-            node.link(),
-            OsStr::from_bytes(&unescape(&format!("{OVERLAYFS}{mark}"))),
-        )
-    })
+    for name in marks.keys() {
+        let name = unescape(&format!("{OVERLAYFS}{name}"));
+        xattr::remove_deref(node.link(), OsStr::from_bytes(&name))?;
+    }
+    for (name, value) in &marks {
+        if let Some(name) = name.strip_prefix(ESCAPED) {
+            mark(node, name, value)?;
+        }
+    }
+    Ok(())
 }
 
 impl Attributes {
     /// A real file's marks belong to some other overlay, and are left as they are.
     pub fn of(node: &Node) -> io::Result<Self> {
         Ok(Self::and_marks(node)?.0)
+    }
+
+    /// What a view shows of something in its upper half, and the marks.
+    pub fn in_view(node: &Node) -> io::Result<(Self, Marks)> {
+        let (mut attributes, marks) = Self::and_marks(node)?;
+        for (name, value) in &marks {
+            if let Some(name) = name.strip_prefix(ESCAPED) {
+                attributes.xattrs.insert(format!("{OVERLAYFS}{name}"), escape(value));
+            }
+        }
+        Ok((attributes, marks))
     }
 
     pub fn and_marks(node: &Node) -> io::Result<(Self, Marks)> {
@@ -59,7 +90,7 @@ impl Attributes {
         let mode = u32::from(stat.stx_mode) & 0o7777;
         let times = [stat.stx_atime, stat.stx_mtime];
         let times = Some(times.map(moment));
-        Ok((Self { uid: stat.stx_uid, gid: stat.stx_gid, mode, times, xattrs }, marks))
+        Ok((Self { uid: stat.stx_uid, gid: stat.stx_gid, mode, times, xattrs, flags: None }, marks))
     }
 
     pub fn same_rights(&self, other: &Self) -> bool {
@@ -86,6 +117,9 @@ impl Attributes {
             && u32::from(node.again()?.stat.stx_mode) & 0o7777 != self.mode
         {
             rustix::fs::chmod(&link, Mode::from_raw_mode(self.mode))?;
+        }
+        if let Some(flags) = self.flags {
+            crate::flags::set(node, flags)?;
         }
         self.times.map_or(Ok(()), |times| set_times(node, times))
     }

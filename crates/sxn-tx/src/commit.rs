@@ -10,18 +10,19 @@ use rustix::fs::{AtFlags, FallocateFlags, fallocate, linkat, renameat, syncfs};
 use rustix::io::Errno;
 use sxn_api::tx::{Change, State};
 
-use crate::apply::apply;
+use crate::apply::{apply, rewritten};
 use crate::attributes::unmark;
-use crate::isolation::Writes;
+use crate::isolation::{Claim, Writes};
 use crate::journal::{Journal, Name, Part, Steps, VERSION};
 use crate::layout::Layer;
 use crate::node::{Cursor, Node};
+use crate::plan::trace::Trace;
 use crate::plan::{Plan, Scope, Staging, plan};
 use crate::protocol::Progress;
 use crate::record::{APPLIED, JOURNAL, Record, Records};
 use crate::standing::carry_label;
 use crate::store::{APPLYING, RESERVE};
-use crate::sys;
+use crate::{flags, publish, sys};
 use sxn_host::mounts;
 
 const DRAFT: &str = "journal.new";
@@ -39,6 +40,7 @@ pub fn plans(
     progress: &mut Progress,
 ) -> Result<Vec<Plan>> {
     let mut fixed: Vec<PathBuf> = mounts::of("self")?.into_iter().map(|mount| mount.path).collect();
+    fixed.extend(layers.iter().filter_map(|layer| layer.host_path.clone()));
     fixed.extend(records.path().canonicalize());
     let scope = Scope { fixed: &fixed, ..scope };
     progress.start("reading the changes", 0);
@@ -52,7 +54,7 @@ pub fn plans(
 fn stage(layer: &Layer, plan: &Plan, progress: &mut Progress) -> Result<()> {
     let room =
         DIRECTORY_BYTES * plan.steps.directories.len() as u64 + NAME_BYTES * plan.steps.count();
-    let room = if layer.mount.kind == "tmpfs" { 0 } else { room };
+    let room = if layer.is_transient() { 0 } else { room };
     let reserve = File::create(layer.store.link().join(RESERVE))?;
     let mut stored = Cursor::new(&layer.store);
     for staging in &plan.staging {
@@ -71,6 +73,9 @@ fn stage(layer: &Layer, plan: &Plan, progress: &mut Progress) -> Result<()> {
                 )?;
             }
             Staging::Unmark(path) => unmark(&stored.find(path)?.ok_or(Errno::NOENT)?)?,
+            Staging::AddFlags(path, more) => {
+                flags::add(&stored.find(path)?.ok_or(Errno::NOENT)?, *more, &layer.store)?;
+            }
         }
         progress.step();
     }
@@ -101,8 +106,9 @@ pub fn roll_forward(
 /// A commit that is staged, with its journal on the disk but not in place.
 pub struct Staged {
     journal: Journal,
-    /// The index of each of the journal's layers.
+    /// The index of each of the journal's layers, and its trace.
     layers: Vec<usize>,
+    traces: Vec<Trace>,
     pub writes: Writes,
     pub changes: Vec<Change>,
     copied: u64,
@@ -110,10 +116,10 @@ pub struct Staged {
 }
 
 impl Staged {
-    /// The plans have no obstacles.
+    /// The plans have steps, and no obstacles.
     pub fn new(
         layers: &[Layer],
-        plans: Vec<Plan>,
+        plans: Vec<(&Layer, Plan)>,
         record: &mut Record,
         records: &Records,
         progress: &mut Progress,
@@ -122,13 +128,12 @@ impl Staged {
         let mut staged = Self {
             journal,
             layers: Default::default(),
+            traces: Default::default(),
             writes: Default::default(),
             changes: Default::default(),
             copied: Default::default(),
             _held: Default::default(),
         };
-        let plans: Vec<_> =
-            plans.into_iter().enumerate().filter(|(_, plan)| plan.steps.count() != 0).collect();
         if plans.is_empty() {
             return record.advance(State::Prepared).map(|()| staged);
         }
@@ -137,17 +142,16 @@ impl Staged {
             File::open(records.path())?.sync_all().context("cannot sync its record")?;
         }
         progress.start("preparing", plans.iter().map(|(_, plan)| plan.staging.len() as u64).sum());
-        for (index, plan) in plans {
-            let layer = &layers[index];
+        for (layer, plan) in plans {
             stage(layer, &plan, progress)
                 .with_context(|| format!("cannot prepare {}", layer.show("".as_ref())))?;
-            let root = Name(layer.host_path.clone().unwrap_or(layer.mount.path.clone()));
             staged.journal.layers.push(Part {
-                root,
-                transient: layer.mount.kind == "tmpfs",
+                root: Name(layer.path().to_owned()),
+                transient: layer.is_transient(),
                 steps: plan.steps,
             });
-            staged.layers.push(index);
+            staged.layers.extend(layers.iter().position(|other| std::ptr::eq(other, layer)));
+            staged.traces.push(plan.trace);
             staged.writes.changed.extend(plan.writes.changed);
             staged.writes.fenced.extend(plan.writes.fenced);
             staged.writes.touched.extend(plan.writes.touched);
@@ -209,7 +213,7 @@ impl Staged {
     }
 
     /// How long its steps take on a slow machine.
-    pub fn work(&self) -> Duration {
+    fn work(&self) -> Duration {
         Duration::from_millis(self.steps() + self.copied / COPIED_PER_MILLISECOND)
     }
 
@@ -228,10 +232,9 @@ impl Staged {
             let mut stored = Cursor::new(&layer.store);
             for step in &steps.rewrite {
                 let Some(data) = &step.data else { continue };
-                let file = layer.store.child(&*step.stored)?.ok_or(Errno::NOENT)?;
                 // The label is listed under the name by which it was given.
-                let named = real.find(&step.path).ok().flatten().filter(|named| named.is(&file));
-                carry_label(&stored.find(data)?.ok_or(Errno::NOENT)?, &named.unwrap_or(file))?;
+                let file = rewritten(step, &layer.store, &mut real)?;
+                carry_label(&stored.find(data)?.ok_or(Errno::NOENT)?, &file)?;
             }
         }
         Ok(())
@@ -254,6 +257,25 @@ impl Staged {
             roll_forward(steps, &layer.root, &layer.store, progress)
                 .with_context(|| format!("under {}", layer.show("".as_ref())))
         })
+    }
+
+    /// Comes after the steps, behind the fence. An undo gives files their old times.
+    pub fn publish(&self, layers: &[Layer], claim: &Claim, is_undo: bool) {
+        let parts = self.parts(layers).zip(&self.traces);
+        let parts: Vec<_> = parts.map(|((layer, _), trace)| (layer, trace)).collect();
+        if !is_undo {
+            publish::advance_times(&parts, claim);
+        }
+        parts.into_iter().for_each(|(layer, trace)| publish::close_arrivals(layer, trace));
+    }
+
+    /// Waits for any of its filesystems that has been frozen since it was staged. The steps would
+    /// wait too, but hold up other transactions.
+    pub fn await_thaw(&self, layers: &[Layer]) -> Result<()> {
+        for (layer, _) in self.parts(layers) {
+            rustix::fs::chmod(layer.store.link(), rustix::fs::Mode::RWXU)?;
+        }
+        Ok(())
     }
 
     /// Until this has been done, recovery would take the steps again.

@@ -1,18 +1,22 @@
 //! Compares and copies files' data, and leaves their holes alone.
 
 use std::fs::File;
+use std::hash::Hasher;
 use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{FallocateFlags, FileType, OFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
+use twox_hash::XxHash3_64;
 
+use crate::allocation;
 use crate::node::Node;
 
 const BLOCK: u64 = 128 << 10;
 
-fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {
+/// The ranges that are no holes.
+pub fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {
     let mut extents: Vec<Range<u64>> = Vec::new();
     loop {
         let start = match seek(file, SeekFrom::Data(extents.last().map_or(0, |last| last.end))) {
@@ -21,6 +25,17 @@ fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {
         };
         extents.push(start..seek(file, SeekFrom::Hole(start))?);
     }
+}
+
+pub fn is_zeros(file: &File, range: Range<u64>) -> io::Result<bool> {
+    for start in range.clone().step_by(BLOCK as usize) {
+        let mut block = vec![0; BLOCK.min(range.end - start) as usize];
+        file.read_exact_at(&mut block, start)?;
+        if block.iter().any(|byte| *byte != 0) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 pub fn target(link: &Node) -> io::Result<Vec<u8>> {
@@ -53,15 +68,49 @@ pub fn differs(one: &Node, other: &Node) -> io::Result<bool> {
     Ok(false)
 }
 
+/// Changes with a file's data, a link's target or a device's number, but not with holes.
+pub fn digest(node: &Node) -> io::Result<u64> {
+    let stat = &node.stat;
+    match node.kind() {
+        FileType::RegularFile => {}
+        FileType::Symlink => return Ok(XxHash3_64::oneshot(&target(node)?)),
+        _ => return Ok(u64::from(stat.stx_rdev_major) << 32 | u64::from(stat.stx_rdev_minor)),
+    }
+    if stat.stx_size == 0 {
+        return Ok(0);
+    }
+    let file = node.open(OFlags::RDONLY | OFlags::NONBLOCK)?;
+    let mut block = vec![0; BLOCK.min(stat.stx_size) as usize];
+    if stat.stx_size <= BLOCK {
+        file.read_exact_at(&mut block, 0)?;
+        return Ok(XxHash3_64::oneshot(&block));
+    }
+    let mut hasher = XxHash3_64::with_seed(stat.stx_size);
+    let mut next = 0;
+    for extent in extents(&file)? {
+        next = next.max(extent.start / BLOCK * BLOCK);
+        while next < extent.end.min(stat.stx_size) {
+            let block = &mut block[..BLOCK.min(stat.stx_size - next) as usize];
+            file.read_exact_at(block, next)?;
+            if block.iter().any(|byte| *byte != 0) {
+                hasher.write_u64(next);
+                hasher.write(block);
+            }
+            next += BLOCK;
+        }
+    }
+    Ok(hasher.finish())
+}
+
 /// Writes over `to`, which a reader so never finds empty. It can be done again after a crash.
 pub fn overwrite(to: &Node, from: &Node) -> io::Result<()> {
-    let mut source = from.open(OFlags::RDONLY)?;
-    let mut sink = to.open(OFlags::WRONLY)?;
+    let mut source = from.open(OFlags::RDONLY | OFlags::NONBLOCK)?;
+    let mut sink = to.open(OFlags::RDWR)?;
     let size = from.stat.stx_size;
     let mut done = 0;
-    let old = extents(&sink)?;
+    // Space that is allocated and unwritten has to stay.
+    let old = allocation::written(&sink)?;
     for extent in extents(&source)?.into_iter().chain(std::iter::once(size..size)) {
-        // Space that is allocated and unwritten looks like a hole, and has to stay.
         let stale = old[old.partition_point(|old| old.end <= done)..].iter();
         for old in stale.take_while(|old| old.start.max(done) < extent.start) {
             let start = old.start.max(done);
@@ -73,5 +122,9 @@ pub fn overwrite(to: &Node, from: &Node) -> io::Result<()> {
         io::copy(&mut (&source).take(extent.end - extent.start), &mut sink)?;
         done = extent.end;
     }
-    sink.set_len(size)
+    // Even to the same length, this would free what is allocated past the end.
+    if sink.metadata()?.len() != size {
+        sink.set_len(size)?;
+    }
+    allocation::carry(&source, &sink)
 }

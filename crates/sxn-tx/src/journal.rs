@@ -87,7 +87,7 @@ pub struct Attach {
 /// Changes a file in place, so that its other names and its open descriptors see that.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rewrite {
-    /// Only for messages.
+    /// One of its names after the commit, if it has any that the transaction knows.
     pub path: Name,
     /// A hard link to the file.
     pub stored: Name,

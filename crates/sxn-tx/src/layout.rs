@@ -1,14 +1,17 @@
 //! Decides what each of the client's mounts is in the view.
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rustix::fs::OFlags;
 use sxn_api::text::shown;
 
 use crate::node::Node;
-use crate::store;
+use crate::watchdog::Worker;
+use crate::{store, subvolumes};
 use sxn_host::mounts::{self, Mount};
 
 /// The kernel's own trees, and logs, which others write all the time.
@@ -72,6 +75,23 @@ impl Layer {
         Ok(Self { mount: mount.clone(), host_path, root, store, opened })
     }
 
+    /// Where a later process finds it.
+    pub fn path(&self) -> &Path {
+        self.host_path.as_ref().unwrap_or(&self.mount.path)
+    }
+
+    pub fn is_transient(&self) -> bool {
+        self.mount.kind == "tmpfs"
+    }
+
+    /// The real file that overlayfs's `origin` attribute names, unless that has been deleted.
+    pub fn find_origin(&self, origin: &[u8]) -> std::io::Result<Option<Node>> {
+        match crate::sys::open_origin(&self.opened, origin) {
+            Err(error) if error.kind() == ErrorKind::StaleNetworkFileHandle => Ok(None),
+            opened => Ok(Some(Node::new(opened?)?).filter(|node| node.stat.stx_nlink != 0)),
+        }
+    }
+
     /// A path under its root, from one that goes from the root of the filesystem on `device`.
     pub fn within<'a>(&self, device: u32, path: &'a Path) -> Option<&'a Path> {
         if self.mount.superblock() == device {
@@ -91,8 +111,9 @@ impl Layer {
 /// that is mounted twice gets one layer, so that a change shows in both places.
 pub fn lay_out(
     id: &str,
-    host: &Host,
+    host: Host,
     passthrough: &[PathBuf],
+    worker: &mut Worker,
     layers: &mut Vec<Layer>,
 ) -> Result<Vec<Entry>> {
     let usual = PASSTHROUGH.iter().filter_map(|path| Path::new(path).canonicalize().ok());
@@ -105,6 +126,15 @@ pub fn lay_out(
     };
     let mut mounts: Vec<_> =
         all.iter().filter(|mount| mount.kind != "autofs").filter_map(visible).collect();
+    for nested in subvolumes::nested(mounts.iter().map(|(mount, _)| mount), worker) {
+        let is_passed = passthrough.iter().any(|path| nested.mount.path.starts_with(path));
+        if nested.is_excess && !is_passed {
+            entries.push(Entry { mount: nested.mount, source: Source::ReadOnly });
+        } else {
+            mounts.extend(visible(&nested.mount));
+        }
+    }
+    let host = Arc::new(host);
     mounts.sort_by_key(|(mount, _)| (mount.part.components().count(), !mount.can_be_layer()));
     for (mount, root) in mounts {
         let holder = layers.iter().enumerate().find_map(|(index, layer)| {
@@ -120,8 +150,14 @@ pub fn lay_out(
             _ if passthrough.iter().any(|path| mount.path.starts_with(path)) => Source::Passthrough,
             Some(source) => source,
             None if mount.can_be_layer() && root.is_directory() => {
-                // One that is full, say, must not keep the others from being changed.
-                Layer::create(&mount, root, host, id).map_or(Source::ReadOnly, |layer| {
+                let create = {
+                    let mount = mount.clone();
+                    let host = host.clone();
+                    let id = id.to_owned();
+                    move || Layer::create(&mount, root, &host, &id)
+                };
+                // One that is full or frozen must not keep the others from being changed.
+                worker.run(&mount, create).map_or(Source::ReadOnly, |layer| {
                     layers.push(layer);
                     Source::Layer(layers.len() - 1, PathBuf::new())
                 })

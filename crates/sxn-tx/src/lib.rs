@@ -5,23 +5,33 @@
 //! the upper halves, checked, staged and written to a journal. From then on it is only ever rolled
 //! forward.
 
+mod allocation;
 pub mod apply;
 mod attributes;
 mod commit;
 mod content;
+mod flags;
 pub mod isolation;
 pub mod journal;
 pub mod keeper;
 mod layout;
 mod members;
 pub mod node;
+mod packages;
 mod plan;
 pub mod protocol;
+mod publish;
 pub mod record;
 pub mod recovery;
+mod selection;
 mod standing;
+mod steering;
 mod store;
+mod subvolumes;
+mod sweeper;
 #[allow(unsafe_code)]
 mod sys;
+pub mod undo;
 mod users;
 mod view;
+mod watchdog;

@@ -82,16 +82,29 @@ impl Node {
         link_to(self)
     }
 
-    /// Sorted.
-    pub fn names(&self) -> io::Result<Vec<OsString>> {
+    /// The names in a directory whose type passes `test`, sorted.
+    fn names_of(&self, test: impl Fn(FileType) -> bool) -> io::Result<Vec<OsString>> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let entries = Dir::new(rustix::fs::openat(self, ".", flags, Mode::empty())?)?;
-        let names =
-            entries.map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned()));
-        let mut names = names.collect::<io::Result<Vec<_>>>()?;
-        names.retain(|name| name != "." && name != "..");
+        let mut names = Vec::new();
+        for entry in Dir::new(rustix::fs::openat(self, ".", flags, Mode::empty())?)? {
+            let entry = entry?;
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            if name != "." && name != ".." && test(entry.file_type()) {
+                names.push(name.to_owned());
+            }
+        }
         names.sort_unstable();
         Ok(names)
+    }
+
+    /// Sorted.
+    pub fn names(&self) -> io::Result<Vec<OsString>> {
+        self.names_of(|_| true)
+    }
+
+    /// The names that can be those of character devices.
+    pub fn possible_devices(&self) -> io::Result<Vec<OsString>> {
+        self.names_of(|kind| matches!(kind, FileType::CharacterDevice | FileType::Unknown))
     }
 
     /// Only for a regular file or a directory.

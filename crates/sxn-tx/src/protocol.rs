@@ -7,6 +7,7 @@ use sxn_api::keeper::{Channel, Reply};
 use sxn_api::tx::Transaction;
 
 use crate::journal::Name;
+use crate::undo::expiry::Limits;
 
 /// The first message to a helper process. It answers with a `Result<(), String>`. After a library's
 /// transaction it sends another, and waits for the next order.
@@ -14,7 +15,7 @@ use crate::journal::Name;
 pub struct Order {
     pub state_dir: Name,
     pub run_dir: Name,
-    /// Without this, it only recovers.
+    /// Without this, it only recovers and sweeps.
     pub begin: Option<Begin>,
 }
 
@@ -35,6 +36,9 @@ pub struct Terms {
     pub wait_seconds: u64,
     /// When its first try began, by [`sxn_host::clock`].
     pub born: u64,
+    /// `None` if it is to have no undo.
+    #[serde(default)]
+    pub undo: Option<Limits>,
 }
 
 /// Tells a client how far the work is. It never waits for that client.
@@ -72,18 +76,23 @@ impl<'a> Progress<'a> {
         }
     }
 
+    /// For work that takes no steps.
+    pub fn tick(&mut self) {
+        if self.told.elapsed() >= Self::PAUSE {
+            self.tell();
+        }
+    }
+
     fn tell(&mut self) {
         self.told = Instant::now();
-        // So short a message is written whole or not at all.
-        if let Some(client) =
-            self.client.filter(|client| client.stream().set_nonblocking(true).is_ok())
-        {
-            _ = client.send(&Reply::Progress {
-                work: self.work.into(),
-                done: self.done,
-                total: self.total,
-            });
-            _ = client.stream().set_nonblocking(false);
-        }
+        self.send(&Reply::Progress { work: self.work.into(), done: self.done, total: self.total });
+    }
+
+    /// Gives whether the client has got it. A short message is written whole or not at all.
+    pub fn send(&self, reply: &Reply) -> bool {
+        let Some(client) = self.client else { return false };
+        let is_sent =
+            client.stream().set_nonblocking(true).and_then(|()| client.send(reply)).is_ok();
+        is_sent & client.stream().set_nonblocking(false).is_ok()
     }
 }

@@ -14,6 +14,8 @@ use sxn_api::tx::{State, Transaction};
 use sxn_host::journal::{Priority, log};
 
 use crate::journal::{self, Name, TooNew, VERSION};
+use crate::packages::Actions;
+use crate::packages::logs::Mark;
 
 pub const JOURNAL: &str = "journal";
 /// The journal's name once all its steps are on the disk.
@@ -29,10 +31,35 @@ pub struct Record {
     pub roots: Vec<Name>,
     /// Nothing is left of it but this record, which waits to become an event.
     pub ended: bool,
+    /// Where the package managers' logs ended before it wrote to them.
+    #[serde(default)]
+    pub marks: Vec<Mark>,
+    /// What waits for its commit, unless the machine has booted since `boot`.
+    #[serde(default)]
+    pub actions: Actions,
+    #[serde(default)]
+    pub boot: String,
 }
 
 #[derive(Clone)]
 pub struct Records(PathBuf);
+
+/// The names in a directory that can be transactions' ids.
+pub(crate) fn ids_in(directory: &Path) -> io::Result<Vec<String>> {
+    let entries = match fs::read_dir(directory) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries?,
+    };
+    let mut ids = Vec::new();
+    for entry in entries {
+        if let Ok(name) = entry?.file_name().into_string()
+            && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+        {
+            ids.push(name);
+        }
+    }
+    Ok(ids)
+}
 
 impl Record {
     pub fn advance(&mut self, next: State) -> Result<()> {
@@ -62,19 +89,7 @@ impl Records {
     }
 
     pub fn ids(&self) -> io::Result<Vec<String>> {
-        let entries = match fs::read_dir(&self.0) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            entries => entries?,
-        };
-        let mut ids = Vec::new();
-        for entry in entries {
-            if let Ok(name) = entry?.file_name().into_string()
-                && name.bytes().all(|byte| byte.is_ascii_hexdigit())
-            {
-                ids.push(name);
-            }
-        }
-        Ok(ids)
+        ids_in(&self.0)
     }
 
     /// One transaction at a time begins, ends or is recovered.
@@ -143,6 +158,11 @@ impl Records {
         if let Err(error) = self.write(record) {
             log(Priority::Warning, &format!("sxnd: {error:#}"));
         }
+    }
+
+    pub fn sync(&self, id: &str) -> io::Result<()> {
+        File::open(self.file(id, RECORD))?.sync_all()?;
+        File::open(self.0.join(id))?.sync_all()
     }
 
     /// Renames one of a transaction's files, for good.

@@ -2,28 +2,23 @@
 //! dropped.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::{OFlags, syncfs};
 use sxn_api::text::{printable, shown};
 use sxn_api::tx::State;
+use sxn_host::journal::{Priority, log};
 
 use crate::commit::roll_forward;
 use crate::isolation::{Isolation, Programs};
 use crate::journal::{self, Journal, TooNew};
 use crate::node::Node;
+use crate::packages::logs;
 use crate::protocol::Progress;
 use crate::record::{APPLIED, JOURNAL, Record, Records};
+use crate::sweeper::Home;
 use crate::{members, standing, store};
-use sxn_host::mounts;
-
-/// Wherever a store can be.
-fn roots(more: impl IntoIterator<Item = PathBuf>) -> Result<Vec<Node>> {
-    let mounts = mounts::of("self")?.into_iter().filter(|mount| mount.can_be_layer());
-    let paths = mounts.map(|mount| mount.path).chain(more);
-    Ok(paths.filter_map(|path| Node::at(&path).ok()).collect())
-}
 
 fn replay(record: &Record, records: &Records) -> Result<()> {
     let id = &record.transaction.id;
@@ -61,7 +56,8 @@ fn is_torn(record: &Record, records: &Records) -> bool {
         })
 }
 
-fn finish(record: &mut Record, records: &Records, isolation: Option<&Isolation>) -> Result<()> {
+fn finish(record: &mut Record, home: &Home, isolation: Option<&Isolation>) -> Result<()> {
+    let records = &home.records;
     let id = record.transaction.id.clone();
     if is_torn(record, records) {
         let cause = "the machine stopped during a commit with --no-sync, so some of its changes may have been made";
@@ -87,16 +83,37 @@ fn finish(record: &mut Record, records: &Records, isolation: Option<&Isolation>)
         transaction.state = State::Aborted;
         transaction.cause = Some(cause.into());
     }
-    // What stays takes only space, and is no reason to hold up other transactions.
-    for root in roots(record.roots.iter().map(|root| root.0.clone()))? {
-        _ = store::remove(&root, &id, true);
+    let is_applied = transaction.state == State::Applied;
+    if is_applied {
+        home.history.confirm(&id)?;
+    } else {
+        home.history.remove(&id)?;
+        logs::retract(&record.marks, &id, false);
     }
+    home.on_each(&home.roots(record.roots.iter().map(|root| &**root))?, move |root| {
+        if is_applied {
+            store::preserve(root, &id)?;
+        }
+        store::remove(root, &id, true)
+    });
     record.ended = true;
     Ok(())
 }
 
+/// They are only queued, since a service can begin a transaction as it starts.
+fn start_actions(record: &Record) {
+    if record.transaction.state == State::Applied
+        && sxn_proc::boot_id().is_ok_and(|boot| boot == record.boot)
+    {
+        for failure in record.actions.queue() {
+            log(Priority::Warning, &format!("sxnd: {failure}"));
+        }
+    }
+}
+
 /// The caller holds the lock on all transactions. An error says that some tree is partly changed.
-pub(crate) fn recover(records: &Records, isolation: Option<&Isolation>) -> Result<()> {
+pub(crate) fn recover(home: &Home, isolation: Option<&Isolation>) -> Result<()> {
+    let records = &home.records;
     let mut result = Ok(());
     for id in records.ids()?.iter().filter(|id| !records.has_keeper(id)) {
         let mut record = match records.read(id) {
@@ -108,27 +125,26 @@ pub(crate) fn recover(records: &Records, isolation: Option<&Isolation>) -> Resul
             }
         };
         record.transaction.recovered = true;
-        if let Err(error) = finish(&mut record, records, isolation) {
+        if let Err(error) = finish(&mut record, home, isolation) {
             record.transaction.cause = Some(printable(format!("{error:#}")));
             result = Err(anyhow::Error::msg(record.transaction.sentence()));
         }
         records.write_or_log(&record);
+        if record.ended {
+            start_actions(&record);
+        }
     }
     result
 }
 
 /// For a process that keeps no transaction.
-pub fn recover_and_sweep(records: &Records, programs: &Programs) -> Result<()> {
-    let _lock = records.lock_all()?;
-    recover(records, programs.if_attached().as_ref())?;
-    sweep(records)
-}
-
-/// Removes the stores that no record knows. The caller holds the lock on all transactions.
-pub(crate) fn sweep(records: &Records) -> Result<()> {
-    let known = records.ids()?;
-    for root in roots([])? {
-        _ = store::sweep(&root, |id| known.iter().any(|one| one == id));
-    }
-    Ok(())
+pub fn recover_and_sweep(state_dir: &Path, run_dir: &Path, programs: &Programs) -> Result<()> {
+    standing::act_for(0)?;
+    let home = Home::new(state_dir, run_dir)?;
+    let all = home.records.lock_all()?;
+    recover(&home, programs.if_attached().as_ref())?;
+    home.sweep_stores()?;
+    home.sweep_history()?;
+    drop(all);
+    home.sweep_old_data(&home.roots(std::iter::empty())?)
 }

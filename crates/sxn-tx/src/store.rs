@@ -17,6 +17,15 @@ pub const RESERVE: &str = "reserve";
 /// Exists while the steps are being taken. Such a store may belong to another machine's journal.
 pub const APPLYING: &str = "applying";
 
+/// Holds the old data that an undo needs. After the commit it lies beside the stores, under
+/// [`kept_name`].
+pub const KEPT: &str = "kept";
+const KEPT_PREFIX: &str = "undo-";
+
+pub fn kept_name(id: &str) -> String {
+    format!("{KEPT_PREFIX}{id}")
+}
+
 /// Keeps the stores' coming and going out of the root's times.
 fn unnoticed(root: &Node, change: impl FnOnce() -> rustix::io::Result<()>) -> io::Result<()> {
     let before = root.again()?.stat;
@@ -61,6 +70,25 @@ pub fn create(root: &Node, id: &str) -> io::Result<Node> {
     Ok(store)
 }
 
+/// Takes what an undo needs out of a store that is about to be removed.
+pub fn preserve(root: &Node, id: &str) -> io::Result<()> {
+    let Some(stores) = stores(root)? else { return Ok(()) };
+    let kept = Path::new(id).join(KEPT);
+    // Even a rename that finds nothing waits for a filesystem that is frozen.
+    if stores.descendant(&kept)?.is_some() {
+        renameat(&stores, kept, &stores, kept_name(id))?;
+    }
+    Ok(())
+}
+
+/// The commits whose old data is on this filesystem.
+pub fn preserved(root: &Node) -> io::Result<Vec<String>> {
+    let Some(stores) = stores(root)? else { return Ok(Vec::new()) };
+    let names = stores.names()?;
+    let ids = names.iter().filter_map(|name| name.to_str()?.strip_prefix(KEPT_PREFIX));
+    Ok(ids.map(str::to_owned).collect())
+}
+
 /// Empties `directory`, and moves what lies too deep for that up into `store`. Gives whether it
 /// did.
 fn empty(directory: &Node, store: &Node, depth: usize) -> io::Result<bool> {
@@ -88,6 +116,15 @@ fn empty(directory: &Node, store: &Node, depth: usize) -> io::Result<bool> {
     Ok(has_moved)
 }
 
+/// For a commit that turns out to have no undo.
+pub fn discard_kept(store: &Node) -> io::Result<()> {
+    if let Some(kept) = store.child(KEPT)? {
+        empty(&kept, store, 0)?;
+        unlinkat(store, KEPT, AtFlags::REMOVEDIR)?;
+    }
+    Ok(())
+}
+
 /// The slow part of [`remove`], which needs no lock.
 pub fn clear(root: &Node, id: &str, syncs: bool) -> io::Result<()> {
     let Some(store) = find(root, id)? else { return Ok(()) };
@@ -103,7 +140,7 @@ pub fn clear(root: &Node, id: &str, syncs: bool) -> io::Result<()> {
 /// The caller holds the lock on all transactions.
 pub fn remove(root: &Node, id: &str, syncs: bool) -> io::Result<()> {
     let Some(stores) = stores(root)? else { return Ok(()) };
-    if !matches!(unlinkat(&stores, id, AtFlags::REMOVEDIR), Ok(()) | Err(Errno::NOENT)) {
+    if stores.child(id)?.is_some() && unlinkat(&stores, id, AtFlags::REMOVEDIR).is_err() {
         clear(root, id, syncs)?;
         unlinkat(&stores, id, AtFlags::REMOVEDIR)?;
     }
@@ -115,7 +152,9 @@ pub fn remove(root: &Node, id: &str, syncs: bool) -> io::Result<()> {
 pub fn sweep(root: &Node, is_known: impl Fn(&str) -> bool) -> io::Result<()> {
     let Some(stores) = stores(root)? else { return Ok(()) };
     for id in stores.names()?.iter().filter_map(|name| name.to_str()).filter(|id| !is_known(id)) {
-        if stores.descendant(&Path::new(id).join(APPLYING))?.is_none() {
+        if !id.starts_with(KEPT_PREFIX)
+            && stores.descendant(&Path::new(id).join(APPLYING))?.is_none()
+        {
             remove(root, id, true)?;
         }
     }

@@ -23,6 +23,7 @@ use crate::isolation::Claim;
 use crate::layout::{self, Entry, Host, Layer, Source};
 use crate::node::Node;
 use crate::store::{UPPER, WORK};
+use crate::watchdog::Watchdog;
 use sxn_host::mounts;
 
 /// Directories can be renamed, hard links stay one file, a copy is whole, and syncs wait for the
@@ -33,7 +34,8 @@ const CLOSING: Duration = Duration::from_secs(20);
 pub struct View {
     pub namespace: File,
     pub root: Node,
-    overlays: Vec<Node>,
+    /// The root of each layer's overlay.
+    pub overlays: Vec<Node>,
     pub read_only: Vec<String>,
 }
 
@@ -61,13 +63,16 @@ impl View {
         client: &File,
         passthrough: impl FnOnce() -> Result<Vec<PathBuf>>,
         scratch: &Path,
+        watchdog: &Watchdog,
         layers: &mut Vec<Layer>,
     ) -> Result<Self> {
         let host = Host::current()?;
         let home = File::open("/proc/self/ns/mnt")?;
         setns(client, CloneFlags::CLONE_NEWNS).context("cannot join the client's mounts")?;
         let view = passthrough()
-            .and_then(|passthrough| layout::lay_out(&claim.name(), &host, &passthrough, layers))
+            .and_then(|passthrough| {
+                layout::lay_out(&claim.name(), host, &passthrough, &mut watchdog.worker(), layers)
+            })
             .and_then(|entries| Self::assemble(claim, &entries, layers, scratch));
         setns(home, CloneFlags::CLONE_NEWNS)?;
         view

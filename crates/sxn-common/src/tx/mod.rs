@@ -64,8 +64,8 @@ pub struct Slot<W> {
     pub asked: W,
     pub answered: W,
     pub asked_until: W,
-    /// The thread whose signal the keeper could not defer.
-    pub unserved: W,
+    /// The thread whose question the keeper has refused. That thread sets it to zero again.
+    pub refused: W,
     /// How often it has done what cannot be undone.
     pub effects: W,
     /// A member has read from a pipe or socket that was standard input.
@@ -74,6 +74,8 @@ pub struct Slot<W> {
     pub has_mapped: W,
     /// Someone has changed what it holds after its commit point.
     pub was_breached: W,
+    /// It has lost for another cause than a change that its keeper has been told of.
+    pub is_beyond_repair: W,
 }
 
 /// Something that a transaction has looked at.
@@ -103,6 +105,24 @@ pub mod aspect {
     pub const WATCHED: u64 = 1 << 6;
     /// The view has a copy, which the commit may write back.
     pub const COPIED: u64 = 1 << 7;
+    /// The keeper has been told of a change from outside.
+    pub const CHANGED: u64 = 1 << 8;
+    /// A name has come or gone outside, in this directory that has been listed.
+    pub const STIRRED: u64 = 1 << 9;
+    /// This is the transaction's store, in which only keepers and overlayfs change anything.
+    pub const STORE: u64 = 1 << 10;
+    /// An outsider has opened it, or read its times.
+    pub const SEEN_OUTSIDE: u64 = 1 << 11;
+    /// `chattr` has been used on it.
+    pub const FLAGGED: u64 = 1 << 12;
+    /// The first `chattr` found a copy, and overlayfs copies only some flags.
+    pub const FLAGGED_COPY: u64 = 1 << 13;
+    /// The real file has been mapped, shared and for reading, through the view.
+    pub const MAPPED: u64 = 1 << 14;
+    /// Such a mapping was there together with a copy, whose changes it does not show.
+    pub const STALE_MAPPING: u64 = 1 << 15;
+    /// Root has listed its extended attributes, or asked for one that overlayfs hides.
+    pub const XATTRS: u64 = 1 << 16;
 }
 
 /// One overlay, by its device number. It is listed for as long as it exists.

@@ -4,7 +4,8 @@ use bytemuck::{Pod, Zeroable};
 
 crate::words! {
     Kind {
-        /// A process has changed `path`, and so doomed the transaction.
+        /// A process has changed `path`, and so doomed the transaction. `inode` is the key, and
+        /// `value` its aspects.
         Changed = 1 "changed",
         /// `path` led to something else when it was looked up again.
         Replaced = 2 "replaced",
@@ -24,6 +25,21 @@ crate::words! {
         /// `path` is about to be looked up while it may be changing. It is missing, unless `Unsure`
         /// follows.
         Presumed = 9 "presumed",
+        /// A process is making or removing the name `path`, which is no conflict if it comes and
+        /// goes. The key and the aspects are the name's, or those of a directory that was listed.
+        Came = 10 "came",
+        Went = 11 "went",
+        /// A directory in which that has happened is listed again. `inode` is its key.
+        Listed = 12 "listed",
+        /// The extended attributes of `path` are being read. The keeper answers, but a member
+        /// waits only if many answers are due.
+        Xattrs = 13 "xattrs",
+        /// A member looks at init's root, as `systemctl` does to find a chroot. It waits.
+        InitsRoot = 14 "init's root",
+        /// A member is locking `path`, which may be a package manager's. It waits.
+        PackageLock = 15 "package lock",
+        /// As [`Self::Came`], for a name that another file has.
+        Overwritten = 21 "overwritten",
         Network = 16 "used the network",
         Mount = 17 "changed a mount",
         Device = 18 "opened a device for writing",

@@ -12,6 +12,7 @@ use sxn_api::varlink::{
 use super::parameters::{self, check_seconds, invalid, quoted};
 use super::{Connection, Server, history, record};
 use crate::protections::secrets::commands::Subject;
+use crate::protections::transactions::commits;
 
 pub fn refusal(error: anyhow::Error) -> Reply {
     let failed = |error: anyhow::Error| ErrorKind::Failed.because(printable(format!("{error:#}")));
@@ -114,6 +115,11 @@ async fn carry_out(
             OneTransaction { transaction: daemon.begin_transaction(request, peer).await? }
         },
         ListTransactions(_) => Transactions { transactions: daemon.list_transactions(peer)? },
+        ListCommits(_) => commits::list_commits(daemon.options(), peer.uid).await?,
+        GetCommit(request) => commits::get_commit(daemon.options(), request, peer.uid).await?,
+        ForgetCommit(request) => {
+            commits::forget_commit(daemon.options(), request.id, peer.uid).await?
+        },
         ReportRefusal(request) => {
             daemon.report_refusal(request, peer)?;
             Changes::default()

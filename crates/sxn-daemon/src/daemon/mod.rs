@@ -174,6 +174,10 @@ impl Daemon {
         transactions::begin(&self.transactions, request, peer, &desired).await
     }
 
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
     pub fn list_transactions(&self, peer: Peer) -> Result<Vec<Transaction>> {
         let mut transactions = self.transactions.borrow_mut();
         // Only a user who has one can make the daemon read the records. For root it just has.

@@ -18,6 +18,7 @@ use super::apply::{Changing, questions};
 use super::{Daemon, wait_at_most};
 use crate::events::Topic;
 use crate::policies::start::Found;
+use crate::protections::transactions::{Transactions, commits};
 use crate::reconcile::Cause;
 use crate::stall::in_background;
 
@@ -83,6 +84,13 @@ impl Daemon {
         self.warnings.set_outcome("count blind spots", self.announce_blind_spots());
         self.problems.set_outcome("follow transactions", self.transactions.borrow_mut().tend());
         self.publish_status();
+    }
+
+    pub async fn expire_commits(&self) {
+        let limits = commits::limits(&self.desired());
+        if let Err(error) = Transactions::expire(&self.transactions, limits).await {
+            tracing::warn!("cannot remove what is kept of old commits: {error:#}");
+        }
     }
 
     /// Gives each protection its turn.

@@ -6,7 +6,7 @@ use sxn_common::limits::NAME_BYTES;
 use sxn_common::tx::keys;
 
 use super::magic;
-use super::memory::{at_most, has, offset, probe, read, read_at};
+use super::memory::{at_most, has, has_prefix, offset, probe, read, read_at};
 use super::program::{Arguments, repeat};
 
 pub const FILE_TYPE: u32 = 0o170000;
@@ -290,6 +290,18 @@ impl Name {
             true
         });
         key
+    }
+
+    /// `text` has at most eight bytes.
+    #[inline(always)]
+    pub fn starts_with(self, text: &[u8]) -> bool {
+        self.length as usize >= text.len() && has_prefix(self.address, text)
+    }
+
+    /// `text` has at most eight bytes.
+    #[inline(always)]
+    pub fn is(self, text: &[u8]) -> bool {
+        self.length as usize == text.len() && has_prefix(self.address, text)
     }
 
     /// Whether at most a slash follows it.

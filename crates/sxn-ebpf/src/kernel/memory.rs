@@ -281,3 +281,9 @@ pub fn as_result(error: u32) -> i32 {
     }
     result as i32
 }
+
+/// Whether the kernel's memory at `address` starts with `text`, of which eight bytes count.
+#[inline(always)]
+pub fn has_prefix(address: u64, text: &[u8]) -> bool {
+    probe::<u64>(address).to_le_bytes().iter().zip(text).all(|(found, wanted)| found == wanted)
+}

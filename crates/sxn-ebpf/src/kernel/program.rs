@@ -22,6 +22,7 @@ pub const PASS: u32 = 0;
 pub mod errno {
     pub const EPERM: u32 = 1;
     pub const EINTR: u32 = 4;
+    pub const EAGAIN: u32 = 11;
     pub const ENOMEM: u32 = 12;
     pub const EACCES: u32 = 13;
     pub const EBUSY: u32 = 16;

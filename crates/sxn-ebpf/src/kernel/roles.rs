@@ -4,7 +4,7 @@ use sxn_common::layout::Field;
 use sxn_common::tx::{KEEPER_GROUP, SOURCE};
 
 use super::fs::Mount;
-use super::memory::{offset, probe, read};
+use super::memory::{has_prefix, offset, read};
 use super::program::repeat;
 use super::task::{Credentials, Task};
 
@@ -13,16 +13,11 @@ const FILTERS: u32 = 1 << 13;
 /// How many of a task's ancestors are looked at.
 const ANCESTORS: usize = 32;
 
-#[inline(always)]
-fn starts_with(address: u64, text: &[u8]) -> bool {
-    probe::<u64>(address).to_le_bytes().iter().zip(text).all(|(found, wanted)| found == wanted)
-}
-
 impl Task {
     /// For a PID namespace's init. What is in the namespace cannot choose that one's parent.
     #[inline(always)]
     pub fn is_reaper(self) -> bool {
-        starts_with(self.parent().memory().program().dentry().name_address(), b"sxnctl\0")
+        has_prefix(self.parent().memory().program().dentry().name_address(), b"sxnctl\0")
     }
 
     /// Whether seccomp hands some of its calls to another process, as in a sandbox.
@@ -89,7 +84,7 @@ impl Mount {
     #[inline(always)]
     pub fn is_view(self) -> bool {
         let source = read::<_, false>(self.0 - offset(Field::MountPublic), Field::MountSource);
-        starts_with(source, SOURCE.as_bytes())
+        has_prefix(source, SOURCE.as_bytes())
     }
 }
 

@@ -70,8 +70,8 @@ global! {
 }
 
 global! {
-    /// A keeper reads the labelled file `key`. By a `sendfile` of nothing it asks for the derived
-    /// label to go to the call's other file too, and learns that there is a label.
+    /// A keeper reads the labelled file `key`. By a `sendfile` of nothing it asks for the label
+    /// to go to the call's other file too, and learns that there is a label.
     pub fn carry(; key: u64) -> u32 {
         let task = Task::current();
         if task.registers().call() != SENDFILE || task.registers().r10() != 0 {
@@ -84,6 +84,7 @@ global! {
         }
         scratch::with(|scratch| {
             scratch.take_up_file(target);
+            naming::claim(scratch, label.own);
             scratch.mark = label.derived;
             outflow::has_written(scratch);
             PROBED

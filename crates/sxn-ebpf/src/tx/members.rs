@@ -9,7 +9,7 @@ use super::table::{doom, find, slot};
 use super::{ENOMEM, EPERM, PASS, fence, or_else};
 use crate::kernel::fs::{Dentry, Inode, Mount, Place};
 use crate::kernel::maps::TaskStorage;
-use crate::kernel::memory::{fetch_add, load};
+use crate::kernel::memory::{compare_and_swap, fetch_add, load};
 use crate::kernel::task::{Task, now};
 
 map! {
@@ -21,8 +21,10 @@ map! {
 struct Member {
     id: u64,
     slot: u32,
-    /// Set while it waits for the keeper to defer a signal.
-    is_signalling: u32,
+    /// The kind of the note for whose answer it waits, or zero.
+    awaited: u32,
+    /// The view's mount namespace.
+    namespace: u64,
     /// Those of standard input, output and error, with which the first thread came in.
     streams: [Inode; 3],
     /// The latest thing that it did that cannot be undone.
@@ -61,6 +63,12 @@ pub fn is_own_stream(inode: Inode) -> bool {
         .is_some_and(|member| member.streams[1] == inode || member.streams[2] == inode)
 }
 
+/// Whether this is a member, and `namespace` its view's.
+#[inline(always)]
+pub fn is_views(namespace: u64) -> bool {
+    of(Task::current()).is_some_and(|member| member.namespace == namespace)
+}
+
 #[inline(always)]
 pub fn reads(inode: Inode) {
     let member = of(Task::current()).filter(|member| member.streams[0] == inode);
@@ -82,7 +90,8 @@ pub fn enter(root: Mount) -> u32 {
     let Some(member) = MEMBERS.make(task) else { return EPERM };
     let stream = |descriptor| task.file(descriptor).inode();
     let streams = [stream(0), stream(1), stream(2)];
-    *member = Member { id: slot.id, slot: found, is_signalling: 0, streams, effect: 0 };
+    let namespace = root.namespace();
+    *member = Member { id: slot.id, slot: found, awaited: 0, namespace, streams, effect: 0 };
     PASS
 }
 
@@ -90,7 +99,7 @@ pub fn enter(root: Mount) -> u32 {
 pub fn inherit(child: Task<true>) -> u32 {
     let Some(parent) = of(Task::current()) else { return PASS };
     MEMBERS.make(child).map_or(ENOMEM, |member| {
-        *member = Member { is_signalling: 0, ..*parent };
+        *member = Member { awaited: 0, ..*parent };
         PASS
     })
 }
@@ -131,29 +140,42 @@ pub fn signal(target: Task<true>, signal: u32) -> u32 {
     if signal == 0 || target.pid() == task.pid() {
         return PASS;
     }
-    let Some(slot) = slot(member.slot) else { return PASS };
     if of(target).is_some_and(|other| other.id == member.id) {
         return PASS;
     }
-    if member.is_signalling != 0 {
+    let found = target.pid().into();
+    let mut subject = Subject { found, ..Subject::new(Kind::Signal, 0, signal) };
+    if !task.signals_many() {
+        return or_else(consult(&mut subject, EPERM), || EPERM);
+    }
+    subject.kind = Kind::GroupSignal;
+    notes::send(&mut subject, member.slot);
+    EPERM
+}
+
+global! {
+    /// If this is a member, has its call wait until the keeper has answered a note. Gives `refusal`
+    /// if the keeper says no, or nothing in time.
+    pub fn consult(subject: &mut Subject; refusal: u32) -> u32 {
+        let Some(member) = of(Task::current()) else { return PASS };
+        let Some(slot) = slot(member.slot) else { return PASS };
+        // A call that the keeper has completed by tracing does not come back here.
+        let is_completed = subject.kind == Kind::Signal
+            && !notes::is_unanswered(slot)
+            && load(&slot.refused) != u64::from(Task::current_untyped().tid());
+        if member.awaited != subject.kind as u32 || is_completed {
+            member.awaited = subject.kind as u32;
+            notes::ask(slot);
+            let is_sent = notes::send(subject, member.slot);
+            return or_else(if is_sent { fence::wait() } else { PASS }, || refusal);
+        }
         let is_waiting = notes::is_unanswered(slot);
         if is_waiting && now() < slot.asked_until {
-            return or_else(fence::wait(), || EPERM);
+            return or_else(fence::wait(), || refusal);
         }
-        member.is_signalling = 0;
-        if is_waiting || load(&slot.unserved) == u64::from(task.tid()) {
-            return EPERM;
-        }
+        member.awaited = 0;
+        let thread = Task::current_untyped().tid().into();
+        let is_refused = compare_and_swap(&mut slot.refused, thread, 0);
+        if is_waiting || is_refused { refusal } else { PASS }
     }
-    let waits = !task.signals_many();
-    let kind = if waits { Kind::Signal } else { Kind::GroupSignal };
-    if waits {
-        notes::ask(slot);
-        member.is_signalling = 1;
-    }
-    let is_sent = notes::send(
-        &mut Subject { found: target.pid().into(), ..Subject::new(kind, 0, signal) },
-        member.slot,
-    );
-    or_else(if waits && is_sent { fence::wait() } else { PASS }, || EPERM)
 }

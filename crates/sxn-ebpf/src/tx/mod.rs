@@ -9,10 +9,14 @@
 mod fence;
 mod hooks;
 mod members;
+mod mirages;
 mod notes;
 mod outside;
 mod read_set;
+mod stores;
 mod table;
 
-use crate::kernel::program::errno::{EBUSY, ECANCELED, EINTR, ENOMEM, EPERM, ESTALE};
+use crate::kernel::program::errno::{
+    EACCES, EAGAIN, EBUSY, ECANCELED, EINTR, ENOMEM, EPERM, ESTALE,
+};
 use crate::kernel::program::{PASS, or_else};

@@ -1,24 +1,47 @@
 //! Judges a change to a real file or name against every open transaction.
 
-use sxn_common::limits::{RECENT_CHANGES, TRANSACTIONS};
+use sxn_common::limits::RECENT_CHANGES;
 use sxn_common::tx::note::Kind;
-use sxn_common::tx::state::{Verdict, Writer};
+use sxn_common::tx::state::{Phase, Verdict, Writer};
 use sxn_common::tx::{aspect, keys};
 
 use super::notes::{self, Subject};
-use super::table::{KEYS, find, name_key, object_key, slot, state, table};
-use super::{EBUSY, EINTR, PASS, fence, members, or_else};
+use super::table::{find, for_slots, held, name_key, object_key, slot, state, table};
+use super::{EBUSY, EINTR, PASS, fence, members, or_else, stores};
 use crate::kernel::fs::{Dentry, Inode};
-use crate::kernel::memory::{at_most, compare_and_swap, exchange};
-use crate::kernel::program::repeat;
+use crate::kernel::memory::{at_most, compare_and_swap, exchange, fetch_or};
 use crate::kernel::task::{Task, now, ticks};
 
 global! {
-    /// `held` is what the transaction holds of the thing whose `aspects` are about to change.
-    fn meet(; index: u32, held: u64, aspects: u64, dentry: u64) -> u32 {
-        let (task, now, Some(slot)) = (Task::current_untyped(), now(), slot(index)) else {
-            return PASS;
-        };
+    /// Tells the keeper of a change to `key`. Of those that last, one for each key is enough.
+    fn report_change(; index: u32, key: u64, aspects: u64, dentry: u64, kind: u32) -> u32 {
+        let Some(held) = held(index, key) else { return PASS };
+        let mut subject =
+            Subject { found: key, ..Subject::new(Kind::Changed, dentry, aspects as u32) };
+        if kind == Kind::Changed as u32 {
+            if fetch_or(&mut held.aspects, aspect::CHANGED) & aspect::CHANGED != 0 {
+                return PASS;
+            }
+        } else {
+            fetch_or(&mut held.aspects, aspect::STIRRED);
+            subject.kind = match kind {
+                _ if kind == Kind::Came as u32 => Kind::Came,
+                _ if kind == Kind::Went as u32 => Kind::Went,
+                _ => Kind::Overwritten,
+            };
+        }
+        notes::send(&mut subject, index);
+        PASS
+    }
+}
+
+global! {
+    /// The `aspects` of `key` are about to change, and the transaction in a slot holds them.
+    fn meet(; index: u32, key: u64, aspects: u64, dentry: u64, kind: u32) -> u32 {
+        let task = Task::current_untyped();
+        let now = now();
+        let Some(slot) = slot(index) else { return PASS };
+        let Some(held) = held(index, key) else { return PASS };
         let old = state(slot);
         let is_member = members::current() == Some(index);
         // A lock, or an open for writing, changes nothing yet. But what follows it would wait with
@@ -33,7 +56,7 @@ global! {
             return fence::wait();
         }
         // Its own output, in a file that it has only read.
-        if is_member && held & aspect::COPIED == 0 && aspects == aspect::CONTENT {
+        if is_member && held.aspects & aspect::COPIED == 0 && aspects == aspect::CONTENT {
             return PASS;
         }
         let writer = match () {
@@ -41,14 +64,19 @@ global! {
             () if Task::current().in_io_uring() => Writer::Interruptible,
             () => Writer::Patient,
         };
-        let (verdict, next) = old.meet(writer, now, slot.patience);
-        if verdict == Verdict::Doom {
-            notes::send(&mut Subject::new(Kind::Changed, dentry, 0), index);
+        let (mut verdict, mut next) = old.meet(writer, now, slot.patience);
+        // One that has lost may still commit a part, for which its keeper must know every change.
+        if verdict == Verdict::Doom || old.is(Phase::Doomed) {
+            // A name that the transaction has not met can go again.
+            let may_go = kind != Kind::Changed as u32 && held.found == 0 && !old.is(Phase::Guarded);
+            let kind = if may_go { kind } else { Kind::Changed as u32 };
+            report_change(index, key, aspects, dentry, kind);
+            if may_go {
+                verdict = Verdict::Pass;
+                next = old;
+            }
         }
-        if next != old
-            && !compare_and_swap(&mut slot.state, old.0, next.0)
-            && !state(slot).has_lost()
-        {
+        if !compare_and_swap(&mut slot.state, old.0, next.0) && !state(slot).has_lost() {
             // It has just been prepared, or got its deadline.
             if writer == Writer::Patient {
                 return fence::wait();
@@ -75,8 +103,8 @@ global! {
 }
 
 global! {
-    /// `dentry` names the change in a conflict.
-    pub fn change(; key: u64, aspects: u64, dentry: u64) -> u32 {
+    /// `dentry` names the change in a conflict, and `kind` is that of its note.
+    fn change(; key: u64, aspects: u64, dentry: u64, kind: u32) -> u32 {
         let Some(table) = table() else { return PASS };
         if table.committer != 0 && table.committer == u64::from(Task::current_untyped().pid()) {
             return PASS;
@@ -87,16 +115,32 @@ global! {
             keys::stamp(key, ticks()),
         );
         let mut error = PASS;
-        repeat(at_most(table.top as u32, TRANSACTIONS) as u32, |index| {
-            let held = slot(index)
-                .filter(|slot| slot.id != 0)
-                .and_then(|slot| KEYS.get(keys::held(key, slot.id)));
-            if let Some(held) = held.map(|held| held.aspects).filter(|held| held & aspects != 0) {
-                error = meet(index, held, aspects, dentry);
+        for_slots(|index| {
+            if held(index, key).is_some_and(|held| held.aspects & aspects != 0) {
+                error = meet(index, key, aspects, dentry, kind);
             }
             error == PASS
         });
         error
+    }
+}
+
+global! {
+    /// This task is opening a real file, or reading its times. What it makes of the old content
+    /// must not look newer than what a commit then brings.
+    pub fn see(; key: u64) -> u32 {
+        let task = Task::current_untyped();
+        for_slots(|index| {
+            if let Some(held) = held(index, key)
+                && held.aspects & aspect::SEEN_OUTSIDE == 0
+                && !task.acts_for_another()
+                && !task.own().is_keepers()
+            {
+                fetch_or(&mut held.aspects, aspect::SEEN_OUTSIDE);
+            }
+            true
+        });
+        PASS
     }
 }
 
@@ -111,25 +155,36 @@ pub fn object(
     let key = object_key(inode);
     let dentry = dentry.untyped().0;
     match members::screen(effect) {
-        Some(PASS) => change(key, aspects, dentry),
+        Some(PASS) => change(key, aspects, dentry, Kind::Changed as u32),
         error => error.unwrap_or(PASS),
     }
 }
 
-/// The same when a name comes, goes, or leads elsewhere.
+/// The same for a name. `kind` is [`Kind::Went`] if it goes, and [`Kind::Came`] otherwise.
 #[inline(always)]
-pub fn name(directory: Inode<true>, dentry: Dentry<true>, effect: impl FnOnce() -> u32) -> u32 {
+pub fn name(
+    directory: Inode<true>,
+    dentry: Dentry<true>,
+    kind: Kind,
+    effect: impl FnOnce() -> u32,
+) -> u32 {
     let directory = object_key(directory);
     let dentry = dentry.untyped().0;
     let error = members::screen(effect);
     if error != Some(PASS) {
         return error.unwrap_or(PASS);
     }
+    let error = stores::protect(dentry);
+    if error != PASS {
+        return error;
+    }
     let name = Dentry::<false>(dentry).name();
+    let is_replaced = kind == Kind::Came && !Dentry::<false>(dentry).inode().is_null();
+    let kind = if is_replaced { Kind::Overwritten } else { kind } as u32;
     match name_key(directory, name.address, name.length) {
         0 => PASS,
-        name => or_else(change(name, aspect::NAME, dentry), || {
-            change(directory, aspect::CONTENT, dentry)
+        name => or_else(change(name, aspect::NAME, dentry, kind), || {
+            change(directory, aspect::CONTENT, dentry, kind)
         }),
     }
 }

@@ -8,8 +8,8 @@ use sxn_common::tx::state::Phase;
 use sxn_common::tx::{Held, aspect, keys};
 
 use super::notes::{self, Subject};
-use super::table::{KEYS, doom, name_key, real_key, slot, state, table};
-use super::{PASS, fence, members};
+use super::table::{KEYS, doom, held, name_key, real_key, slot, state, table};
+use super::{EAGAIN, PASS, fence, members};
 use crate::kernel::fs::{Dentry, FILE_TYPE, Inode, Name, REGULAR};
 use crate::kernel::memory::{at_most, exchange, fetch_add, fetch_or, load};
 use crate::kernel::task::{TICKS_PER_SECOND, now, ticks};
@@ -21,7 +21,7 @@ const NOT_YET_SEEN: u64 = u64::MAX;
 
 global! {
     /// Gives the aspects that were held before. `found` counts only the first time.
-    fn add(; index: u32, key: u64, aspects: u64, found: u64) -> u64 {
+    pub fn add(; index: u32, key: u64, aspects: u64, found: u64) -> u64 {
         let Some(slot) = slot(index) else { return u64::MAX };
         let key = keys::held(key, slot.id);
         let is_new = KEYS.get(key).is_none()
@@ -98,7 +98,7 @@ global! {
         } else if found != 0
             && held.found != found
             // Otherwise the transaction itself has moved it here.
-            && (inode.upper().is_null() || state(slot).has_lost())
+            && (inode.upper().is_null() || state(slot).has_lost() || held.aspects & aspect::STIRRED != 0)
         {
             subject.kind = Kind::Replaced;
             notes::send(&mut subject, index);
@@ -151,6 +151,15 @@ global! {
         }
         let mut before = add(index, key, aspect::CONTENT | aspects, 0);
         let real = lower.inode();
+        if before != u64::MAX && before & aspect::STIRRED != 0 {
+            notes::send(&mut Subject { found: key, ..Subject::new(Kind::Listed, 0, 0) }, index);
+        }
+        if aspects & aspect::COPIED != 0
+            && before & aspect::MAPPED != 0
+            && real.pages().mappings() != 0
+        {
+            add(index, key, aspect::STALE_MAPPING, 0);
+        }
         if aspects & !before & aspect::OPENED != 0
             && real.mode() & FILE_TYPE == REGULAR
             && (real.writers() as i32 > 0 || may_be_changing(index, key) != 0)
@@ -180,12 +189,29 @@ global! {
 }
 
 global! {
-    /// A lock in the view meets none outside, so the keeper looks for those before it commits.
+    /// A lock in the view meets none outside, so the keeper looks for those before it commits. It
+    /// takes a package manager's lock outside too, and at once.
     pub fn lock(; index: u32, inode: u64, aspects: u64) -> u32 {
         let lower = Inode::<false>(inode).lower();
-        if !lower.is_null() && add(index, real_key(lower.0), aspects, 0) & aspects == 0 {
-            let is_exclusive = aspects == aspect::EXCLUSIVE_LOCK;
-            notes::send(&mut Subject::new(Kind::Lock, lower.0, is_exclusive.into()), index);
+        if lower.is_null() {
+            return PASS;
+        }
+        let key = real_key(lower.0);
+        if held(index, key).is_some_and(|held| held.aspects & aspects != 0) {
+            return PASS;
+        }
+        let is_exclusive = aspects == aspect::EXCLUSIVE_LOCK;
+        let mut subject = Subject::new(Kind::PackageLock, lower.0, is_exclusive.into());
+        let name = lower.name();
+        if is_exclusive && (name.starts_with(b"lock") || name.starts_with(b".rpm")) {
+            let error = members::consult(&mut subject, EAGAIN);
+            if error != PASS {
+                return error;
+            }
+        }
+        if add(index, key, aspects, 0) & aspects == 0 {
+            subject.kind = Kind::Lock;
+            notes::send(&mut subject, index);
         }
         PASS
     }

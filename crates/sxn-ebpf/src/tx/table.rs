@@ -10,7 +10,7 @@ use crate::kernel::btrfs::Subvolume;
 use crate::kernel::fs::{Dentry, Inode, Name};
 use crate::kernel::magic::{BTRFS, EXT4, OVERLAYFS, TMPFS, XFS};
 use crate::kernel::maps::{Hash, MappableArray};
-use crate::kernel::memory::{at_most, compare_and_swap, load, probe};
+use crate::kernel::memory::{at_most, compare_and_swap, load};
 use crate::kernel::program::repeat;
 
 pub type TransactionTable = tx::TransactionTable<u64>;
@@ -56,9 +56,26 @@ pub fn find(test: impl Fn(&Slot) -> bool) -> Option<u32> {
     Some(found).filter(|found| *found != u32::MAX)
 }
 
-/// Unless it is past its commit point.
+/// What the transaction in a slot holds of a key.
+#[inline(always)]
+pub fn held(index: u32, key: u64) -> Option<&'static mut Held> {
+    match slot(index)?.id {
+        0 => None,
+        id => KEYS.get(keys::held(key, id)),
+    }
+}
+
+/// Calls `visit` with the index of each slot that may be in use, for as long as it gives true.
+#[inline(always)]
+pub fn for_slots(visit: impl FnMut(u32) -> bool) {
+    let top = table().map_or(0, |table| table.top);
+    repeat(at_most(top as u32, TRANSACTIONS) as u32, visit);
+}
+
+/// For good, unless it is past its commit point.
 #[inline(always)]
 pub fn doom(slot: &mut Slot, phase: Phase) {
+    slot.is_beyond_repair = 1;
     let mut attempt = || {
         let old = state(slot);
         let may = old.can_lose() || old.is(Phase::Doomed);
@@ -140,12 +157,8 @@ global! {
 global! {
     /// The key of a name in `directory`, or zero for the name that keepers have for themselves.
     pub fn name_key(; directory: u64, address: u64, length: u32) -> u64 {
-        const RESERVED: u64 = {
-            let [a, b, c, d, e, f, g] = *STORES.as_bytes().first_chunk().unwrap();
-            u64::from_le_bytes([a, b, c, d, e, f, g, 0])
-        };
         let name = Name { address, length };
-        if length == 7 && probe::<u64>(address) << 8 == RESERVED << 8 {
+        if name.is(STORES.as_bytes()) {
             return 0;
         }
         name.hash(directory)

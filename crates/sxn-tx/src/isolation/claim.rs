@@ -61,11 +61,12 @@ impl Claim {
             &slot.keys,
             &slot.asked,
             &slot.answered,
-            &slot.unserved,
+            &slot.refused,
             &slot.effects,
             &slot.took_input,
             &slot.has_mapped,
             &slot.was_breached,
+            &slot.is_beyond_repair,
         ];
         let words = [
             (&slot.is_sealed, 1),
@@ -128,11 +129,17 @@ impl Claim {
         let listed =
             views.insert(sxn_proc::kernel_device(overlay.device()), cast::<_, [u8; _]>(view), 0);
         listed.context("too many files of earlier transactions are still open")?;
+        self.add_to_read_set(self.key(layer, &layer.store)?, aspect::STORE)?;
         self.add_to_read_set(self.key(layer, &layer.root)?, aspect::RIGHTS)
     }
 
+    /// Those that the transaction holds of a key.
+    pub fn aspects(&self, key: u64) -> u64 {
+        self.isolation.held(keys::held(key, self.id)).map_or(0, |held| held.aspects)
+    }
+
     /// Adds to what the transaction holds of an object. No member may be running.
-    fn add_to_read_set(&self, object: u64, aspects: u64) -> Result<()> {
+    pub fn add_to_read_set(&self, object: u64, aspects: u64) -> Result<()> {
         let key = keys::held(object, self.id);
         let mut held = self.isolation.held(key).unwrap_or_else(|| Held {
             aspects: 0,
@@ -191,7 +198,40 @@ impl Claim {
 
     /// Stops the view from being used, for a cause of the keeper's own.
     pub fn break_off(&self) {
+        self.slot().is_beyond_repair.store(1, SeqCst);
         self.slot().state.store(State::new(Phase::Broken, 0).0, SeqCst);
+    }
+
+    /// It has lost a conflict that the kernel has left to the keeper.
+    pub fn concede(&self) {
+        advance(self.slot(), |old| old.is(Phase::Open).then(|| State::new(Phase::Doomed, 0)));
+    }
+
+    /// Takes back a loss, for a commit that leaves out what that was about.
+    pub fn revive(&self) {
+        advance(self.slot(), |old| old.is(Phase::Doomed).then(|| State::new(Phase::Open, 0)));
+    }
+
+    /// Whether ordinary users together hold more than their share of the keys, and this transaction
+    /// the most of them.
+    pub fn crowds_others_out(&self) -> bool {
+        let of_users = || self.isolation.slots().filter(|slot| slot.uid.load(SeqCst) != 0);
+        let keys = |slot: &Slot| slot.keys.load(SeqCst);
+        of_users().map(keys).sum::<u64>() > users::KEYS_OF_ALL
+            && of_users().all(|other| keys(other) <= keys(self.slot()))
+    }
+
+    /// Lets the member go on that waits for the oldest answer, or has its call fail.
+    pub fn answer(&self, refused_thread: Option<u32>) {
+        if let Some(thread) = refused_thread {
+            self.slot().refused.store(thread.into(), SeqCst);
+        }
+        self.slot().answered.fetch_add(1, SeqCst);
+    }
+
+    /// Has the members that wait for an answer go on waiting for `span`.
+    pub fn delay_answer(&self, span: Duration) {
+        self.slot().asked_until.store(after(span), SeqCst);
     }
 
     /// Enters `phase`, in which outside writers wait for `span`. Fails if it has lost.

@@ -12,7 +12,7 @@ use sxn_common::tx::{Held, keys};
 use sxn_host::clock;
 
 use super::claim::after;
-use super::{Claim, Isolation, advance, name};
+use super::{Claim, Isolation, advance, name, state};
 
 pub struct Fence<'a> {
     claim: &'a Claim,
@@ -111,9 +111,10 @@ impl Isolation {
         // Any other transaction may have seen a part of it.
         if !members {
             for slot in self.slots() {
-                advance(slot, |old| {
-                    (old.can_lose() && !old.is_guarded(now)).then(|| State::new(Phase::Doomed, 0))
-                });
+                if !state(slot).is_guarded(now) {
+                    slot.is_beyond_repair.store(1, SeqCst);
+                    advance(slot, |old| old.can_lose().then(|| State::new(Phase::Doomed, 0)));
+                }
             }
         }
         (outcome, !readers)

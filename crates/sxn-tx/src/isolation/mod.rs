@@ -8,6 +8,7 @@ mod notes;
 mod rivals;
 mod sightings;
 mod signals;
+mod transients;
 
 use std::cell::RefCell;
 use std::fs;

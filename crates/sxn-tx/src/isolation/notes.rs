@@ -11,24 +11,36 @@ use aya::maps::{MapData, RingBuf};
 use sxn_api::text::{printable, shown};
 use sxn_api::tx::{Rival, Transaction};
 use sxn_common::limits::{ANSWER_SECONDS, EFFECTS};
+use sxn_common::tx::aspect;
 use sxn_common::tx::note::{Kind, Note};
 
 use super::sightings::{Place, Sightings};
 use super::signals::{self, Signals};
+use super::transients::Transients;
 use super::{Claim, Writes, rivals};
+use crate::attributes::Attributes;
 use crate::layout::Layer;
+use crate::packages::{Call, Packages};
 use crate::plan::Obstacle;
 use crate::record::Records;
+use crate::selection::Waiver;
+
+/// So many conflicts are told apart, and so many names that come and go are followed.
+pub(super) const LOSSES: usize = 4096;
 
 pub struct Observer {
     pub claim: Claim,
     ring: RingBuf<MapData>,
-    /// What the kernel has given as the cause of its loss, and what the keeper has found itself.
-    loss: Option<Obstacle>,
-    finding: Option<Obstacle>,
+    /// What the kernel has given as the causes of its loss, and what the keeper has found itself.
+    losses: Vec<Obstacle>,
+    findings: Vec<Obstacle>,
     effects: Vec<String>,
     sightings: Sightings,
+    transients: Transients<Place>,
     pub signals: Signals,
+    pub packages: Packages,
+    /// Set for a commit of a part.
+    pub waiver: Option<Waiver>,
 }
 
 impl AsFd for Observer {
@@ -50,11 +62,14 @@ impl Observer {
         Ok(Self {
             claim,
             ring,
-            loss: Default::default(),
-            finding: Default::default(),
+            losses: Default::default(),
+            findings: Default::default(),
             effects: Default::default(),
             sightings: Default::default(),
+            transients: Default::default(),
             signals: Default::default(),
+            packages: Default::default(),
+            waiver: None,
         })
     }
 
@@ -70,58 +85,112 @@ impl Observer {
         }
     }
 
+    fn find(&mut self, finding: Obstacle) {
+        if self.findings.len() < LOSSES {
+            self.findings.push(finding);
+        } else if self.findings.len() == LOSSES {
+            self.findings.push(Obstacle::vague("it has too many conflicts to tell them apart"));
+        }
+    }
+
+    fn lose(&mut self, conflict: Obstacle) {
+        self.find(conflict);
+        self.claim.concede();
+    }
+
     fn take(&mut self, kind: Kind, note: &Note, path: &Path, program: String, layers: &[Layer]) {
         let place = Place::find(layers, note, path);
         let path = place.as_ref().map_or_else(|| shown(path), |place| place.show(layers));
         let at = |what: &str| Obstacle::conflict_at(path.clone(), what);
-        let slot = self.claim.slot();
         match kind {
+            Kind::Changed if self.losses.len() < LOSSES => {
+                self.losses.push(changed(note, path, program));
+            }
             Kind::Changed => {
-                let cause = format!(
-                    "{path} was changed outside the transaction, by {}",
-                    process(&program, note.pid)
-                );
-                let pid = Some(note.pid);
-                let exe = Some(program);
-                let uid = Some(note.euid);
-                self.loss.get_or_insert(Obstacle::conflict(
-                    cause,
-                    Rival { path, pid, exe, uid, transaction: None },
-                ));
+                self.find(Obstacle::vague("it has too many conflicts to tell them apart"))
             }
-            Kind::Replaced => {
-                _ = self.loss.get_or_insert(at("was replaced outside the transaction"))
+            Kind::Came | Kind::Went | Kind::Overwritten => {
+                self.follow_name(kind, place, changed(note, path, program), layers);
             }
+            Kind::Listed => {
+                let met: Vec<_> = self.transients.listed(note.inode).collect();
+                met.into_iter().for_each(|conflict| self.lose(conflict));
+            }
+            Kind::Replaced => self.losses.push(at("was replaced outside the transaction")),
             Kind::Unwatched => {
                 let what = format!(
                     "can be written outside, and took more than {ANSWER_SECONDS} seconds to read"
                 );
-                self.loss.get_or_insert(at(&what));
+                self.losses.push(at(&what));
             }
+            Kind::Lock if self.packages.has_lock(&path) => {}
             Kind::Unsure | Kind::Presumed | Kind::Watch | Kind::Lock => {
                 let noted = match place {
                     Some(place) => self.sightings.add(kind, note, place, layers),
                     None if kind == Kind::Lock => Ok(()),
                     None => Err(at("may have been changed outside the transaction")),
                 };
-                self.finding = self.finding.take().or(noted.err());
-                slot.answered.fetch_add((kind == Kind::Watch).into(), SeqCst);
+                if let Err(finding) = noted {
+                    self.find(finding);
+                }
+                if kind == Kind::Watch {
+                    self.claim.answer(None);
+                }
             }
+            Kind::Xattrs => {
+                let file = place.and_then(|place| place.node(layers).ok()?);
+                let marks = file.and_then(|file| Attributes::and_marks(&file).ok());
+                if marks.is_some_and(|(_, marks)| !marks.is_empty()) {
+                    self.find(Obstacle::lasting(format!(
+                        "{path} has trusted.overlay attributes, which a transaction cannot see"
+                    )));
+                }
+                self.claim.answer(None);
+            }
+            Kind::PackageLock => {
+                let file = place.and_then(|place| place.node(layers).ok()?);
+                // `flock` needs no right to write, and an ordinary user must not stop dpkg by it.
+                let is_free =
+                    note.euid != 0 || file.is_none_or(|file| self.packages.lock(&path, file));
+                self.claim.answer((!is_free).then_some(note.tid));
+            }
+            Kind::InitsRoot => self.packages.serve_systemctl(note, &program, &self.claim),
             Kind::Signal => signals::complete_call(note.tid, |is_complete| {
                 if is_complete {
                     self.signals.defer(note);
                 }
-                slot.unserved.store(if is_complete { 0 } else { note.tid.into() }, SeqCst);
-                slot.answered.fetch_add(1, SeqCst);
+                self.claim.answer((!is_complete).then_some(note.tid));
             }),
             Kind::GroupSignal => self.signals.defer(note),
-            _ => {
+            Kind::Network | Kind::Mount | Kind::Device | Kind::Setting | Kind::Descriptor => {
                 let object = if path == "/" { String::new() } else { format!(": {path}") };
                 let effect = format!("{program} {}{object}", kind.word());
                 if !self.effects.contains(&effect) {
                     self.effects.push(effect);
                 }
             }
+        }
+    }
+
+    fn follow_name(
+        &mut self,
+        kind: Kind,
+        name: Option<Place>,
+        conflict: Obstacle,
+        layers: &[Layer],
+    ) {
+        if self.transients.len() >= LOSSES {
+            self.transients.forget_gone(|name| exists(name, layers));
+        }
+        match name {
+            Some(name) if kind != Kind::Came => {
+                let is_present = kind == Kind::Overwritten;
+                if let Some(conflict) = self.transients.changed(name, is_present, conflict) {
+                    self.lose(conflict);
+                }
+            }
+            Some(name) if self.transients.len() < LOSSES => self.transients.came(name, conflict),
+            _ => self.lose(conflict),
         }
     }
 
@@ -135,11 +204,12 @@ impl Observer {
         if !is_strict {
             transaction.irreversible = self.effects.iter().cloned().chain(more).collect();
         }
+        transaction.deferred = self.packages.actions.commands().iter().map(Call::show).collect();
         transaction.took_input = slot.took_input.load(SeqCst) != 0;
     }
 
-    /// Why the transaction cannot commit, as far as that is known without looking at any file.
-    pub fn verdict(&mut self, layers: &[Layer], records: &Records) -> Option<Obstacle> {
+    /// Why the transaction cannot commit, whatever happens from now on.
+    fn obstacles(&mut self, layers: &[Layer], records: &Records) -> Vec<Obstacle> {
         // A note comes before the loss that it explains.
         let has_lost = self.claim.state().has_lost();
         self.read(layers);
@@ -147,32 +217,64 @@ impl Observer {
         if let Some(effect) = self.effects.first()
             && slot.is_strict.load(SeqCst) != 0
         {
-            return Some(Obstacle::lasting(format!(
-                "it is strict, and this cannot be undone: {effect}"
-            )));
+            let cause = format!("it is strict, and this cannot be undone: {effect}");
+            return vec![Obstacle::lasting(cause)];
         }
-        if !has_lost {
-            return self.finding.clone();
+        // A writer that has been noted can still have been made to wait.
+        if !has_lost && self.waiver.is_none() {
+            return self.findings.clone();
         }
+        let mut all = self.losses.clone();
+        all.extend(rivals::verdicts(records, &self.claim.name()));
+        all.extend(self.findings.iter().cloned());
         let quota = slot.quota.load(SeqCst);
-        let unexplained = || {
-            if slot.keys.load(SeqCst) > quota {
-                Obstacle::lasting(format!("it has looked at more than {quota} names and files"))
-            } else {
-                Obstacle::vague(
-                    "the kernel has lost track of what it looked at, or another commit outlasted its fence",
-                )
-            }
-        };
-        Some(
-            self.loss
-                .clone()
-                .or_else(|| rivals::verdict(records, &self.claim.name()))
-                .unwrap_or_else(unexplained),
-        )
+        if slot.keys.load(SeqCst) > quota {
+            let cause = format!("it has looked at more than {quota} names and files");
+            all.push(Obstacle::lasting(cause));
+        } else if slot.is_beyond_repair.load(SeqCst) != 0 || has_lost && all.is_empty() {
+            all.push(Obstacle::vague(
+                "the kernel has lost track of what it looked at, or another commit outlasted its fence",
+            ));
+        }
+        all
     }
 
-    /// Checks what no hook could see. Outside writers wait meanwhile.
+    fn first_that_counts(&self, obstacles: Vec<Obstacle>) -> Option<Obstacle> {
+        let is_waived =
+            |one: &Obstacle| self.waiver.as_ref().is_some_and(|waiver| waiver.covers(one));
+        obstacles.into_iter().filter(|one| !is_waived(one)).min_by_key(|one| one.is_conflict)
+    }
+
+    /// The first of those.
+    pub fn loss(&mut self, layers: &[Layer], records: &Records) -> Option<Obstacle> {
+        let obstacles = self.obstacles(layers, records);
+        self.first_that_counts(obstacles)
+    }
+
+    /// All that stands in the way of a commit now, as far as that is known without reading a file.
+    pub fn verdicts(&mut self, layers: &[Layer], records: &Records) -> Vec<Obstacle> {
+        let mut all = self.obstacles(layers, records);
+        all.extend(self.transients.remaining(|name| exists(name, layers)));
+        all
+    }
+
+    pub fn verdict(&mut self, layers: &[Layer], records: &Records) -> Option<Obstacle> {
+        let obstacles = self.verdicts(layers, records);
+        self.first_that_counts(obstacles)
+    }
+
+    /// The commit is about to be planned, for which a name that has gone does not count.
+    pub fn start_plan(&mut self, layers: &[Layer]) {
+        self.read(layers);
+        self.transients.forget_gone(|name| exists(name, layers));
+    }
+
+    /// Checks what no hook could see.
+    pub fn look_again(&self, layers: &[Layer], writes: &Writes) -> Option<Obstacle> {
+        self.first_that_counts(self.sightings.check(layers, &self.claim, writes))
+    }
+
+    /// The last check before the commit. Outside writers wait meanwhile.
     pub fn validate(
         &mut self,
         layers: &[Layer],
@@ -182,11 +284,33 @@ impl Observer {
         if let Some(verdict) = self.verdict(layers, records) {
             return Err(verdict);
         }
-        let is_written = |layer: &_, node: &_| {
-            self.claim.key(layer, node).is_ok_and(|key| writes.fenced.contains(&key))
-        };
-        self.sightings.check(layers, is_written)
+        // The plan may have met a name that came and went while it was made.
+        for transient in self.transients.all().filter(|one| one.subject.1 == aspect::NAME) {
+            let Some(rival) = &transient.rival else { continue };
+            if writes.changed.iter().any(|(.., path)| Path::new(path).starts_with(&rival.path)) {
+                return Err(transient.clone());
+            }
+        }
+        self.look_again(layers, writes).map_or(Ok(()), Err)
     }
+}
+
+/// Where that cannot be told, the answer is yes.
+fn exists(name: &Place, layers: &[Layer]) -> bool {
+    !matches!(name.node(layers), Ok(None))
+}
+
+fn changed(note: &Note, path: String, program: String) -> Obstacle {
+    let author = process(&program, note.pid);
+    let cause = format!("{path} was changed outside the transaction, by {author}");
+    let rival = Rival {
+        path,
+        pid: Some(note.pid),
+        exe: Some(program),
+        uid: Some(note.euid),
+        transaction: None,
+    };
+    Obstacle::conflict(cause, rival).about(note.inode, note.value.into())
 }
 
 pub(super) fn process(program: &str, pid: u32) -> String {

@@ -1,7 +1,8 @@
 //! Settles a commit's conflicts with other transactions. The kernel leaves those to the committer.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -11,11 +12,12 @@ use sxn_common::tx::state::{Phase, State};
 use sxn_host::clock;
 
 use super::claim::rank;
+use super::notes::LOSSES;
 use super::{Claim, Slot, advance, name, state};
 use crate::plan::Obstacle;
 use crate::record::Records;
 
-/// In a loser's record directory: why it lost.
+/// In a loser's record directory: why it lost, with one line for each cause.
 const VERDICT: &str = "verdict";
 /// In that of one that is prepared: what it is going to change.
 const WRITES: &str = "writes";
@@ -57,8 +59,9 @@ fn loss(path: &str, what: &str, winner: &Transaction) -> Obstacle {
     Obstacle::conflict(format!("{path} {what} transaction {}", winner.label()), rival)
 }
 
-pub(super) fn verdict(records: &Records, id: &str) -> Option<Obstacle> {
-    serde_json::from_slice(&fs::read(records.file(id, VERDICT)).ok()?).ok()
+pub(super) fn verdicts(records: &Records, id: &str) -> Vec<Obstacle> {
+    let lines = fs::read_to_string(records.file(id, VERDICT)).unwrap_or_default();
+    lines.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
 }
 
 impl Rivals<'_> {
@@ -149,14 +152,40 @@ impl Rivals<'_> {
             })
     }
 
+    /// Those that have lost already are told too, since they may yet commit a part.
     pub fn defeat(&self, own: &Transaction) {
-        for (slot, id, path) in
-            self.all().filter(|(slot, ..)| !state(slot).is_guarded(clock::now()))
-        {
-            let verdict =
-                serde_json::to_vec(&loss(path, "was changed by", own)).unwrap_or_default();
-            _ = fs::write(self.records.file(&name(id), VERDICT), verdict);
+        let isolation = &self.claim.isolation;
+        for slot in isolation.slots() {
+            let id = slot.id.load(SeqCst);
+            let old = state(slot);
+            let is_open = old.can_lose() || old.is(Phase::Doomed);
+            if id == self.claim.id || !is_open || old.is_guarded(clock::now()) {
+                continue;
+            }
+            let changed = self.writes.changed.iter();
+            let met =
+                changed.filter(|(key, aspects, _)| isolation.read_set_has(id, *key, *aspects));
+            let losses = met.map(|(key, aspects, path)| {
+                loss(path, "was changed by", own).about(*key, *aspects)
+            });
+            let losses: Vec<_> = losses.take(LOSSES + 1).collect();
+            if losses.is_empty() {
+                continue;
+            }
+            if self.tell(id, &losses).is_err() || losses.len() > LOSSES {
+                slot.is_beyond_repair.store(1, SeqCst);
+            }
             advance(slot, |old| old.can_lose().then(|| State::new(Phase::Doomed, 0)));
         }
+    }
+
+    fn tell(&self, loser: u64, losses: &[Obstacle]) -> std::io::Result<()> {
+        let mut lines = Vec::new();
+        for loss in losses {
+            serde_json::to_writer(&mut lines, loss)?;
+            lines.push(b'\n');
+        }
+        let path = self.records.file(&name(loser), VERDICT);
+        File::options().append(true).create(true).open(path)?.write_all(&lines)
     }
 }

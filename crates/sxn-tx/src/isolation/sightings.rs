@@ -14,6 +14,7 @@ use sxn_common::tx::note::{Kind, Note};
 use sxn_proc::Area;
 
 use super::notes::process;
+use super::{Claim, Writes};
 use crate::layout::Layer;
 use crate::node::{Node, moment};
 use crate::plan::{Obstacle, is_locked};
@@ -22,7 +23,7 @@ use crate::plan::{Obstacle, is_locked};
 const COMPARED_BYTES: u64 = 256 << 20;
 
 /// A path under a layer's root.
-#[derive(PartialEq)]
+#[derive(PartialEq, Eq, Hash)]
 pub struct Place(usize, PathBuf);
 
 enum Sighting {
@@ -61,7 +62,7 @@ impl Place {
     }
 
     /// Fails where something is mounted, and so hides what the view has.
-    fn node(&self, layers: &[Layer]) -> io::Result<Option<Node>> {
+    pub fn node(&self, layers: &[Layer]) -> io::Result<Option<Node>> {
         layers[self.0].root.descendant(&self.1)
     }
 }
@@ -149,57 +150,63 @@ impl Sightings {
         Ok(())
     }
 
-    pub fn check(
-        &self,
-        layers: &[Layer],
-        is_written: impl Fn(&Layer, &Node) -> bool,
-    ) -> Result<(), Obstacle> {
+    /// Gives a conflict for each that is different now.
+    pub fn check(&self, layers: &[Layer], claim: &Claim, writes: &Writes) -> Vec<Obstacle> {
+        let mut conflicts = Vec::new();
         for (place, sighting) in &self.all {
             let Ok(found) = place.node(layers) else { continue };
             let layer = &layers[place.0];
-            let path = place.show(layers);
-            let is_same = match (sighting, &found) {
-                (Sighting::Name(seen), _) => {
-                    let facts = |Node { stat, .. }: &Node| {
-                        (stat.stx_ino, stat.stx_mode.into(), stat.stx_uid, stat.stx_gid)
-                    };
-                    *seen == found.as_ref().map(facts)
-                }
-                (Sighting::Content { digest, with_data, was_mapped }, Some(file)) => {
-                    let is_same = self.digest(file, *with_data).is_ok_and(|now| now == *digest);
-                    // No fence stops a store, so one in the middle of the commit would be lost.
-                    if *was_mapped
-                        && (!is_same || is_written(layer, file))
-                        && let Some(mapper) = mapper(layer, file)
-                    {
-                        let what = if is_same {
-                            "is mapped for writing by"
-                        } else {
-                            "was changed outside the transaction, through a mapping of"
-                        };
-                        return Err(blame(mapper, path, what));
-                    }
-                    is_same
-                }
-                (Sighting::Presumed, _) => found.is_none(),
-                (Sighting::Content { .. }, None) => false,
-                (Sighting::Lock { is_exclusive }, Some(file))
-                    if file.is_file() || file.is_directory() =>
-                {
-                    if open(file).and_then(|file| is_locked(&file, *is_exclusive)).unwrap_or(true) {
-                        return Err(Obstacle::conflict_at(
-                            path,
-                            "is locked outside the transaction",
-                        ));
-                    }
-                    true
-                }
-                (Sighting::Lock { .. }, _) => true,
-            };
-            if !is_same {
-                return Err(Obstacle::conflict_at(path, "was changed outside the transaction"));
-            }
+            let key = found.as_ref().and_then(|node| claim.key(layer, node).ok()).unwrap_or(0);
+            let is_written = || writes.fenced.contains(&key);
+            let conflict = self.compare(sighting, found, layer, place.show(layers), is_written);
+            conflicts.extend(conflict.map(|conflict| conflict.about(key, u64::MAX)));
         }
-        Ok(())
+        conflicts
+    }
+
+    fn compare(
+        &self,
+        sighting: &Sighting,
+        found: Option<Node>,
+        layer: &Layer,
+        path: String,
+        is_written: impl Fn() -> bool,
+    ) -> Option<Obstacle> {
+        let is_same = match (sighting, &found) {
+            (Sighting::Name(seen), _) => {
+                let facts = |Node { stat, .. }: &Node| {
+                    (stat.stx_ino, stat.stx_mode.into(), stat.stx_uid, stat.stx_gid)
+                };
+                *seen == found.as_ref().map(facts)
+            }
+            (Sighting::Content { digest, with_data, was_mapped }, Some(file)) => {
+                let is_same = self.digest(file, *with_data).is_ok_and(|now| now == *digest);
+                // No fence stops a store, so one in the middle of the commit would be lost.
+                if *was_mapped
+                    && (!is_same || is_written())
+                    && let Some(mapper) = mapper(layer, file)
+                {
+                    let what = if is_same {
+                        "is mapped for writing by"
+                    } else {
+                        "was changed outside the transaction, through a mapping of"
+                    };
+                    return Some(blame(mapper, path, what));
+                }
+                is_same
+            }
+            (Sighting::Presumed, _) => found.is_none(),
+            (Sighting::Content { .. }, None) => false,
+            (Sighting::Lock { is_exclusive }, Some(file))
+                if file.is_file() || file.is_directory() =>
+            {
+                if open(file).and_then(|file| is_locked(&file, *is_exclusive)).unwrap_or(true) {
+                    return Some(Obstacle::conflict_at(path, "is locked outside the transaction"));
+                }
+                true
+            }
+            (Sighting::Lock { .. }, _) => true,
+        };
+        (!is_same).then(|| Obstacle::conflict_at(path, "was changed outside the transaction"))
     }
 }

@@ -1,20 +1,15 @@
 //! Signals from a transaction to outsiders, which are sent when it has committed.
 
 use std::os::fd::OwnedFd;
-use std::thread::sleep;
-use std::time::{Duration, Instant};
 
 use nix::libc;
-use nix::sys::ptrace::{self, Options};
-use nix::unistd::Pid;
-use rustix::process::{self, PidfdFlags, WaitOptions, pidfd_open};
+use rustix::process::{self, PidfdFlags, pidfd_open};
 use sxn_common::tx::note::Note;
 use sxn_proc::Fields;
 
 use crate::sys;
 
 const DEFERRED: usize = 1024;
-const SIGNAL_TIMEOUT: Duration = Duration::from_secs(5);
 const CALLS: [i64; 6] = [
     libc::SYS_kill,
     libc::SYS_tkill,
@@ -23,8 +18,6 @@ const CALLS: [i64; 6] = [
     libc::SYS_rt_tgsigqueueinfo,
     libc::SYS_pidfd_send_signal,
 ];
-/// `-ERESTARTNOINTR`.
-const RESTARTING: i64 = -513;
 
 struct Deferred {
     target: OwnedFd,
@@ -60,42 +53,10 @@ impl Signals {
     }
 }
 
-/// Makes the call that a thread keeps restarting return zero. `done` learns whether that worked,
-/// and runs before the thread does.
+/// Makes the call with which a thread sends a signal return zero.
 pub(super) fn complete_call(thread: u32, done: impl FnOnce(bool)) {
-    let thread = Pid::from_raw(thread as i32);
-    let start = Instant::now();
-    if ptrace::seize(thread, Options::empty()).is_err() {
-        return done(false);
-    }
-    let options = WaitOptions::NOHANG | WaitOptions::from_bits_retain(libc::__WALL as u32);
-    loop {
-        _ = ptrace::interrupt(thread);
-        let status = loop {
-            match process::waitpid(process::Pid::from_raw(thread.as_raw()), options) {
-                Ok(None) if start.elapsed() < 2 * SIGNAL_TIMEOUT => {
-                    sleep(Duration::from_micros(200))
-                }
-                found => break found.ok().flatten().map(|(_, status)| status),
-            }
-        };
-        let Some((signal, status)) =
-            status.and_then(|status| Some((status.stopping_signal()?, status)))
-        else {
-            return done(false);
-        };
-        // A stop with an event's number is for no signal.
-        let signal = if status.as_raw() >> 16 == 0 { signal } else { 0 };
-        let waiting = ptrace::getregs(thread).ok();
-        let waiting = waiting
-            .filter(|at| at.rax as i64 == RESTARTING && CALLS.contains(&(at.orig_rax as i64)));
-        if waiting.is_some() || start.elapsed() >= SIGNAL_TIMEOUT {
-            done(waiting.is_some_and(|at| {
-                ptrace::setregs(thread, libc::user_regs_struct { rax: 0, ..at }).is_ok()
-            }));
-            return sys::resume(thread, signal, true);
-        }
-        sys::resume(thread, signal, false);
-        sleep(Duration::from_millis(1));
-    }
+    let succeed = |at: libc::user_regs_struct| {
+        CALLS.contains(&(at.orig_rax as i64)).then_some(libc::user_regs_struct { rax: 0, ..at })
+    };
+    crate::steering::steer(thread, succeed, done);
 }

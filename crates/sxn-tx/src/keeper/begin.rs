@@ -19,8 +19,9 @@ use crate::isolation::{Claim, Isolation, Observer, Programs};
 use crate::journal::{Name, VERSION};
 use crate::node::Node;
 use crate::protocol::Begin;
-use crate::record::{Record, Records};
+use crate::record::Record;
 use crate::recovery;
+use crate::sweeper::Home;
 use crate::users::Caller;
 use crate::view::{self, View};
 
@@ -55,30 +56,33 @@ impl Keeper {
         let user = (uid != 0).then(|| Caller::new(thread, uid)).transpose()?;
         let owner = transaction.name.is_none().then_some(client);
         transaction.keeper_pid = std::process::id();
-        let records = Records::new(state_dir);
         let run_dir = run_dir.canonicalize()?;
         let scratch = sockets(&run_dir);
         let socket = socket(&run_dir, &transaction.id);
 
-        let all = records.lock_all()?;
         let is_first = isolation.is_none();
+        if is_first {
+            fs::create_dir_all(&scratch)?;
+            fs::set_permissions(&scratch, Permissions::from_mode(0o711))?;
+        }
+        let home = Rc::new(Home::new(state_dir, &run_dir)?);
+        let records = &home.records;
+        let all = records.lock_all()?;
         let isolation = match isolation {
             Some(isolation) => isolation.clone(),
             none => none.insert(programs.attached()?.into()).clone(),
         };
-        recovery::recover(&records, Some(&isolation))?;
+        recovery::recover(&home, Some(&isolation))?;
         if is_first {
-            recovery::sweep(&records)?;
+            home.sweep_stores()?;
             isolation.reap(|id| records.has_keeper(id));
-            fs::create_dir_all(&scratch)
-                .and_then(|()| fs::set_permissions(&scratch, Permissions::from_mode(0o711)))?;
         }
         let observer = Observer::new(Claim::new(isolation.clone(), &transaction, terms)?)?;
         let record = Record { version: VERSION, transaction, no_sync, ..Record::default() };
         let _lock = records.create(&record)?;
         let next_round = Instant::now();
         let mut keeper = Self {
-            records,
+            home: home.clone(),
             record,
             terms,
             user,
@@ -92,7 +96,13 @@ impl Keeper {
             orphans: Default::default(),
             after: Default::default(),
             failure: Default::default(),
+            selection: Default::default(),
+            was_reviewed: false,
+            is_unused: true,
+            undoing: None,
+            failures: Vec::new(),
             next_round,
+            next_measure: next_round,
             farewell: Default::default(),
             _lock,
         };
@@ -108,6 +118,7 @@ impl Keeper {
             &namespace,
             passthrough,
             &scratch,
+            &home.watchdog,
             &mut keeper.layers,
         );
         let listener = view.and_then(|view| keeper.open(view));
@@ -128,7 +139,7 @@ impl Keeper {
         transaction.read_only = view.read_only.clone();
         transaction.root_mount = view.root.stat.stx_mnt_id;
         self.view = Some(view);
-        self.records.write(&self.record)?;
+        self.home.records.write(&self.record)?;
         let listener = UnixListener::bind(&self.socket)?;
         fs::set_permissions(&self.socket, Permissions::from_mode(0o600))?;
         chown(&self.socket, Some(self.record.transaction.uid), None)?;

@@ -4,32 +4,39 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use sxn_api::keeper::Channel;
-use sxn_api::text::printable;
+use sxn_api::keeper::{Channel, Reply, Wishes};
 use sxn_api::tx::State;
 use sxn_common::tx::state::Phase;
 use sxn_host::clock;
-use sxn_host::journal::{Priority, log};
 
 use super::{Keeper, Role};
 use crate::commit::{self, Staged};
 use crate::isolation::{Fence, Rivals, refuse_delegations};
+use crate::layout::Layer;
 use crate::plan::{Obstacle, Plan, Scope};
 use crate::protocol::Progress;
+use crate::selection::Selection;
+use crate::undo::{self, Keeping};
 use crate::users::{self, Budget};
-use crate::{members, recovery, standing, store};
+use crate::{members, recovery, standing};
+
+/// What plans are made for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Diff,
+    Check,
+    Commit,
+}
 
 /// Writers wait this much longer than readers, for the two syncs.
 const SYNCING: Duration = Duration::from_secs(15);
-const CAUSE_CHARACTERS: usize = 4096;
 
 pub enum Ending {
-    Commit {
-        is_patient: bool,
-    },
+    Commit(Wishes),
     Abort(String),
     /// An abort that a conflict may have caused.
     Fail(String),
+    Error(anyhow::Error),
 }
 
 impl Keeper {
@@ -50,27 +57,73 @@ impl Keeper {
         stopped
     }
 
-    pub(super) fn plans(&self, with_text: bool, progress: &mut Progress) -> Result<Vec<Plan>> {
-        let began = self.record.transaction.began;
-        let claim = &self.observer.claim;
-        let user = self.user.as_ref();
-        commit::plans(
-            &self.layers,
-            Scope { began, fixed: &[], with_text, claim, user },
-            &self.records,
-            progress,
-        )
+    pub(super) fn plans(
+        &self,
+        purpose: Purpose,
+        selection: &Selection,
+        progress: &mut Progress,
+    ) -> Result<Vec<Plan>> {
+        let scope = Scope {
+            began: self.record.transaction.began,
+            fixed: &[],
+            with_text: purpose == Purpose::Diff,
+            claim: &self.observer.claim,
+            user: self.user.as_ref(),
+            selection,
+            locked: &self.observer.packages.locked,
+            keeps_undo: purpose == Purpose::Commit && self.terms.undo.is_some(),
+            is_undo: self.undoing.is_some(),
+        };
+        commit::plans(&self.layers, scope, &self.home.records, progress)
+    }
+
+    /// From now on nothing changes the upper halves.
+    pub(super) fn close_view(&mut self) -> Result<()> {
+        let Some(view) = self.view.take() else { return Ok(()) };
+        if !self.terms.is_library {
+            view.close()
+        } else if self.user.is_some() || self.observer.claim.has_mapped() {
+            // Revoking a descriptor stops neither a store nor a call that is under way.
+            view.freeze()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// A library's commits are not logged: a program can make thousands.
+    fn keep_undo(
+        &self,
+        plans: &mut [(&Layer, Plan)],
+        needs_undo: bool,
+        progress: &mut Progress,
+    ) -> Result<()> {
+        if self.terms.is_library {
+            return Ok(());
+        }
+        let keeping = Keeping {
+            history: &self.home.history,
+            transaction: &self.record.transaction,
+            packages: &self.observer.packages,
+            limits: self.terms.undo,
+            is_redo: self.undoing.as_ref().is_some_and(|undoing| undoing.is_redo),
+        };
+        let Some(cause) = undo::keep(&keeping, plans, progress)? else { return Ok(()) };
+        ensure!(!needs_undo, "it could not be undone after its check: {cause}");
+        if self.terms.undo.is_some_and(|limits| limits.days != 0) {
+            progress.send(&Reply::Warning(format!("this commit cannot be undone: {cause}")));
+        }
+        Ok(())
     }
 
     pub(super) fn verdict(&mut self) -> Option<Obstacle> {
-        self.failure.clone().or_else(|| self.observer.verdict(&self.layers, &self.records))
+        self.failure.clone().or_else(|| self.observer.verdict(&self.layers, &self.home.records))
     }
 
     fn loss(&mut self) -> Obstacle {
         self.verdict().unwrap_or(Obstacle::vague("it has lost a conflict"))
     }
 
-    fn stage(&mut self, progress: &mut Progress) -> Result<Staged> {
+    fn stage(&mut self, needs_undo: bool, progress: &mut Progress) -> Result<Staged> {
         if let Some(staged) = self.staged.take() {
             return Ok(staged);
         }
@@ -87,28 +140,32 @@ impl Keeper {
         {
             return Err(verdict.into());
         }
-        let view = self.view.take().context("it has no view")?;
-        if !self.terms.is_library {
-            view.close()?;
-        } else if self.user.is_some() || self.observer.claim.has_mapped() {
-            // Revoking a descriptor stops neither a store nor a call that is under way.
-            view.freeze()?;
-        } else {
-            drop(view);
-        }
-        let plans = self.plans(false, progress).map_err(|error| self.blame(error))?;
+        self.close_view()?;
+        self.observer.start_plan(&self.layers);
+        let plans = self.plans(Purpose::Commit, &self.selection, progress);
+        let plans = plans.map_err(|error| self.blame(error))?;
         self.record.transaction.changes = plans.iter().flat_map(|plan| &plan.changes).collect();
         let verdict = self.verdict();
         let obstacles = verdict.iter().chain(plans.iter().flat_map(|plan| &plan.obstacles));
         if let Some(obstacle) = obstacles.min_by_key(|one| one.is_conflict) {
             return Err(obstacle.clone().into());
         }
-        let staged = Staged::new(&self.layers, plans, &mut self.record, &self.records, progress);
+        let mut plans: Vec<_> = self.layers.iter().zip(plans).collect();
+        plans.retain(|(_, plan)| plan.steps.count() != 0);
+        if self.user.is_some() {
+            let steps = plans.iter().map(|(_, plan)| plan.steps.count()).sum();
+            users::check_work(steps, plans.iter().map(|(_, plan)| plan.copied).sum())?;
+        }
+        self.record.actions = self.observer.packages.actions.clone();
+        self.record.boot = sxn_proc::boot_id()?;
+        let staged = self.keep_undo(&mut plans, needs_undo, progress).and_then(|()| {
+            Staged::new(&self.layers, plans, &mut self.record, &self.home.records, progress)
+        });
         staged.map_err(|error| self.blame(error))
     }
 
     /// A change from outside can make anything fail. If there has been one, it is the real cause.
-    fn blame(&mut self, error: anyhow::Error) -> anyhow::Error {
+    pub(super) fn blame(&mut self, error: anyhow::Error) -> anyhow::Error {
         match self.verdict() {
             Some(verdict) => verdict.into(),
             None => error,
@@ -118,13 +175,16 @@ impl Keeper {
     /// Has outside writers wait, and makes sure that none has come first. Gives whether it was
     /// prepared, and so need not look again. The caller holds the lock on all transactions.
     fn guard(&mut self, staged: &Staged, span: Duration) -> Result<bool> {
-        recovery::recover(&self.records, Some(&self.isolation))?;
+        recovery::recover(&self.home, Some(&self.isolation))?;
+        if self.observer.waiver.is_some() {
+            self.observer.claim.revive();
+        }
         let was_prepared = self.observer.claim.state().is_guarded(clock::now());
         if !self.observer.claim.block_writers(Phase::Guarded, span) {
             return Err(self.loss().into());
         }
         if !was_prepared {
-            self.observer.validate(&self.layers, &staged.writes, &self.records)?;
+            self.observer.validate(&self.layers, &staged.writes, &self.home.records)?;
         }
         Ok(was_prepared)
     }
@@ -132,11 +192,11 @@ impl Keeper {
     /// On a failure it is aborted.
     pub(super) fn prepare(&mut self, span: Duration, client: &Channel) {
         let mut prepare = || {
-            let staged = self.stage(&mut Progress::to(Some(client)))?;
-            let _all = self.records.lock_all()?;
+            let staged = self.stage(false, &mut Progress::to(Some(client)))?;
+            let _all = self.home.records.lock_all()?;
             let was_prepared = self.guard(&staged, span + SYNCING)?;
             let claim = &self.observer.claim;
-            let records = &self.records;
+            let records = &self.home.records;
             let rivals = Rivals { claim, writes: &staged.writes, records };
             if !was_prepared {
                 if let Some(loss) = rivals.winner().or_else(|| rivals.prepared_writer()) {
@@ -153,7 +213,7 @@ impl Keeper {
             self.staged = Some(staged);
             self.record.transaction.prepared_until = Some(until);
             self.observer.describe(&mut self.record.transaction);
-            self.records.write(&self.record)
+            self.home.records.write(&self.record)
         };
         if let Err(error) = prepare() {
             self.finish(Err(error), &mut Progress::to(Some(client)));
@@ -161,23 +221,23 @@ impl Keeper {
     }
 
     /// After an error, the record's state says on which side of the commit point that was.
-    fn commit(&mut self, is_patient: bool, progress: &mut Progress) -> Result<()> {
-        let staged = self.stage(progress)?;
+    fn commit(&mut self, wishes: &Wishes, progress: &mut Progress) -> Result<()> {
+        let was_staged = self.staged.is_some();
+        let staged = self.stage(wishes.needs_undo, progress)?;
+        if was_staged {
+            staged.await_thaw(&self.layers)?;
+        }
         let claim = self.observer.claim.clone();
-        let records = self.records.clone();
+        let records = self.home.records.clone();
         let rivals = Rivals { claim: &claim, writes: &staged.writes, records: &records };
-        let limit = users::FENCE.as_secs();
-        ensure!(
-            self.user.is_none() || staged.work() < users::FENCE,
-            "its commit could take more than a user's limit of {limit} seconds"
-        );
-        if is_patient {
+        if wishes.is_patient {
             rivals.outwait();
         }
         let accounts = self.socket.parent().context("its socket has no directory")?;
         let mut budget =
             self.user.as_ref().map(|user| Budget::await_turn(accounts, user.uid)).transpose()?;
         let _all = records.lock_all()?;
+        ensure!(!wishes.is_attended || progress.send(&Reply::Deciding), "it timed out");
         budget.iter_mut().for_each(Budget::start);
         // Plain calls wait for an ordinary user only so long. Other transactions would rather wait
         // than lose.
@@ -208,6 +268,7 @@ impl Keeper {
         staged.decide(&mut self.record, &records)?;
         fence.stop_readers(span(for_readers), staged.has_gaps());
         staged.apply(&self.layers, progress)?;
+        staged.publish(&self.layers, &claim, self.undoing.is_some());
         self.record.transaction.fence_expired =
             !fence.release_readers(|| rivals.defeat(&self.record.transaction));
         staged.retire(&self.layers, &mut self.record, &records)?;
@@ -229,67 +290,11 @@ impl Keeper {
         let mut progress =
             if self.terms.is_library { Progress::silent() } else { Progress::to(client) };
         let outcome = match ending {
-            Ending::Commit { is_patient } => self.commit(is_patient, &mut progress),
+            Ending::Commit(wishes) => self.commit(&wishes, &mut progress),
+            Ending::Error(error) => Err(error),
             Ending::Abort(cause) => Err(anyhow::Error::msg(cause)),
             Ending::Fail(cause) => Err(self.blame(anyhow::Error::msg(cause))),
         };
         self.finish(outcome, &mut progress);
-    }
-
-    fn note_outcome(&mut self, outcome: Result<()>) {
-        let transaction = &mut self.record.transaction;
-        self.observer.describe(transaction);
-        let Err(error) = outcome else {
-            transaction.cause = None;
-            self.observer.signals.send(transaction.uid);
-            return;
-        };
-        if let Some(obstacle) = error.downcast_ref::<Obstacle>() {
-            transaction.conflict = obstacle.is_conflict;
-            transaction.conflict_with = obstacle.rival.as_deref().cloned();
-        }
-        let cause: String = format!("{error:#}").chars().take(CAUSE_CHARACTERS).collect();
-        transaction.cause = Some(printable(cause));
-        // Past the commit point it stays committed.
-        if transaction.state.may_become(State::Aborted) {
-            transaction.state = State::Aborted;
-        }
-    }
-
-    /// After an error, a recovery does the rest.
-    fn clean_up(&mut self, progress: &mut Progress) -> Result<()> {
-        let id = &self.record.transaction.id;
-        let syncs = !self.record.no_sync;
-        self.observer.claim.release_writers();
-        progress.start("cleaning up", 0);
-        // A store that stays takes only space, and the next sweep removes it.
-        for layer in &self.layers {
-            _ = store::clear(&layer.root, id, syncs);
-        }
-        let _all = self.records.lock_all()?;
-        for layer in &self.layers {
-            _ = store::remove(&layer.root, id, syncs);
-        }
-        self.observer.claim.free();
-        self.record.ended = true;
-        Ok(())
-    }
-
-    fn finish(&mut self, outcome: Result<()>, progress: &mut Progress) {
-        // The daemon removes it too.
-        _ = fs::remove_file(&self.socket);
-        self.view = None;
-        self.staged = None;
-        self.farewell = Some(None);
-        self.observer.read(&self.layers);
-        self.note_outcome(outcome);
-        // What is committed and not applied is left to recovery.
-        if self.record.transaction.state != State::Committed
-            && let Err(error) = self.clean_up(progress)
-        {
-            log(Priority::Warning, &format!("sxnd: a recovery has to clean up: {error:#}"));
-        }
-        self.layers.clear();
-        self.records.write_or_log(&self.record);
     }
 }

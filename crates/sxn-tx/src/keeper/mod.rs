@@ -2,8 +2,11 @@
 //! started.
 
 mod begin;
+mod choice;
+mod cleanup;
 mod ending;
 mod requests;
+mod undo;
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -25,14 +28,16 @@ use crate::commit::Staged;
 use crate::isolation::{Isolation, Observer, Programs};
 use crate::layout::Layer;
 use crate::protocol::{Order, Terms};
-use crate::record::{Record, Records};
+use crate::record::Record;
+use crate::selection::Selection;
+use crate::sweeper::Home;
 use crate::users::{self, Caller};
 use crate::view::View;
 use crate::{plan, recovery};
 
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 const CLIENTS: usize = 256;
-/// Between two looks at the space that an ordinary user's transaction takes.
+/// Between two looks at what an ordinary user's transaction takes.
 const ROUNDS: Duration = Duration::from_millis(500);
 
 #[derive(PartialEq)]
@@ -54,7 +59,7 @@ struct Client {
 }
 
 struct Keeper {
-    records: Records,
+    home: Rc<Home>,
     record: Record,
     terms: Terms,
     /// Its owner, unless that is root.
@@ -71,7 +76,17 @@ struct Keeper {
     after: Vec<String>,
     /// Why it must not commit, where the keeper has found that itself.
     failure: Option<plan::Obstacle>,
+    /// The part of its changes that is to be committed.
+    selection: Selection,
+    /// Someone has been shown its changes, and would not want to lose them to a conflict.
+    was_reviewed: bool,
+    /// No client has been let into its view.
+    is_unused: bool,
+    undoing: Option<undo::Undoing>,
+    /// How its deferred commands have failed.
+    failures: Vec<String>,
     next_round: Instant,
+    next_measure: Instant,
     /// Set when it has ended, with what is left to tell the client that asked for that.
     farewell: Option<Option<(Channel, Reply)>>,
     /// Tells others that the keeper lives.
@@ -108,12 +123,15 @@ pub fn serve(mut daemon: Channel, programs: &Programs) -> Result<()> {
             Some(begin) => {
                 Keeper::begin(begin, &state_dir, &run_dir, programs, &mut isolation).map(Some)
             }
-            None => recovery::recover_and_sweep(&Records::new(&state_dir), programs).map(|()| None),
+            None => recovery::recover_and_sweep(&state_dir, &run_dir, programs).map(|()| None),
         };
         _ = daemon.send(&started.as_ref().map(drop).map_err(|error| format!("{error:#}")));
         let Some((mut keeper, listener, owner)) = started? else { break };
         while keeper.farewell.is_none() {
-            keeper.wait(&listener, &signals, owner.as_ref())?;
+            // One that has been given a name outlasts its client.
+            let owner =
+                if keeper.record.transaction.name.is_none() { owner.as_ref() } else { None };
+            keeper.wait(&listener, &signals, owner)?;
         }
         let stays = keeper.terms.is_library && keeper.record.ended;
         let farewell = keeper.farewell.take();
@@ -151,7 +169,7 @@ impl Keeper {
         let ready = first_ready(sources, timeout)?;
         let count = 2 + 2 * self.clients.len();
         if timeout.is_some_and(|_| self.next_round <= Instant::now()) {
-            self.check_space();
+            self.make_round();
         }
         match ready {
             None => {}
@@ -166,13 +184,22 @@ impl Keeper {
 
     /// Once it has lost, `tx list` says why.
     fn take_notes(&mut self) {
-        if let Some(verdict) = self.verdict()
+        let loss = self.observer.loss(&self.layers, &self.home.records);
+        if let Some(loss) = self.failure.clone().or(loss)
             && self.record.transaction.cause.is_none()
         {
-            self.record.transaction.cause = Some(verdict.cause);
-            self.records.write_or_log(&self.record);
+            self.record.transaction.cause = Some(loss.cause);
+            self.home.records.write_or_log(&self.record);
         }
         self.observer.read(&self.layers);
+        if self.record.marks != self.observer.packages.marks {
+            self.record.marks = self.observer.packages.marks.clone();
+            self.home.records.write_or_log(&self.record);
+            if !self.record.no_sync {
+                // Without it, a power cut leaves the logs as dpkg wrote them.
+                _ = self.home.records.sync(&self.record.transaction.id);
+            }
+        }
     }
 
     fn accept(&mut self, listener: &UnixListener) -> Result<()> {
@@ -195,12 +222,32 @@ impl Keeper {
         Ok(())
     }
 
+    fn exceed_limit(&mut self, cause: String) {
+        self.failure.get_or_insert(plan::Obstacle::lasting(cause));
+        self.observer.claim.break_off();
+    }
+
+    fn make_round(&mut self) {
+        if self.observer.claim.crowds_others_out() {
+            let limit = users::KEYS_OF_ALL;
+            self.exceed_limit(format!(
+                "ordinary users' transactions have looked at more than {limit} names and files, \
+                 and this one at the most"
+            ));
+        }
+        if self.next_measure <= Instant::now() {
+            self.check_space();
+        }
+        self.next_round = Instant::now() + ROUNDS;
+    }
+
     fn check_space(&mut self) {
         let start = Instant::now();
-        if let Err(error) = users::check_space(&self.layers) {
-            self.failure.get_or_insert(plan::Obstacle::lasting(format!("{error:#}")));
-            self.observer.claim.break_off();
+        // Members may be waiting for an answer.
+        let checked = users::check_space(&self.layers, &mut || self.observer.read(&self.layers));
+        if let Err(error) = checked {
+            self.exceed_limit(format!("{error:#}"));
         }
-        self.next_round = Instant::now() + ROUNDS.max(start.elapsed() * 5);
+        self.next_measure = Instant::now() + start.elapsed() * 5;
     }
 }

@@ -1,16 +1,17 @@
 //! Answers a transaction's clients.
 
+use std::collections::HashSet;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use sxn_api::keeper::{Launch, Reply, Request};
+use sxn_api::keeper::{Launch, Reply, Request, Wishes};
 use sxn_api::text::printable;
 use sxn_api::tx::{LONGEST_WAIT_SECONDS, State};
 
-use super::ending::Ending;
+use super::ending::{Ending, Purpose};
 use super::{Client, Keeper, Role};
 use crate::plan::Obstacle;
 use crate::protocol::Progress;
@@ -18,6 +19,7 @@ use crate::users::{self, Caller};
 use crate::view::View;
 
 const AFTER_COMMANDS: usize = 1024;
+const SHOWN_OBSTACLES: usize = 20;
 
 impl Keeper {
     /// `has_exited` says that it is not the client that is ready, but its command if it has one.
@@ -41,7 +43,9 @@ impl Keeper {
             let is_owner = client.uid == self.record.transaction.uid;
             let after = if is_owner { self.after.clone() } else { Vec::new() };
             let transaction = self.record.transaction.clone().into();
-            self.farewell = Some(Some((client.channel, Reply::Ended { transaction, after })));
+            let failures = std::mem::take(&mut self.failures);
+            let reply = Reply::Ended { transaction, after, failures };
+            self.farewell = Some(Some((client.channel, reply)));
             return;
         }
         let root = match &self.view {
@@ -76,6 +80,9 @@ impl Keeper {
     }
 
     fn answer(&mut self, request: Request, client: &mut Client) -> Result<Reply> {
+        if !matches!(request, Request::Undo { .. }) {
+            self.is_unused = false;
+        }
         match request {
             Request::Enter => {
                 let entrance = self.view_for(client)?.entrance();
@@ -119,12 +126,19 @@ impl Keeper {
                 self.prepare(Duration::from_secs(seconds), &client.channel);
                 return Ok(Reply::Prepared(self.record.transaction.clone().into()));
             }
-            Request::Commit | Request::CommitPatiently => {
+            Request::Commit => return self.answer(Request::CommitWith(Wishes::default()), client),
+            Request::CommitPatiently => {
+                let wishes = Wishes { is_patient: true, ..Wishes::default() };
+                return self.answer(Request::CommitWith(wishes), client);
+            }
+            Request::CommitWith(wishes) => {
                 self.seal(client)?;
-                self.end(
-                    Ending::Commit { is_patient: matches!(request, Request::CommitPatiently) },
-                    Some(&client.channel),
-                );
+                return self.commit_with(wishes, &client.channel);
+            }
+            Request::Undo { id, except } => {
+                self.view_for(client)?;
+                ensure!(!self.terms.is_library, "a program's transaction cannot be an undo");
+                self.undo(id.as_deref(), except, &client.channel)?;
             }
             Request::Abort { cause } => self.end(Ending::Abort(cause), Some(&client.channel)),
             Request::Fail { cause } => self.end(Ending::Fail(cause), Some(&client.channel)),
@@ -176,7 +190,7 @@ impl Keeper {
         }
         self.record.advance(State::Sealed)?;
         if !self.terms.is_library {
-            self.records.write_or_log(&self.record);
+            self.home.records.write_or_log(&self.record);
         }
         Ok(())
     }
@@ -186,12 +200,20 @@ impl Keeper {
         let (changes, mut obstacles) = match &self.staged {
             Some(staged) => (staged.changes.clone(), Vec::new()),
             None => {
-                let plans = self.plans(true, &mut Progress::to(Some(client)))?;
+                let plans =
+                    self.plans(Purpose::Diff, &self.selection, &mut Progress::to(Some(client)))?;
                 let obstacles = plans.iter().flat_map(|plan| plan.obstacles.clone()).collect();
                 (plans.into_iter().flat_map(|plan| plan.changes).collect(), obstacles)
             }
         };
-        obstacles.extend(self.verdict());
+        self.was_reviewed = true;
+        obstacles.extend(self.failure.clone());
+        obstacles.extend(self.observer.verdicts(&self.layers, &self.home.records));
+        // One change from outside can be a conflict in several ways.
+        let mut paths = HashSet::new();
+        obstacles
+            .retain(|one| one.rival.as_ref().is_none_or(|rival| paths.insert(rival.path.clone())));
+        obstacles.truncate(SHOWN_OBSTACLES);
         changes.into_iter().try_for_each(|change| client.send(&Reply::Change(change.into())))?;
         let warn = |obstacle| {
             client.send(&Reply::Warning(format!("it cannot be committed, since {obstacle}")))

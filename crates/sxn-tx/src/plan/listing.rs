@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::{Access, FileType, OFlags};
 use similar::TextDiff;
 use sxn_api::text::printable;
 use sxn_api::tx::{Change, How};
@@ -91,7 +91,8 @@ impl<'a> Listing<'a> {
 
     fn diff(&self, path: &str, sides: [Option<&Node>; 2]) -> Result<Option<String>> {
         let read = |side: Option<&Node>| side.map_or(Ok(Some(String::new())), text);
-        let may_read = |node: &&Node| self.scope.user.is_none_or(|user| user.can_read(node));
+        let may_read =
+            |node: &&Node| self.scope.user.is_none_or(|user| user.can(Access::READ_OK, node));
         let Some((old, new)) = (if self.scope.with_text && sides.iter().flatten().all(may_read) {
             read(sides[0])?.zip(read(sides[1])?)
         } else {
@@ -123,6 +124,7 @@ impl<'a> Listing<'a> {
             change.diff = self.diff(&change.path, [Some(old), Some(&upper.node)])?;
         }
         change.differs.extend((present.xattrs != wanted.xattrs).then(|| "xattrs".into()));
+        change.differs.extend(wanted.flags.map(|_| "flags".into()));
         Ok(change)
     }
 
@@ -141,7 +143,8 @@ impl<'a> Listing<'a> {
 
     pub fn directory(&mut self, upper: &Upper, real: &Real, present: &Attributes, moved: bool) {
         let how = if moved { How::Moved } else { How::Changed };
-        if (moved || !present.same_rights(&upper.attributes))
+        let differs = upper.attributes.flags.is_some() || !present.same_rights(&upper.attributes);
+        if (moved || differs)
             && let Ok(change) = self.compared(how, upper, &real.node, present)
         {
             self.moved_directories.extend(moved.then(|| real.path.clone()));
@@ -224,6 +227,7 @@ impl<'a> Listing<'a> {
             "it has directories deeper than the limit of {DEPTH}"
         );
         checks.changeable(node, path);
+        checks.no_whiteout(real);
         let change = self.bare(How::Deleted, path, node);
         self.changes.push(Change { diff: self.diff(&change.path, [Some(node), None])?, ..change });
         for name in if node.is_directory() { node.names()? } else { Vec::new() } {

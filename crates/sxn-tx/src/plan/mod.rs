@@ -3,34 +3,38 @@
 //! overlayfs marks a deleted name with a whiteout, a moved directory with a `redirect` to its old
 //! path, a new directory as `opaque`, and a copy of a real file with its `origin`.
 
+mod copies;
+mod directories;
 mod listing;
+mod mirages;
 mod obstacles;
+pub mod trace;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
-use rustix::io::Errno;
 use sxn_api::tx::Change;
-use sxn_common::tx::{STORES, aspect, keys};
+use sxn_common::limits::TX_DEPTH as DEPTH;
+use sxn_common::tx::{aspect, keys};
 
 use self::listing::Listing;
 use self::obstacles::Checks;
 pub use self::obstacles::{Obstacle, is_locked};
+use self::trace::{Trace, Written};
 use crate::attributes::{Attributes, Marks};
-use crate::content;
 use crate::isolation::{Claim, Touched, Writes};
-use crate::journal::{Attach, Detach, Directory, Name, Rewrite, Steps};
+use crate::journal::{Attach, Detach, Name, Steps};
 use crate::layout::Layer;
 use crate::node::{Node, moment};
-use crate::store::{UPPER, WORK};
+use crate::selection::Selection;
+use crate::store::UPPER;
+use crate::undo::manifest::{Expected, State, stamp};
 use crate::users::Caller;
-
-const DEPTH: usize = 1000;
 
 /// Readies the store, and shows nowhere else. Paths are under the store.
 pub enum Staging {
@@ -40,6 +44,8 @@ pub enum Staging {
     Link(Vec<u8>, PathBuf),
     /// Takes overlayfs's marks off a new file.
     Unmark(PathBuf),
+    /// Gives a new file the flags that its real directory would have given it.
+    AddFlags(PathBuf, u32),
 }
 
 #[derive(Default)]
@@ -55,8 +61,12 @@ pub struct Plan {
     pub writes: Writes,
     pub changes: Vec<Change>,
     pub obstacles: Vec<Obstacle>,
+    pub trace: Trace,
+    /// For a selection: the aspects of each key on which it rests.
+    pub relied: HashMap<u64, u64>,
 }
 
+#[derive(Clone, Copy)]
 pub struct Scope<'a> {
     pub began: Timestamp,
     /// Paths of the host's that have to stay where they are.
@@ -65,6 +75,12 @@ pub struct Scope<'a> {
     pub claim: &'a Claim,
     /// Its owner, unless that is root.
     pub user: Option<&'a Caller>,
+    pub selection: &'a Selection,
+    /// The files that the keeper has locked for the transaction.
+    pub locked: &'a [Node],
+    /// Whether it is to have an undo, and whether it is one.
+    pub keeps_undo: bool,
+    pub is_undo: bool,
 }
 
 /// Something in the upper half.
@@ -77,6 +93,8 @@ struct Upper {
     stored: PathBuf,
     /// It lies in a new directory, which is attached with all that it holds.
     travels: bool,
+    /// The flags that it lacks, if it is new.
+    lost_flags: u32,
 }
 
 /// Something in the real tree, by its path there.
@@ -91,7 +109,6 @@ struct Scan<'a> {
     plan: Plan,
     /// Each inode number, and whether it is a directory.
     detached: BTreeMap<PathBuf, (u64, bool)>,
-    rewritten: HashSet<u64>,
     checks: Checks<'a>,
     listing: Listing<'a>,
     stepped: &'a mut dyn FnMut(),
@@ -99,8 +116,8 @@ struct Scan<'a> {
 
 impl Upper {
     fn new(node: Node, path: PathBuf, stored: PathBuf, travels: bool) -> Result<Self> {
-        let (attributes, marks) = Attributes::and_marks(&node)?;
-        Ok(Self { node, attributes, marks, path, stored, travels })
+        let (attributes, marks) = Attributes::in_view(&node)?;
+        Ok(Self { node, attributes, marks, path, stored, travels, lost_flags: 0 })
     }
 
     fn origin(&self) -> Option<&Vec<u8>> {
@@ -116,14 +133,13 @@ pub fn plan(layer: &Layer, scope: &Scope, stepped: &mut dyn FnMut()) -> Result<P
         scope,
         plan: Default::default(),
         detached: Default::default(),
-        rewritten: Default::default(),
         checks,
         listing,
         stepped,
     };
     let upper = layer.store.child(UPPER)?.context("its store has gone")?;
     let root = Real { node: layer.root.again()?, path: PathBuf::new() };
-    scan.directory(&Upper::new(upper, PathBuf::new(), UPPER.into(), false)?, Some(&root), false)?;
+    scan.directory(Upper::new(upper, PathBuf::new(), UPPER.into(), false)?, Some(&root), false)?;
     scan.index()?;
 
     let Scan { mut plan, detached, mut checks, listing, .. } = scan;
@@ -149,6 +165,7 @@ impl Scan<'_> {
     fn touches(&mut self, real: &Node, path: &Path) -> Result<()> {
         let inode = (self.layer.mount.device.clone(), real.inode());
         let key = self.scope.claim.key(self.layer, real)?;
+        self.relies_on(key, if real.is_directory() { aspect::RIGHTS } else { u64::MAX });
         self.plan.writes.touched.insert(inode, Touched { key, path: self.layer.show(path) });
         Ok(())
     }
@@ -161,9 +178,41 @@ impl Scan<'_> {
         Ok(())
     }
 
+    fn relies_on(&mut self, key: u64, aspects: u64) {
+        if !self.scope.selection.is_everything() {
+            *self.plan.relied.entry(key).or_default() |= aspects;
+        }
+    }
+
+    /// Zero where no undo is going to ask.
+    fn stamp(&self, upper: &Upper) -> Result<u64> {
+        Ok(if self.scope.keeps_undo { stamp(&upper.node, &upper.attributes)? } else { 0 })
+    }
+
+    fn expect(&mut self, path: &Path, state: State) {
+        if self.scope.keeps_undo {
+            self.plan.trace.results.push(Expected { path: Name(path.to_owned()), state });
+        }
+    }
+
+    /// `predecessor` is the file that it replaces or rewrites, or else its real directory.
+    fn note_written(&mut self, upper: &Upper, predecessor: Option<&Node>) -> Result<()> {
+        let time = Some(moment(upper.node.stat.stx_mtime));
+        if upper.node.is_file() && self.checks.is_since_begin(time) {
+            let key = predecessor.map(|real| self.scope.claim.key(self.layer, real)).transpose()?;
+            self.plan.trace.written.push(Written {
+                path: upper.path.clone(),
+                time,
+                predecessor: key,
+            });
+        }
+        Ok(())
+    }
+
     fn changes_name(&mut self, directory: &Real, name: &OsStr, is_first: bool) -> Result<()> {
         let key = self.scope.claim.key(self.layer, &directory.node)?;
         let path = directory.path.join(name);
+        self.plan.trace.names.push(path.clone());
         self.plan.writes.changed.push((
             keys::name(key, name.as_bytes()),
             aspect::NAME,
@@ -208,70 +257,6 @@ impl Scan<'_> {
         Ok(Some(old))
     }
 
-    /// `real` is the directory that shows through this one.
-    fn directory(&mut self, upper: &Upper, real: Option<&Real>, moved: bool) -> Result<()> {
-        if let Some(real) = real.filter(|real| !real.path.as_os_str().is_empty())
-            && self.original(upper)?.is_some_and(|original| !original.is(&real.node))
-        {
-            self.checks.gone(&real.path);
-        }
-        ensure!(
-            upper.path.iter().count() <= DEPTH,
-            "it has directories deeper than the limit of {DEPTH}"
-        );
-        let mut has_steps = false;
-        for name in upper.node.names()? {
-            let is_stores = name == STORES && upper.path.as_os_str().is_empty();
-            let Some(node) = upper.node.child(&name)? else { continue };
-            if is_stores {
-                continue;
-            }
-            let child =
-                Upper::new(node, upper.path.join(&name), upper.stored.join(&name), real.is_none())?;
-            let old = real.map(|real| real.node.child(&name)).transpose()?.flatten();
-            let old = old.zip(real).map(|(node, real)| Real { node, path: real.path.join(&name) });
-            if old.as_ref().is_none_or(|old| self.checks.on_own_mount(old))
-                && self.entry(child, old, real)?
-            {
-                real.map_or(Ok(()), |real| self.changes_name(real, &name, !has_steps))?;
-                has_steps = true;
-            }
-            (self.stepped)();
-        }
-        let mut attributes = upper.attributes.clone();
-        let mut differs = false;
-        if let Some(real) = real {
-            let present = Attributes::of(&real.node)?;
-            let written = |attributes: &Attributes| attributes.times.map(|[_, written]| written);
-            let is_newer = written(&present) > written(&attributes)
-                && self.checks.is_since_begin(written(&present));
-            let is_others = !has_steps
-                && self.checks.is_since_begin(Some(moment(real.node.stat.stx_ctime)))
-                && !self.checks.is_since_begin(written(&attributes));
-            if is_newer || is_others {
-                attributes.times = None;
-            }
-            if !present.same_rights(&attributes) {
-                self.changes(&real.node, aspect::RIGHTS, &real.path)?;
-            }
-            let is_retimed =
-                attributes.times.is_some() && written(&present) != written(&attributes);
-            differs = is_retimed || !present.same_rights(&attributes);
-            if has_steps || differs {
-                self.checks.changeable_directory(real, has_steps)?;
-                self.touches(&real.node, &real.path)?;
-            }
-            self.listing.directory(upper, real, &present, moved);
-        }
-        if has_steps || differs {
-            self.plan
-                .steps
-                .directories
-                .push(Directory { path: Name(upper.path.clone()), attributes });
-        }
-        Ok(())
-    }
-
     /// `old` has its name in the real tree. Gives whether its directory's entries change.
     fn entry(
         &mut self,
@@ -283,9 +268,13 @@ impl Scan<'_> {
         let is_directory = upper.node.is_directory();
         let is_opaque = upper.marks.get("opaque").is_some_and(|value| value == b"y");
         if upper.node.is_whiteout() {
+            let changes = upper.travels || old.is_some();
+            if old.is_some() {
+                self.expect(&upper.path, State::Missing);
+            }
             self.extract(&mut upper);
             self.make_room(&upper, old)?;
-            return Ok(true);
+            return Ok(changes);
         }
         if let Some(redirect) = upper.marks.get("redirect")
             && is_directory
@@ -301,154 +290,53 @@ impl Scan<'_> {
         }
         match (&old, upper.origin()) {
             (Some(real), _) if is_directory && !is_opaque && real.node.is_directory() => {
-                self.directory(&upper, Some(real), false).map(|()| false)
+                self.directory(upper, Some(real), false).map(|()| false)
             }
             (_, Some(_)) if is_directory && !is_opaque => {
                 self.checks.gone(&upper.path);
                 Ok(false)
             }
             (_, Some(_)) if !is_directory => self.copy(upper, old),
-            _ => {
-                let replaced = self.make_room(&upper, old)?;
-                if !upper.marks.is_empty() {
-                    self.plan.staging.push(Staging::Unmark(upper.stored.clone()));
-                }
-                if !upper.travels {
-                    self.attach(upper.stored.clone(), &upper.path);
-                }
-                self.listing.new_file(&upper, replaced.as_ref())?;
-                if is_directory {
-                    self.directory(&upper, None, false)?;
-                }
-                Ok(!upper.travels)
-            }
+            _ => self.new_entry(upper, old, parent),
         }
     }
 
-    fn moved_directory(
+    fn new_entry(
         &mut self,
-        mut upper: Upper,
+        upper: Upper,
         old: Option<Real>,
-        from: PathBuf,
-    ) -> Result<()> {
-        let found = self
-            .layer
-            .root
-            .descendant(&from)
-            .with_context(|| format!("cannot move {}", self.layer.show(&from)));
-        let Some(node) = found?.filter(Node::is_directory) else {
-            self.checks.gone(&from);
-            return Ok(());
-        };
-        let real = Real { node, path: from };
-        self.extract(&mut upper);
-        self.make_room(&upper, old)?;
-        self.detach(&real)?;
-        self.attach(directory_slot(real.node.inode()), &upper.path);
-        self.directory(&upper, Some(&real), true)
+        parent: Option<&Real>,
+    ) -> Result<bool> {
+        let replaced = self.make_room(&upper, old)?;
+        if !upper.marks.is_empty() {
+            self.plan.staging.push(Staging::Unmark(upper.stored.clone()));
+        }
+        self.hand_down_flags(&upper);
+        let is_attached = !upper.travels;
+        if is_attached {
+            self.attach(upper.stored.clone(), &upper.path);
+        }
+        if is_attached && upper.node.is_file() {
+            self.plan.trace.arrivals.push(upper.path.clone());
+        }
+        self.listing.new_file(&upper, replaced.as_ref())?;
+        self.note_written(&upper, replaced.as_ref().or(parent).map(|real| &real.node))?;
+        let stamp = self.stamp(&upper)?;
+        if upper.node.is_directory() {
+            self.expect(&upper.path, State::Tree(stamp));
+            self.directory(upper, None, false)?;
+        } else {
+            self.expect(&upper.path, State::Present(stamp));
+        }
+        Ok(is_attached)
     }
 
     fn original(&mut self, upper: &Upper) -> Result<Option<Node>> {
         let Some(origin) = upper.origin() else { return Ok(None) };
-        let original = match crate::sys::open_origin(&self.layer.opened, origin) {
-            Err(error) if Errno::from_io_error(&error) == Some(Errno::STALE) => None,
-            opened => Some(Node::new(opened?)?).filter(|node| node.stat.stx_nlink != 0),
-        };
+        let original = self.layer.find_origin(origin)?;
         if original.is_none() {
             self.checks.gone(&upper.path);
         }
         Ok(original)
     }
-
-    /// A copy of a real file, under its own name or another.
-    fn copy(&mut self, mut upper: Upper, old: Option<Real>) -> Result<bool> {
-        let Some(original) = self.original(&upper)? else { return Ok(false) };
-        let stays = old.as_ref().is_some_and(|old| old.node.is(&original));
-        let mut replaced = None;
-        if !stays {
-            self.extract(&mut upper);
-            replaced = self.make_room(&upper, old)?;
-            self.checks.changeable(&original, &upper.path);
-            let link = self.slot("link");
-            self.plan
-                .staging
-                .push(Staging::Link(upper.origin().cloned().unwrap_or_default(), link.clone()));
-            self.attach(link, &upper.path);
-        }
-        let differs = self.rewrite(&upper, &original)?;
-        self.listing.copy(&upper, &original, differs, stays, replaced.as_ref())?;
-        Ok(!stays)
-    }
-
-    /// Gives whether the copy differs. Merely opening a file for writing makes one.
-    fn rewrite(&mut self, upper: &Upper, original: &Node) -> Result<bool> {
-        let opened = self.checks.unlocked(original, &upper.path)?;
-        // Only its owner can take a lease on a file.
-        let is_users = self.scope.user.is_some() || original.stat.stx_uid != 0;
-        let present = Attributes::of(original)?;
-        let has_data = content::differs(original, &upper.node)?;
-        let ([old_read, old_written], [read, written]) =
-            present.times.zip(upper.attributes.times).unwrap_or_default();
-        // Reading moves that time too, but only forwards.
-        let is_retimed = written != old_written
-            || read != old_read && !self.checks.is_since_begin(Some(read.max(old_read)));
-        let differs = has_data || is_retimed || !present.same_rights(&upper.attributes);
-        if differs && self.rewritten.insert(original.inode()) {
-            self.checks.changeable(original, &upper.path);
-            let rights = if present.same_rights(&upper.attributes) { 0 } else { aspect::RIGHTS };
-            self.touches(original, &upper.path)?;
-            self.changes(original, aspect::CONTENT | rights, &upper.path)?;
-            if has_data {
-                let opened = opened.and_then(|_| self.checks.writable(original, &upper.path));
-                if is_users || original.stat.stx_mode & 0o111 != 0 {
-                    self.plan.held.extend(opened);
-                }
-                self.plan.copied += 512 * upper.node.stat.stx_blocks;
-                self.plan.bytes += growth(self.layer, original, &upper.node);
-            }
-            let link = self.slot("link");
-            self.plan
-                .staging
-                .push(Staging::Link(upper.origin().cloned().unwrap_or_default(), link.clone()));
-            let data = has_data.then(|| Name(upper.stored.clone()));
-            let attributes = upper.attributes.clone();
-            self.plan.steps.rewrite.push(Rewrite {
-                path: Name(upper.path.clone()),
-                stored: Name(link),
-                data,
-                attributes,
-            });
-        }
-        Ok(differs)
-    }
-
-    /// A file with several names that was changed through one, which was then deleted, is only
-    /// here.
-    fn index(&mut self) -> Result<()> {
-        let stored = Path::new(WORK).join("index");
-        let index = self
-            .layer
-            .store
-            .descendant(&stored)?
-            .context("its filesystem cannot keep hard links whole")?;
-        for name in index.names()? {
-            let node =
-                index.child(&name)?.filter(|node| node.stat.stx_nlink == 1 && !node.is_directory());
-            let Some(node) = node.filter(|node| !node.is_whiteout()) else { continue };
-            let upper = Upper::new(node, "(a hard link)".into(), stored.join(name), false)?;
-            if let Some(original) = self.original(&upper)?
-                && self.rewrite(&upper, &original)?
-            {
-                self.listing.nameless(&upper, &original)?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Only ext4 and tmpfs are sure to write over the blocks that a file has.
-fn growth(layer: &Layer, old: &Node, new: &Node) -> u64 {
-    let [had, has] = [old, new].map(|node| 512 * node.stat.stx_blocks);
-    let reuses = ["ext4", "tmpfs"].contains(&layer.mount.kind.as_str()) && had >= old.stat.stx_size;
-    if reuses && has >= new.stat.stx_size { has.saturating_sub(had) } else { has }
 }

@@ -7,12 +7,13 @@ use anyhow::Result;
 use jiff::Timestamp;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
-use rustix::fs::{IFlags, OFlags, StatxAttributes, ioctl_getflags};
+use rustix::fs::{OFlags, StatxAttributes};
 use serde::{Deserialize, Serialize};
 use sxn_api::text::shown;
 use sxn_api::tx::Rival;
 
 use super::{Real, Scope, Upper};
+use crate::flags;
 use crate::layout::Layer;
 use crate::node::Node;
 
@@ -26,15 +27,18 @@ pub struct Obstacle {
     /// Another try may work.
     pub is_conflict: bool,
     pub rival: Option<Box<Rival>>,
+    /// The key and the aspects that a conflict is about, where those are known.
+    #[serde(default)]
+    pub subject: (u64, u64),
 }
 
 impl Obstacle {
     pub fn lasting(cause: String) -> Self {
-        Self { cause, is_conflict: false, rival: None }
+        Self { cause, is_conflict: false, rival: None, subject: (0, 0) }
     }
 
     pub fn conflict(cause: String, rival: Rival) -> Self {
-        Self { cause, is_conflict: true, rival: Some(rival.into()) }
+        Self { cause, is_conflict: true, rival: Some(rival.into()), subject: (0, 0) }
     }
 
     /// Nobody knows with whom.
@@ -42,9 +46,13 @@ impl Obstacle {
         Self::conflict(format!("{path} {what}"), Rival { path, ..Rival::default() })
     }
 
+    pub fn about(self, key: u64, aspects: u64) -> Self {
+        Self { subject: (key, aspects), ..self }
+    }
+
     /// There may have been a conflict.
     pub fn vague(cause: &str) -> Self {
-        Self { cause: cause.into(), is_conflict: true, rival: None }
+        Self { cause: cause.into(), is_conflict: true, rival: None, subject: (0, 0) }
     }
 }
 
@@ -89,6 +97,19 @@ impl<'a> Checks<'a> {
         }
     }
 
+    pub fn refuse(&mut self, path: &Path, what: &str) {
+        self.add(path, what, false);
+    }
+
+    pub fn no_whiteout(&mut self, real: &Real) {
+        if real.node.is_whiteout() {
+            self.refuse(
+                &real.path,
+                "is a whiteout of an image's layer, which a transaction cannot see",
+            );
+        }
+    }
+
     /// A time in the future is from before the clock was set back.
     pub fn is_since_begin(&self, time: Option<(i64, u32)>) -> bool {
         let time = time.and_then(|(seconds, part)| Timestamp::new(seconds, part as i32).ok());
@@ -103,11 +124,7 @@ impl<'a> Checks<'a> {
         if real.node.stat.stx_mnt_id != self.layer.root.stat.stx_mnt_id {
             self.add(&real.path, "is a mount point", false);
         } else if real.node.is_directory() && real.node.device() != self.layer.root.device() {
-            self.add(
-                &real.path,
-                "is another subvolume; mount it, and it gets a layer of its own",
-                false,
-            );
+            self.add(&real.path, "is a subvolume that was made after the transaction began", false);
         } else {
             return true;
         }
@@ -122,6 +139,7 @@ impl<'a> Checks<'a> {
 
     pub fn removable(&mut self, real: &Real) {
         self.changeable(&real.node, &real.path);
+        self.no_whiteout(real);
         let whole = match &self.layer.host_path {
             Some(root) if real.node.is_directory() => Some(root.join(&real.path)),
             _ => None,
@@ -131,7 +149,7 @@ impl<'a> Checks<'a> {
         {
             self.add(
                 &real.path,
-                &format!("holds {}, a mount point or sxn's own", shown(fixed)),
+                &format!("holds {}, a mount point, a subvolume or sxn's own", shown(fixed)),
                 false,
             );
         }
@@ -140,8 +158,7 @@ impl<'a> Checks<'a> {
     /// Nothing can be renamed into an encrypted directory or a project's.
     pub fn changeable_directory(&mut self, real: &Real, has_steps: bool) -> Result<()> {
         self.changeable(&real.node, &real.path);
-        let has_project = ioctl_getflags(real.node.open(OFlags::RDONLY)?)
-            .is_ok_and(|flags| flags.contains(IFlags::PROJECT_INHERIT));
+        let has_project = flags::of(&real.node)? & flags::PROJECT != 0;
         if has_steps
             && (has_project || real.node.stat.stx_attributes.contains(StatxAttributes::ENCRYPTED))
         {
@@ -191,7 +208,8 @@ impl<'a> Checks<'a> {
         // An ordinary user's lease must not hold the keeper up.
         let patience = if self.scope.user.is_some() { OFlags::NONBLOCK } else { OFlags::empty() };
         let opened = file.open(OFlags::RDONLY | patience)?;
-        if is_locked(&opened, false)? {
+        let is_own = self.scope.locked.iter().any(|locked| locked.is(file));
+        if !is_own && is_locked(&opened, false)? {
             self.add(path, "is locked outside the transaction", true);
         }
         Ok(Some(opened))

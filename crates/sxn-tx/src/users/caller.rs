@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::{Gid, getgroups, setfsgid, setfsuid, setgroups};
+use nix::unistd::{Gid, getgroups, setfsgid, setfsuid};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use sxn_proc::Fields;
 
@@ -23,6 +23,12 @@ fn is_unconfined(label: &[u8]) -> bool {
     // An AppArmor profile can have any name, but its mode follows that after a space.
     let parts: Vec<_> = label.split(|byte| matches!(byte, b':' | 0 | b'\n')).collect();
     !label.contains(&b' ') && matches!(parts[..], [_, b"unconfined_r", b"unconfined_t", ..])
+}
+
+/// The C library's call would wait for a thread that is stuck in a filesystem.
+fn set_groups(groups: &[Gid]) -> rustix::io::Result<()> {
+    let groups: Vec<_> = groups.iter().map(|gid| rustix::fs::Gid::from_raw(gid.as_raw())).collect();
+    rustix::thread::set_thread_groups(&groups)
 }
 
 impl Caller {
@@ -63,17 +69,17 @@ impl Caller {
     /// Does `work` with their rights to files.
     pub fn acting<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         let groups = getgroups()?;
-        setgroups(&self.groups)?;
+        set_groups(&self.groups)?;
         let gid = setfsgid(self.gid.into());
         let uid = setfsuid(self.uid.into());
         let result = work();
         setfsuid(uid);
         setfsgid(gid);
-        Ok(setgroups(&groups).map(|()| result)?)
+        Ok(set_groups(&groups).map(|()| result)?)
     }
 
-    pub fn can_read(&self, node: &Node) -> bool {
-        self.acting(|| accessat(CWD, node.link(), Access::READ_OK, AtFlags::EACCESS).is_ok())
+    pub fn can(&self, access: Access, node: &Node) -> bool {
+        self.acting(|| accessat(CWD, node.link(), access, AtFlags::EACCESS).is_ok())
             .unwrap_or(false)
     }
 }

@@ -6,5 +6,5 @@ mod quota;
 mod spawn;
 
 pub use self::caller::Caller;
-pub use self::quota::{Budget, FENCE, KEYS, OVERLAYS, check_space};
+pub use self::quota::{Budget, FENCE, KEYS, KEYS_OF_ALL, OVERLAYS, check_space, check_work};
 pub use self::spawn::spawn;

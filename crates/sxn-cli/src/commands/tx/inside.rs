@@ -3,7 +3,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -14,6 +14,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, chroot, geteuid};
+use rustix::process::{PidfdFlags, pidfd_open};
 use sxn_api::keeper::Launch;
 use sxn_api::text::shown;
 
@@ -26,7 +27,8 @@ const GRACE: Duration = Duration::from_secs(5);
 const ENDINGS: [Signal; 4] = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM, Signal::SIGHUP];
 
 pub struct Ending {
-    pub own_code: u8,
+    /// `None` if not even SIGKILL has ended it, as when it waits for a frozen filesystem.
+    pub own_code: Option<u8>,
     /// Why the run counts as failed, and the code to exit with.
     pub failure: Option<(String, u8)>,
     /// Whether it was told to stop.
@@ -104,56 +106,86 @@ pub fn run(
             let pid = session
                 .spawn(launch(command)?)?
                 .map_err(|error| NotRun::new(&command[0], &error))?;
-            return thread::scope(|scope| watch(-(pid as i32), || session.wait(), seconds, scope));
+            let watched = if session.has_unread() {
+                Watched::default()
+            } else {
+                watch(-(pid as i32), session.as_fd(), seconds)?
+            };
+            return watched.ending(|| session.wait());
         }
     };
-    let pid = child.id() as i32;
-    thread::scope(|scope| watch(pid, || Ok(child::code(child.wait()?)), seconds, scope))
+    let process = pidfd_open(rustix::process::Pid::from_child(&child), PidfdFlags::empty())?;
+    watch(child.id() as i32, process.as_fd(), seconds)?.ending(|| Ok(child::code(child.wait()?)))
 }
 
-/// Passes signals on to `target`, which is negative for a group that is not on this terminal.
-fn watch<'a>(
-    target: i32,
-    wait: impl FnOnce() -> Result<u8> + Send + 'a,
-    seconds: Option<u64>,
-    scope: &'a thread::Scope<'a, '_>,
-) -> Result<Ending> {
+/// What has happened while a command ran.
+#[derive(Default)]
+struct Watched {
+    /// Why it has to fail, and the code to exit with.
+    failure: Option<(String, u8)>,
+    /// The latest of the keyboard's signals, which the command is free to handle.
+    keystroke: Option<Signal>,
+    is_stuck: bool,
+}
+
+fn interrupted(signal: Signal) -> (String, u8) {
+    (format!("it was interrupted by {signal}"), 128 + signal as u8)
+}
+
+impl Watched {
+    fn ending(self, wait: impl FnOnce() -> Result<u8>) -> Result<Ending> {
+        let own_code = if self.is_stuck { None } else { Some(wait()?) };
+        let own_failure = match (own_code, self.keystroke) {
+            (None | Some(0), _) => None,
+            (Some(code), Some(signal)) if code == 128 + signal as u8 => Some(interrupted(signal)),
+            (Some(code), _) => Some((format!("its command exited with {code}"), code)),
+        };
+        let was_stopped = self.failure.is_some() || self.keystroke.is_some();
+        Ok(Ending { own_code, was_stopped, failure: self.failure.or(own_failure) })
+    }
+}
+
+/// Passes signals on to `target`, which is negative for a group that is not on this terminal, until
+/// `ended` can be read.
+fn watch(target: i32, ended: BorrowedFd, seconds: Option<u64>) -> Result<Watched> {
     let shield = Shield::raise()?;
-    let pid = Pid::from_raw(target);
     let signals = SignalFd::with_flags(&shield.0, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-    // The pipe closes when the command has ended.
-    let (ended, ending) = std::io::pipe()?;
-    let waiter = scope.spawn(move || (wait(), drop(ending)).0);
+    // It may have ended already.
+    let send = |signal: Signal| _ = kill(Pid::from_raw(target), signal);
+    let mut watched = Watched::default();
     let mut deadline =
         seconds.and_then(|seconds| Instant::now().checked_add(Duration::from_secs(seconds)));
-    let mut failure = None;
-    let mut was_told = false;
+    let mut at_deadline = Some(Signal::SIGTERM);
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let timeout =
             left.map_or(PollTimeout::NONE, |left| left.try_into().unwrap_or(PollTimeout::MAX));
-        let mut sources =
-            [ended.as_fd(), signals.as_fd()].map(|source| PollFd::new(source, PollFlags::POLLIN));
+        let mut sources = [ended, signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let has_ended = poll(&mut sources, timeout).is_ok() && sources[0].any() == Some(true);
-        let mut to_send = None;
         if let Some(received) = signals.read_signal()? {
             let signal = Signal::try_from(received.ssi_signo as i32)?;
-            failure.get_or_insert((format!("it was interrupted by {signal}"), 128 + signal as u8));
-            // The terminal has sent it to the command too.
-            to_send = (target < 0 || received.ssi_code != nix::libc::SI_KERNEL).then_some(signal);
+            // Otherwise the terminal has sent it to the command too.
+            if !has_ended && (target < 0 || received.ssi_code != nix::libc::SI_KERNEL) {
+                send(signal);
+            }
+            if matches!(signal, Signal::SIGINT | Signal::SIGQUIT) {
+                watched.keystroke = Some(signal);
+            } else if watched.failure.is_none() {
+                watched.failure = Some(interrupted(signal));
+                deadline = Some(Instant::now() + GRACE);
+                at_deadline = Some(Signal::SIGKILL);
+            }
         } else if !has_ended && deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-            failure.get_or_insert(("it timed out".into(), TIMED_OUT));
-            to_send = Some(if was_told { Signal::SIGKILL } else { Signal::SIGTERM });
+            watched.failure.get_or_insert(("it timed out".into(), TIMED_OUT));
+            let Some(signal) = at_deadline else {
+                return Ok(Watched { is_stuck: true, ..watched });
+            };
+            send(signal);
+            deadline = Some(Instant::now() + GRACE);
+            at_deadline = (signal == Signal::SIGTERM).then_some(Signal::SIGKILL);
         }
         if has_ended {
-            break;
-        } else if let Some(signal) = to_send {
-            _ = kill(pid, signal);
-            deadline = Some(Instant::now() + GRACE);
-            was_told = true;
+            return Ok(watched);
         }
     }
-    let own_code = waiter.join().map_err(|_| anyhow!("cannot wait for the command"))??;
-    let own = (own_code != 0).then(|| (format!("its command exited with {own_code}"), own_code));
-    Ok(Ending { own_code, was_stopped: failure.is_some(), failure: failure.or(own) })
 }

@@ -1,24 +1,34 @@
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, IsTerminal, Seek, SeekFrom, Write};
+use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use serde_json::json;
-use sxn_api::keeper::{Request, surrounding};
+use sxn_api::client::Client;
+use sxn_api::keeper::{Request, Wishes, surrounding};
 use sxn_api::text::{printable, shown};
 use sxn_api::tx::{State, Transaction};
 use sxn_api::varlink::ErrorKind;
 
 use super::inside::{self, Ending, Shield};
-use super::session::Session;
-use super::{AFTER_FAILED, CONFLICT, OWN_FAILURE, Options, changes, run_after, warn_of_effects};
+use super::session::{End, Session, Silence};
+use super::{
+    AFTER_FAILED, CHECK_FAILED, CONFLICT, OWN_FAILURE, Options, TIMED_OUT, UNDO_FAILED, changes,
+    commit_request, history, review, run_after,
+};
 use crate::child::NotRun;
 use crate::context::{Context, Exit};
 use crate::files::Output;
 use crate::output::{self, BAD, FAINT};
 use crate::time;
+
+/// With `--timeout`, the keeper gets at least this long between two signs of progress.
+const LEAST_SILENCE: Duration = Duration::from_secs(12);
+/// And the begin this much more than the command, since it may have to attach the programs.
+const BEGIN_ALLOWANCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -39,6 +49,9 @@ pub struct Arguments {
     /// A shell command to run after the commit, outside the transaction
     #[arg(long, value_name = "CMD")]
     after: Vec<String>,
+    /// A shell command to run after those; if it fails, the commit is undone
+    #[arg(long, value_name = "CMD", conflicts_with = "no_undo")]
+    check: Option<String>,
     /// Write the outcome to this file, as JSON
     #[arg(long, value_name = "FILE")]
     result: Option<PathBuf>,
@@ -49,28 +62,14 @@ pub struct Arguments {
 /// What `--result` gets.
 #[derive(Default)]
 struct Outcome {
-    /// `committed`, `aborted`, `unfinished`, `unknown`, or `joined` for a nested run.
+    /// `committed`, `undone`, `aborted`, `kept`, `unfinished`, `unknown`, or `joined` for a nested run.
     word: &'static str,
     transaction: Option<Transaction>,
     tries: u32,
     command_code: Option<u8>,
     after_codes: Vec<u8>,
+    check_code: Option<u8>,
     code: u8,
-}
-
-/// Asks on the terminal if there is one, since standard input may be the command's.
-fn is_approved() -> Result<bool> {
-    write!(io::stderr(), "Commit these changes? [y/N] ")?;
-    let mut answer = Vec::new();
-    match File::open("/dev/tty") {
-        Ok(terminal) => BufReader::new(terminal).read_until(b'\n', &mut answer)?,
-        Err(_) => io::stdin().lock().read_until(b'\n', &mut answer)?,
-    };
-    // No terminal has shown the end of the answer there.
-    if !io::stderr().is_terminal() {
-        writeln!(io::stderr())?;
-    }
-    Ok([&b"y"[..], b"yes"].contains(&&*answer.trim_ascii().to_ascii_lowercase()))
 }
 
 impl Arguments {
@@ -79,7 +78,7 @@ impl Arguments {
         inside::run(&self.command, session, self.timeout).or_else(|error| {
             let not_run: NotRun = error.downcast()?;
             Ok(Ending {
-                own_code: not_run.code,
+                own_code: Some(not_run.code),
                 was_stopped: false,
                 failure: Some((not_run.to_string(), not_run.code)),
             })
@@ -89,16 +88,19 @@ impl Arguments {
     fn nested(&self, id: &str, outcome: &mut Outcome, context: &Context) -> Result<()> {
         if self.dry_run
             || self.review
+            || self.check.is_some()
+            || self.options.no_undo
             || self.options.strict
             || !self.options.passthrough.is_empty()
         {
-            let cause = "inside a transaction a run is part of it, so it takes no --dry-run, --review, --strict or --passthrough";
+            let cause = "inside a transaction a run is part of it, so it takes no --dry-run, \
+                         --review, --check, --no-undo, --strict or --passthrough";
             bail!(ErrorKind::InvalidParameter.because(cause));
         }
         let mut session = Session::open(id, context)?;
         session.ask(&Request::Join)?;
         let ending = self.run_command(None)?;
-        outcome.command_code = Some(ending.own_code);
+        outcome.command_code = ending.own_code;
         if let Some((cause, code)) = ending.failure {
             output::complain(
                 BAD,
@@ -113,47 +115,72 @@ impl Arguments {
         Ok(())
     }
 
-    /// One try. Gives its end, the commands that nested runs have asked for, and whether its own
-    /// failed.
-    fn attempt(
-        &self,
-        outcome: &mut Outcome,
-        context: &Context,
-    ) -> Result<(Transaction, Vec<String>, bool)> {
+    fn begin(&self, again: Option<String>, context: &Context) -> Result<Transaction> {
         let program = Path::new(&self.command[0]).file_name().map(shown);
-        let again = outcome.transaction.take();
-        let begun = self.options.begin(None, program, again.map(|lost| lost.id), context)?;
+        let request = self.options.request(None, program, again)?;
+        // It waits for any commit that is under way.
+        let limit = self
+            .timeout
+            .map(|seconds| BEGIN_ALLOWANCE.saturating_add(Duration::from_secs(seconds)));
+        let start = Instant::now();
+        match Client::connect(&context.run_dir, limit)?.call(&request) {
+            Err(_) if limit.is_some_and(|limit| start.elapsed() >= limit) => {
+                bail!(Silence { may_commit: false })
+            }
+            begun => Ok(begun?.transaction),
+        }
+    }
+
+    /// One try. Gives its end, and whether its command has failed.
+    fn attempt(&self, outcome: &mut Outcome, context: &Context) -> Result<(End, bool)> {
+        let again = outcome.transaction.take().map(|lost| lost.id);
+        let begun = self.begin(again, context)?;
         let mut session = Session::open(&outcome.transaction.insert(begun).id, context)?;
         outcome.tries += 1;
         let Ending { own_code, mut failure, was_stopped } = self.run_command(Some(&mut session))?;
-        outcome.command_code = Some(own_code);
+        outcome.command_code = own_code;
         let has_failed = failure.is_some();
-        if self.dry_run || self.review && !has_failed {
+        let silence = self.timeout.map(|seconds| Duration::from_secs(seconds).max(LEAST_SILENCE));
+        // A command that could not be killed has used up the time already.
+        session.limit_silence(if own_code.is_none() {
+            Some(Duration::from_secs(1))
+        } else {
+            silence
+        })?;
+        if self.dry_run && own_code.is_some() {
             session.ask(&Request::Seal)?;
-            let changes = session.diff()?;
-            changes::show(&changes, false, context)?;
-            if self.dry_run {
-                failure.get_or_insert(("it was a dry run".into(), 0));
-            } else if !changes.is_empty() && !is_approved()? {
+            changes::show(&session.diff()?, false, context)?;
+            failure.get_or_insert(("it was a dry run".into(), 0));
+        } else if self.review && !has_failed {
+            session.ask(&Request::Seal)?;
+            if !review::is_approved(&session.diff()?, context)? {
                 failure = Some(("its changes were not approved".into(), 1));
             }
         }
+        let has_tries = outcome.tries <= self.retry;
         let request = match failure.clone() {
-            None if outcome.tries <= self.retry => Request::CommitPatiently,
-            None => Request::Commit,
+            None => commit_request(Wishes {
+                is_patient: has_tries,
+                keeps: self.review && !has_tries,
+                needs_undo: self.check.is_some(),
+                is_attended: self.timeout.is_some(),
+                ..Wishes::default()
+            }),
             Some((cause, _)) if has_failed && !was_stopped && !self.dry_run => {
                 Request::Fail { cause }
             }
             Some((cause, _)) => Request::Abort { cause },
         };
         outcome.word = if failure.is_some() { "aborted" } else { "unknown" };
-        let (ended, after) = Shield::raise().and_then(|_shield| session.end(request, context))?;
+        let end = Shield::raise().and_then(|_shield| session.end(request, context))?;
+        let ended = &end.transaction;
         // Where the keeper gives another cause than the command's failure, that explains the
         // failure.
         let failure = failure.filter(|(cause, _)| {
             ended.recovered || ended.cause.as_ref() == Some(&printable(cause))
         });
         (outcome.word, outcome.code) = match (ended.state, failure) {
+            _ if end.is_kept => ("kept", CONFLICT),
             (State::Applied, _) => ("committed", 0),
             (State::Aborted, Some((_, code))) => ("aborted", code),
             (State::Aborted, None) => {
@@ -161,26 +188,66 @@ impl Arguments {
             }
             _ => ("unfinished", OWN_FAILURE),
         };
-        Ok((ended, after, has_failed))
+        if end.is_kept {
+            session.ask(&Request::Leave { after: self.after.clone() })?;
+        }
+        Ok((end, has_failed))
+    }
+
+    /// Runs the check, and undoes the commit if that fails.
+    fn check(
+        &self,
+        id: &str,
+        after: &[String],
+        outcome: &mut Outcome,
+        context: &Context,
+    ) -> Result<()> {
+        let Some(check) = &self.check else { return Ok(()) };
+        let ending =
+            inside::run(&["/bin/sh", "-c", check].map(OsString::from), None, self.timeout)?;
+        outcome.check_code = ending.own_code;
+        let Some((cause, _)) = ending.failure else { return Ok(()) };
+        output::complain(BAD, "error", &format!("the check `{check}` has failed: {cause}"));
+        outcome.code = UNDO_FAILED;
+        let end = match history::undo(Some(id.to_owned()), Vec::new(), context) {
+            Ok(end) => end,
+            Err(error) => {
+                output::complain(BAD, "error", &format!("commit {id} is not undone: {error:#}"));
+                return Ok(());
+            }
+        };
+        end.warn();
+        if end.transaction.state != State::Applied {
+            output::complain(BAD, "error", &end.sentence());
+            return Ok(());
+        }
+        output::complain(FAINT, "note", &end.sentence());
+        outcome.word = "undone";
+        outcome.code = CHECK_FAILED;
+        // What has taken up the new files has to take up the old ones.
+        outcome.after_codes.extend(run_after(after));
+        Ok(())
     }
 
     fn whole(&self, outcome: &mut Outcome, context: &Context) -> Result<()> {
         let input = io::stdin().as_fd().try_clone_to_owned().map(File::from).ok();
         let input = input.and_then(|mut input| Some((input.stream_position().ok()?, input)));
-        let (ended, mut after, has_failed) = loop {
-            let (ended, after, has_failed) = self.attempt(outcome, context)?;
-            if !ended.can_be_retried() || outcome.tries > self.retry {
-                break (ended, after, has_failed);
+        let (end, has_failed) = loop {
+            let (end, has_failed) = self.attempt(outcome, context)?;
+            if !end.transaction.can_be_retried() || outcome.tries > self.retry {
+                break (end, has_failed);
             }
-            output::complain(FAINT, "note", &format!("{}; trying again", ended.sentence()));
-            input
-                .as_ref()
-                .map_or(Ok(0), |(start, input)| (&*input).seek(SeekFrom::Start(*start)))?;
-            outcome.transaction = Some(ended);
+            output::complain(FAINT, "note", &format!("{}; trying again", end.sentence()));
+            if let Some((start, input)) = &input {
+                (&*input).seek(SeekFrom::Start(*start))?;
+            }
+            outcome.transaction = Some(end.transaction);
         };
-        warn_of_effects(&ended);
+        let ended = &end.transaction;
+        outcome.transaction = Some(ended.clone());
+        end.warn();
         if outcome.code != 0 {
-            output::complain(BAD, "error", &ended.sentence());
+            output::complain(BAD, "error", &end.sentence());
         }
         if ended.conflict && outcome.tries <= self.retry {
             let why = if ended.took_input {
@@ -191,20 +258,22 @@ impl Arguments {
             output::complain(FAINT, "note", &format!("it is not tried again, since it {why}"));
         }
         if has_failed && !ended.conflict && !ended.read_only.is_empty() {
+            let mounts = ended.read_only.join(", ");
             output::complain(
                 FAINT,
                 "note",
-                &format!("these were read-only in the transaction: {}", ended.read_only.join(", ")),
+                &format!("these were read-only in the transaction: {mounts}"),
             );
         }
-        if ended.state == State::Applied {
-            after.extend(self.after.clone());
-            outcome.after_codes = run_after(&after);
-            outcome.code =
-                if outcome.after_codes.iter().all(|code| *code == 0) { 0 } else { AFTER_FAILED };
+        if ended.state != State::Applied {
+            return Ok(());
         }
-        outcome.transaction = Some(ended);
-        Ok(())
+        let after = [&*end.after, &*self.after].concat();
+        outcome.after_codes = run_after(&after);
+        if !end.failures.is_empty() || outcome.after_codes.iter().any(|code| *code != 0) {
+            outcome.code = AFTER_FAILED;
+        }
+        self.check(&ended.id, &after, outcome, context)
     }
 }
 
@@ -221,19 +290,26 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<Exit> {
         mode = Some(draft.as_file().metadata()?.permissions());
     }
     let mut outcome = Outcome { word: "aborted", ..Outcome::default() };
-    let ran = match surrounding(&context.run_dir)? {
+    let mut ran = match surrounding(&context.run_dir)? {
         Some(id) => arguments.nested(&id, &mut outcome, context),
         None => arguments.whole(&mut outcome, context),
     };
-    let Outcome { word, transaction, tries, command_code, after_codes, code } = outcome;
     let cause = ran
         .as_ref()
         .err()
         .map(|error| format!("{error:#}"))
-        .or(transaction.as_ref().and_then(|one| one.cause.clone()));
+        .or(outcome.transaction.as_ref().and_then(|one| one.cause.clone()));
+    if let Some(silence) = ran.as_ref().err().and_then(anyhow::Error::downcast_ref::<Silence>) {
+        output::complain(BAD, "error", &silence.to_string());
+        (outcome.word, outcome.code) =
+            if silence.may_commit { ("unfinished", OWN_FAILURE) } else { ("aborted", TIMED_OUT) };
+        ran = Ok(());
+    }
+    let Outcome { word, transaction, tries, command_code, after_codes, check_code, code } = outcome;
     let report = json!({
         "version": 1, "outcome": word, "cause": cause, "command_exit": command_code,
-        "after_exits": after_codes, "tries": tries, "transaction": transaction,
+        "after_exits": after_codes, "check_exit": check_code, "tries": tries,
+        "transaction": transaction,
     });
     // The exit code says what became of the transaction, whatever becomes of this file.
     let write = |path| {

@@ -1,7 +1,8 @@
 //! A connection to a transaction's keeper, which goes on without the daemon.
 
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -26,6 +27,47 @@ pub struct Session {
     pub id: String,
     keeper: Channel,
     changes: Vec<Change>,
+    /// The keeper has said that the commit can no longer be called off.
+    is_deciding: bool,
+}
+
+/// What has become of a transaction.
+#[derive(Default)]
+pub struct End {
+    pub transaction: Transaction,
+    /// The commands that nested runs have asked for.
+    pub after: Vec<String>,
+    /// How its deferred commands have failed.
+    pub failures: Vec<String>,
+    /// It has lost a conflict, and is still open.
+    pub is_kept: bool,
+    pub is_undo: bool,
+}
+
+/// The keeper has not been heard from in time.
+#[derive(Debug)]
+pub struct Silence {
+    /// Otherwise it is going to abort.
+    pub may_commit: bool,
+}
+
+impl std::fmt::Display for Silence {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let rest = if self.may_commit {
+            "its commit goes on when that answers; see `sxnctl tx list`"
+        } else {
+            "nothing has changed"
+        };
+        write!(f, "the transaction timed out while it waited for a filesystem, and {rest}")
+    }
+}
+
+impl std::error::Error for Silence {}
+
+impl AsFd for Session {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.keeper.stream().as_fd()
+    }
 }
 
 impl Session {
@@ -36,7 +78,12 @@ impl Session {
         ensure!(!is_denied, "permission denied: transaction {id} is another user's");
         let stream =
             stream.with_context(|| format!("transaction {id} is ending; see `sxnctl tx list`"))?;
-        Ok(Self { id: id.to_owned(), keeper: Channel::new(stream), changes: Vec::new() })
+        Ok(Self {
+            id: id.to_owned(),
+            keeper: Channel::new(stream),
+            changes: Vec::new(),
+            is_deciding: false,
+        })
     }
 
     /// By its id, or by its name if it is the caller's.
@@ -61,6 +108,24 @@ impl Session {
         Self::open(&found.with_context(missing)?.id, context)
     }
 
+    pub fn has_unread(&self) -> bool {
+        self.keeper.has_unread()
+    }
+
+    /// From now on, a request fails with [`Silence`] if the keeper shows no progress for so long.
+    pub fn limit_silence(&self, span: Option<Duration>) -> Result<()> {
+        Ok(self.keeper.stream().set_read_timeout(span)?)
+    }
+
+    /// After this the keeper cannot announce a commit, and so makes none that it has not announced.
+    fn stop_listening(&mut self) -> Result<Option<Reply>> {
+        self.keeper.stream().shutdown(Shutdown::Read)?;
+        match self.reply()? {
+            None => bail!(Silence { may_commit: self.is_deciding }),
+            last => Ok(last),
+        }
+    }
+
     /// `None` if the keeper has gone.
     fn try_ask(&mut self, request: &Request) -> Result<Option<Reply>> {
         _ = self.keeper.send(request);
@@ -71,11 +136,15 @@ impl Session {
         let start = Instant::now();
         let mut is_shown = false;
         loop {
-            let reply = self.keeper.receive().ok();
+            let reply = self.keeper.receive();
             if std::mem::take(&mut is_shown) {
                 _ = write!(io::stderr(), "\r\x1b[K");
             }
-            match reply {
+            if reply.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+                return self.stop_listening();
+            }
+            match reply.ok() {
+                Some(Reply::Deciding) => self.is_deciding = true,
                 Some(Reply::Progress { work, done, total }) => {
                     is_shown = io::stderr().is_terminal() && start.elapsed() >= QUIET;
                     let count = match (done, total) {
@@ -132,15 +201,22 @@ impl Session {
         Ok(std::mem::take(&mut self.changes))
     }
 
-    /// Gives what became of it, and the commands that nested runs have asked for.
-    pub fn end(
-        mut self,
-        request: Request,
-        context: &Context,
-    ) -> Result<(Transaction, Vec<String>)> {
-        match self.try_ask(&request)? {
-            Some(Reply::Ended { transaction, after }) => return Ok((*transaction, after)),
-            Some(Reply::Prepared(transaction)) => return Ok((*transaction, Vec::new())),
+    pub fn end(&mut self, request: Request, context: &Context) -> Result<End> {
+        let mut reply = self.try_ask(&request)?;
+        // A command that was given up on can end after all.
+        if matches!(reply, Some(Reply::Exited(_))) {
+            reply = self.reply()?;
+        }
+        match reply {
+            Some(Reply::Ended { transaction, after, failures }) => {
+                return Ok(End { transaction: *transaction, after, failures, ..End::default() });
+            }
+            Some(Reply::Prepared(transaction)) => {
+                return Ok(End { transaction: *transaction, ..End::default() });
+            }
+            Some(Reply::Kept(transaction)) => {
+                return Ok(End { transaction: *transaction, is_kept: true, ..End::default() });
+            }
             _ => {}
         }
         // Not the daemon's absence, which would say that nothing has happened.
@@ -149,7 +225,7 @@ impl Session {
                 "the keeper has gone, and recovery will finish the commit or drop it: {error:#}"
             )
         });
-        Ok((found?, Vec::new()))
+        Ok(End { transaction: found?, ..End::default() })
     }
 
     fn recovered(&self, context: &Context) -> Result<Transaction> {

@@ -13,8 +13,9 @@ use sxn_host::clock;
 use sxn_policy::host::Host;
 use sxn_tx::journal::Name;
 use sxn_tx::protocol::{Begin, Terms};
+use sxn_tx::undo::expiry::Limits;
 
-use super::{Transactions, keepers};
+use super::{Transactions, commits, keepers};
 use crate::peer::Peer;
 use crate::policies::Desired;
 use crate::stall::in_background;
@@ -129,7 +130,7 @@ impl Transactions {
     }
 
     /// Counts the transaction as starting, and gives the order for its keeper.
-    fn admit(&mut self, request: BeginTransaction, peer: Peer) -> Result<Begin> {
+    fn admit(&mut self, request: BeginTransaction, peer: Peer, limits: Limits) -> Result<Begin> {
         self.follow()?;
         self.check_room(request.name.as_ref(), peer.uid)?;
         let shorten =
@@ -150,6 +151,7 @@ impl Transactions {
             thread: request.thread,
             wait_seconds: request.wait_seconds.unwrap_or(0),
             born: self.note_birth(&transaction, request.again.as_ref()),
+            undo: (!request.no_undo && !request.library).then_some(limits),
         };
         self.starting.insert(transaction.id.clone(), transaction.clone());
         let passthrough = request.passthrough.into_iter().map(Name::from).collect();
@@ -166,7 +168,7 @@ pub async fn begin(
     check_rights(&request, peer.uid, desired)?;
     check_terms(&request)?;
     let is_library = request.library;
-    let order = transactions.borrow_mut().admit(request, peer)?;
+    let order = transactions.borrow_mut().admit(request, peer, commits::limits(desired))?;
     let id = order.transaction.id.clone();
     let options = transactions.borrow().options.clone();
     let idle = if is_library { transactions.borrow_mut().pool.take() } else { None };

@@ -3,6 +3,7 @@
 //! take no part in a change of policies.
 
 mod begin;
+pub mod commits;
 mod keepers;
 mod programs;
 
@@ -19,12 +20,14 @@ use sxn_api::tx::{State, Transaction};
 use sxn_host::pins::gone;
 use sxn_tx::isolation;
 use sxn_tx::record::{Record, Records};
+use sxn_tx::undo::expiry::Limits;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::timeout;
 use tracing::warn;
 
 use self::begin::Birth;
 pub use self::begin::begin;
+use self::commits::Expiry;
 use self::keepers::Pool;
 pub use self::programs::programs;
 use crate::Options;
@@ -61,6 +64,10 @@ pub struct Transactions {
     /// When one was last open, or the daemon started.
     last_used: Instant,
     pool: Pool,
+    /// `None` while it is at work.
+    expiry: Option<Expiry>,
+    /// The commits that it is yet to hear of.
+    news: Vec<String>,
 }
 
 /// What is in the directory of one transaction.
@@ -95,6 +102,8 @@ impl Transactions {
             overdue: None,
             last_used: Instant::now(),
             pool: Pool::default(),
+            expiry: Some(Expiry::default()),
+            news: Vec::new(),
         }
     }
 
@@ -130,6 +139,9 @@ impl Transactions {
         if !self.announced.contains(&id) {
             self.log.borrow_mut().transaction(transaction)?;
             self.announced.insert(id.clone());
+            if transaction.state == State::Applied {
+                self.news.push(id.clone());
+            }
         }
         gone(fs::remove_file(socket(&self.options.run_dir, &id)))?;
         let owned = id.clone();
@@ -219,6 +231,22 @@ impl Transactions {
             isolation::detach()?;
         }
         Ok(())
+    }
+
+    /// Removes what is kept for undos and is past the limits, or on a disk that is low.
+    pub async fn expire(transactions: &RefCell<Self>, limits: Limits) -> Result<()> {
+        let (mut expiry, options, news) = {
+            let own = &mut *transactions.borrow_mut();
+            let has_news = !own.news.is_empty();
+            let Some(expiry) = own.expiry.take_if(|expiry| expiry.is_due(has_news)) else {
+                return Ok(());
+            };
+            (expiry, own.options.clone(), std::mem::take(&mut own.news))
+        };
+        let enforce = move || (expiry.enforce(&options, limits, news), expiry);
+        let (outcome, expiry) = in_background(enforce).await;
+        transactions.borrow_mut().expiry = Some(expiry);
+        outcome
     }
 
     pub fn report(&self, status: &mut Status) {

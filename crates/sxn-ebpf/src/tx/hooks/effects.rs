@@ -3,14 +3,15 @@
 use sxn_common::tx::note::Kind;
 
 use crate::kernel::fs::{
-    BLOCK_DEVICE, CHARACTER_DEVICE, Dentry, FILE_TYPE, File, INTERNAL_MOUNT, Path, REGULAR,
+    BLOCK_DEVICE, CHARACTER_DEVICE, Dentry, FILE_TYPE, File, INTERNAL_MOUNT, Path, Place, REGULAR,
 };
 use crate::kernel::magic;
 use crate::kernel::memory::probe;
 use crate::kernel::net::{Socket, family};
 use crate::kernel::program::{Arguments, repeat};
 use crate::kernel::task::Task;
-use crate::tx::{PASS, members};
+use crate::tx::notes::Subject;
+use crate::tx::{EACCES, PASS, members};
 
 failing! { lsm_path_chroot(arguments) { members::enter(Path::<true>(arguments.get::<0>()).mount().untyped()) } }
 failing! { lsm_task_alloc(arguments) { members::inherit(Task(arguments.get::<0>())) } }
@@ -61,6 +62,7 @@ global! {
         let namespace = place.mount.namespace();
         let own = Task::current_untyped().root().mount().namespace();
         if namespace == own
+            || members::is_views(namespace)
             || namespace == INTERNAL_MOUNT
             || inode.links() == 0
             || members::is_own_stream(inode)
@@ -89,6 +91,25 @@ pub fn changes() -> u32 {
     u32::try_from(descriptor).map_or(PASS, |descriptor| use_descriptor(task.file(descriptor).0))
 }
 
+/// `systemctl` takes a view for a chroot, and would claim success without doing anything.
+#[inline(always)]
+pub fn follows_in_proc(link: Dentry<true>) -> u32 {
+    let link = link.untyped();
+    if members::current().is_none() || !link.name().is(b"root") || !link.parent().name().is(b"1") {
+        return PASS;
+    }
+    members::consult(&mut Subject::new(Kind::InitsRoot, 0, 0), EACCES)
+}
+
+/// The mounts of a namespace that a member has made, as a sandbox does, would end with it anyway.
+#[inline(always)]
+fn mounts(place: Option<Place>) -> u32 {
+    if !members::is_views(Task::current_untyped().root().mount().namespace()) {
+        return PASS;
+    }
+    members::effect(Kind::Mount, place)
+}
+
 #[inline(always)]
 fn network(arguments: Arguments) -> u32 {
     let is_local = || {
@@ -111,7 +132,7 @@ failing! {
         // Unbindable, private, slave and shared, which `unshare` sets.
         const PROPAGATION: u64 = 0xf << 17;
         match arguments.get::<3>() & PROPAGATION {
-            0 => members::effect(Kind::Mount, Some(Path::<true>(arguments.get::<1>()).place())),
+            0 => mounts(Some(Path::<true>(arguments.get::<1>()).place())),
             _ => PASS,
         }
     }
@@ -119,8 +140,8 @@ failing! {
 
 failing! {
     lsm_move_mount(arguments) {
-        members::effect(Kind::Mount, Some(Path::<true>(arguments.get::<1>()).place()))
+        mounts(Some(Path::<true>(arguments.get::<1>()).place()))
     }
 }
 
-failing! { lsm_sb_umount(_arguments) { members::effect(Kind::Mount, None) } }
+failing! { lsm_sb_umount(_arguments) { mounts(None) } }

@@ -7,9 +7,10 @@ use crate::kernel::fs::{
     Attributes, DIRECTORY, Dentry, FIFO, FILE_TYPE, File, Inode, LINK, MAP_SHARED, Path, REGULAR,
     SOCKET, change, may, sets_flags,
 };
+use crate::kernel::memory::has_prefix;
 use crate::kernel::program::Arguments;
 use crate::tx::table::{Side, object_key, slot};
-use crate::tx::{PASS, fence, members, or_else, outside, read_set};
+use crate::tx::{PASS, fence, members, mirages, or_else, outside, read_set, stores};
 
 #[inline(always)]
 fn read_outside(inode: Inode<true>) -> u32 {
@@ -25,7 +26,13 @@ failing! {
             REGULAR | LINK => read_set::content(index, inode.untyped().0, 0),
             _ => PASS,
         };
-        Side::of(inode).judge(note_read, || read_outside(inode))
+        let look_outside = || {
+            if inode.mode() & FILE_TYPE == REGULAR {
+                outside::see(object_key(inode));
+            }
+            read_outside(inode)
+        };
+        Side::of(inode).judge(note_read, look_outside)
     }
 }
 
@@ -48,8 +55,17 @@ failing! {
             REGULAR => read_set::content(index, inode.untyped().0, aspect::OPENED),
             _ => PASS,
         };
-        let is_write = || file.is_for_writing() && !file.was_created();
-        let announce = || if is_write() { outside::object(inode, aspect::COPIED, file.dentry(), || PASS) } else { PASS };
+        let announce = || {
+            if file.was_created() {
+                return PASS;
+            }
+            if !file.is_for_writing() {
+                return outside::see(object_key(inode));
+            }
+            or_else(stores::protect(file.dentry().untyped().0), || {
+                outside::object(inode, aspect::COPIED, file.dentry(), || PASS)
+            })
+        };
         or_else(Side::of(inode).judge(note_read, announce), || effects::opens(file))
     }
 }
@@ -84,10 +100,13 @@ failing! {
         if file.is_null() {
             return PASS;
         }
-        let can_write = arguments.get::<3>() & MAP_SHARED != 0 && file.is_for_writing();
+        let is_shared = arguments.get::<3>() & MAP_SHARED != 0;
+        let can_write = is_shared && file.is_for_writing();
         let note = |index| {
             if let Some(slot) = slot(index) && can_write {
                 slot.has_mapped = 1;
+            } else if is_shared {
+                mirages::map_shared(index, file.untyped().0);
             }
             PASS
         };
@@ -113,7 +132,23 @@ failing! {
 #[inline(always)]
 fn set(dentry: Dentry<true>, aspects: u64) -> u32 {
     let Some(inode) = dentry.positive() else { return PASS };
-    Side::of(inode).judge(|_| PASS, || outside::object(inode, aspects, dentry, effects::changes))
+    Side::of(inode).judge(|_| PASS, || set_outside(inode, dentry, aspects))
+}
+
+#[inline(always)]
+fn set_outside(inode: Inode<true>, dentry: Dentry<true>, aspects: u64) -> u32 {
+    or_else(stores::protect(dentry.untyped().0), || {
+        outside::object(inode, aspects, dentry, effects::changes)
+    })
+}
+
+#[inline(always)]
+fn set_flags(dentry: Dentry<true>) -> u32 {
+    let Some(inode) = dentry.positive() else { return PASS };
+    Side::of(inode).judge(
+        |index| mirages::set_flags(index, inode.untyped().0),
+        || set_outside(inode, dentry, aspect::RIGHTS),
+    )
 }
 
 failing! {
@@ -124,7 +159,11 @@ failing! {
         let rights = differs(change::MODE, attributes.mode().into(), inode.mode())
             | differs(change::UID, attributes.uid(), inode.uid())
             | differs(change::GID, attributes.gid(), inode.gid());
-        let content = valid & (change::SIZE | change::TIMES) != 0 && inode.mode() & FILE_TYPE != DIRECTORY;
+        // dpkg opens its lock so, even where it then finds that taken.
+        let empties_nothing = valid & change::OPEN != 0 && inode.size() == 0;
+        let content = valid & (change::SIZE | change::TIMES) != 0
+            && inode.mode() & FILE_TYPE != DIRECTORY
+            && !empties_nothing;
         set(dentry, (u64::from(rights != 0) * aspect::RIGHTS) | (u64::from(content) * aspect::CONTENT))
     }
 }
@@ -144,10 +183,29 @@ fn ioctl(arguments: Arguments) -> u32 {
     if !sets_flags(arguments.get::<1>()) {
         return PASS;
     }
-    set(File::<true>(arguments.get::<0>()).dentry(), aspect::RIGHTS)
+    set_flags(File::<true>(arguments.get::<0>()).dentry())
 }
 
 failing! { lsm_file_ioctl(arguments) { ioctl(arguments) } }
 failing! { lsm_file_ioctl_compat(arguments) { ioctl(arguments) } }
 
-failing! { lsm_inode_file_setattr(arguments) { set(Dentry(arguments.get::<0>()), aspect::RIGHTS) } }
+failing! { lsm_inode_file_setattr(arguments) { set_flags(Dentry(arguments.get::<0>())) } }
+
+#[inline(always)]
+fn read_xattrs(dentry: Dentry<true>, may_be_hidden: impl FnOnce() -> bool) -> u32 {
+    let Some(inode) = dentry.positive() else { return PASS };
+    match Side::of(inode) {
+        Side::View(index) if may_be_hidden() => mirages::read_xattrs(index, inode.untyped().0),
+        _ => PASS,
+    }
+}
+
+failing! { lsm_inode_listxattr(arguments) { read_xattrs(Dentry(arguments.get::<0>()), || true) } }
+
+failing! {
+    lsm_inode_getxattr(arguments) {
+        let name = arguments.get::<1>();
+        let is_hidden = || has_prefix(name, b"trusted.") && has_prefix(name + 8, b"overlay.");
+        read_xattrs(Dentry(arguments.get::<0>()), is_hidden)
+    }
+}

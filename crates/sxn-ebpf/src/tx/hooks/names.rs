@@ -1,6 +1,7 @@
 //! Names: looked up, made, removed and moved.
 
 use sxn_common::tx::aspect;
+use sxn_common::tx::note::Kind;
 
 use crate::kernel::fs::{DIRECTORY, Dentry, FILE_TYPE, Filesystem, Inode, Name, may};
 use crate::kernel::lookahead::{ahead, next_name};
@@ -8,7 +9,7 @@ use crate::kernel::magic::OVERLAYFS;
 use crate::kernel::program::{ALLOW, Arguments, has_backstop};
 use crate::kernel::task::Task;
 use crate::tx::table::{Side, VIEWS, object_key, real_key};
-use crate::tx::{PASS, fence, or_else, outside, read_set};
+use crate::tx::{PASS, fence, outside, read_set};
 
 program! {
     lsm lsm_sb_delete(arguments) {
@@ -94,28 +95,33 @@ failing! {
 failing! {
     /// A link in a broken view may not be what was checked, and may lead out of the view.
     lsm_inode_follow_link(arguments) {
-        Side::of(Inode(arguments.get::<1>())).judge(|_| PASS, || PASS)
+        let inode = Inode::<true>(arguments.get::<1>());
+        if inode.is_procfs() {
+            return super::effects::follows_in_proc(Dentry(arguments.get::<0>()));
+        }
+        Side::of(inode).judge(|_| PASS, || PASS)
     }
 }
 
 #[inline(always)]
-fn change_outside(directory: Inode<true>, dentry: Dentry<true>) -> u32 {
-    outside::name(directory, dentry, super::effects::changes)
+fn change_outside(directory: Inode<true>, dentry: Dentry<true>, kind: Kind) -> u32 {
+    outside::name(directory, dentry, kind, super::effects::changes)
 }
 
 /// The view holds a name from the time that it looked it up. Closures are inlined here, since the
 /// verifier allows no more calls.
 #[inline(always)]
-fn made(directory: u64, dentry: u64) -> u32 {
+fn changed(directory: u64, dentry: u64, kind: Kind) -> u32 {
     Side::of(Inode(directory)).judge(
         |_| PASS,
         #[inline(always)]
-        || change_outside(Inode(directory), Dentry(dentry)),
+        || change_outside(Inode(directory), Dentry(dentry), kind),
     )
 }
 
+/// The same where a file that has the name loses it.
 #[inline(always)]
-fn removed(directory: u64, dentry: u64) -> u32 {
+fn taken(directory: u64, dentry: u64, kind: Kind) -> u32 {
     let directory = Inode(directory);
     let dentry = Dentry::<true>(dentry);
     let note_read = |index| {
@@ -126,25 +132,37 @@ fn removed(directory: u64, dentry: u64) -> u32 {
     Side::of(directory).judge(
         note_read,
         #[inline(always)]
-        || change_outside(directory, dentry),
+        || change_outside(directory, dentry, kind),
     )
 }
 
 #[inline(always)]
-fn made_in_first(arguments: Arguments) -> u32 {
-    made(arguments.get::<0>(), arguments.get::<1>())
+fn made(arguments: Arguments) -> u32 {
+    changed(arguments.get::<0>(), arguments.get::<1>(), Kind::Came)
 }
 
-failing! { lsm_inode_create(arguments) { made_in_first(arguments) } }
-failing! { lsm_inode_mknod(arguments) { made_in_first(arguments) } }
-failing! { lsm_inode_mkdir(arguments) { made_in_first(arguments) } }
-failing! { lsm_inode_symlink(arguments) { made_in_first(arguments) } }
-failing! { lsm_inode_link(arguments) { made(arguments.get::<1>(), arguments.get::<2>()) } }
-failing! { lsm_inode_unlink(arguments) { removed(arguments.get::<0>(), arguments.get::<1>()) } }
-failing! { lsm_inode_rmdir(arguments) { removed(arguments.get::<0>(), arguments.get::<1>()) } }
+#[inline(always)]
+fn removed(arguments: Arguments) -> u32 {
+    taken(arguments.get::<0>(), arguments.get::<1>(), Kind::Went)
+}
+
+failing! { lsm_inode_create(arguments) { made(arguments) } }
+failing! { lsm_inode_mknod(arguments) { made(arguments) } }
+failing! { lsm_inode_mkdir(arguments) { made(arguments) } }
+failing! { lsm_inode_symlink(arguments) { made(arguments) } }
+failing! { lsm_inode_unlink(arguments) { removed(arguments) } }
+failing! { lsm_inode_rmdir(arguments) { removed(arguments) } }
+
+failing! {
+    lsm_inode_link(arguments) { changed(arguments.get::<1>(), arguments.get::<2>(), Kind::Came) }
+}
 
 failing! {
     lsm_inode_rename(arguments) {
-        or_else(made_in_first(arguments), #[inline(always)] || removed(arguments.get::<2>(), arguments.get::<3>()))
+        let error = changed(arguments.get::<0>(), arguments.get::<1>(), Kind::Went);
+        if error != PASS {
+            return error;
+        }
+        taken(arguments.get::<2>(), arguments.get::<3>(), Kind::Came)
     }
 }

@@ -1,5 +1,7 @@
 //! The few calls that no crate offers safely.
 
+pub mod ioctls;
+
 use std::fs::File;
 use std::io;
 use std::num::NonZero;
@@ -20,6 +22,31 @@ struct Handle {
     length: u32,
     kind: i32,
     bytes: [u8; 128],
+}
+
+impl Handle {
+    fn of(file: impl AsFd) -> io::Result<Self> {
+        let mut handle = Self { length: 128, kind: 0, bytes: [0; 128] };
+        let mut mount = 0i32;
+        let call = libc::SYS_name_to_handle_at;
+        let file = file.as_fd().as_raw_fd();
+        let flags = libc::AT_EMPTY_PATH;
+        // SAFETY: the kernel writes one number, and no more of the handle than its `length`.
+        Errno::result(unsafe {
+            libc::syscall(call, file, c"".as_ptr(), &raw mut handle, &raw mut mount, flags)
+        })?;
+        Ok(handle)
+    }
+}
+
+/// What overlayfs's `origin` attribute would be for a copy of `file`, as far as [`open_origin`]
+/// reads it.
+pub fn origin_of(file: impl AsFd) -> io::Result<Vec<u8>> {
+    let handle = Handle::of(file)?;
+    let mut origin = vec![0, 0xfb, 0, 0, handle.kind as u8];
+    origin.extend([0; 16]);
+    origin.extend(handle.bytes.iter().take(handle.length as usize));
+    Ok(origin)
 }
 
 /// Finds the file that overlayfs's `origin` attribute names, on the mount of `mount`.
@@ -49,15 +76,7 @@ pub struct BtrfsHandle {
 
 impl BtrfsHandle {
     pub fn of(file: impl AsFd) -> io::Result<Self> {
-        let mut handle = Handle { length: 128, kind: 0, bytes: [0; 128] };
-        let mut mount = 0i32;
-        let call = libc::SYS_name_to_handle_at;
-        let file = file.as_fd().as_raw_fd();
-        let flags = libc::AT_EMPTY_PATH;
-        // SAFETY: the kernel writes one number, and no more of the handle than its `length`.
-        Errno::result(unsafe {
-            libc::syscall(call, file, c"".as_ptr(), &raw mut handle, &raw mut mount, flags)
-        })?;
+        let handle = Handle::of(file)?;
         // The inode's number and the subvolume's have 64 bits each.
         let word = |at: usize| bytemuck::pod_read_unaligned(&handle.bytes[at..at + 4]);
         Ok(Self { subvolume: word(8), generation: word(16) })
@@ -98,7 +117,8 @@ pub fn before_exec(
     command: &mut Command,
     step: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
 ) {
-    // SAFETY: a keeper has one thread by then, so its child may do anything.
+    // SAFETY: a keeper's other threads are stuck in a filesystem, if it has any, and hold no lock
+    // of its own. So its child may do anything.
     unsafe { command.pre_exec(step) };
 }
 

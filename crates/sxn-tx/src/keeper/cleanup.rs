@@ -1,0 +1,108 @@
+//! What follows a commit or an abort.
+
+use std::fs;
+
+use anyhow::Result;
+use sxn_api::text::printable;
+use sxn_api::tx::State;
+use sxn_host::journal::{Priority, log};
+
+use super::Keeper;
+use crate::packages::logs;
+use crate::plan::Obstacle;
+use crate::protocol::Progress;
+use crate::store;
+use crate::sweeper::Root;
+
+const CAUSE_CHARACTERS: usize = 4096;
+
+impl Keeper {
+    pub(super) fn note_cause(&mut self, error: Option<&anyhow::Error>) {
+        let transaction = &mut self.record.transaction;
+        self.observer.describe(transaction);
+        let obstacle = error.and_then(anyhow::Error::downcast_ref::<Obstacle>);
+        transaction.conflict = obstacle.is_some_and(|obstacle| obstacle.is_conflict);
+        transaction.conflict_with =
+            obstacle.and_then(|obstacle| obstacle.rival.as_deref().cloned());
+        let shorten =
+            |error| format!("{error:#}").chars().take(CAUSE_CHARACTERS).collect::<String>();
+        transaction.cause = error.map(shorten).map(printable);
+    }
+
+    /// Brings the history and the package managers' logs up to date.
+    fn settle(&mut self) -> Result<()> {
+        let transaction = &self.record.transaction;
+        if transaction.state == State::Aborted {
+            logs::retract(&self.observer.packages.marks, &transaction.id, true);
+            self.record.marks.clear();
+            self.home.history.remove(&transaction.id)?;
+        } else if !self.terms.is_library {
+            self.home.history.confirm(&transaction.id)?;
+        }
+        if let Some(undone) = &transaction.undoes
+            && transaction.state == State::Applied
+            && self.undoing.as_ref().is_some_and(|undoing| undoing.has_packages)
+        {
+            logs::note_undo(undone);
+        }
+        Ok(())
+    }
+
+    /// After an error, a recovery does the rest.
+    fn clean_up(&mut self, progress: &mut Progress) -> Result<()> {
+        self.observer.claim.release_writers();
+        self.settle()?;
+        self.observer.packages.unlock();
+        progress.start("cleaning up", 0);
+        let roots = self.layers.iter().map(Root::of).collect::<Result<Vec<_>, _>>()?;
+        let is_applied = self.record.transaction.state == State::Applied;
+        let syncs = !self.record.no_sync;
+        let id = self.record.transaction.id.clone();
+        self.home.on_each(&roots, move |root| {
+            if is_applied {
+                store::preserve(root, &id)?;
+            }
+            store::clear(root, &id, syncs)
+        });
+        if is_applied && self.undoing.is_some() {
+            self.home.sweep_old_data(&roots)?;
+        }
+        let _all = self.home.records.lock_all()?;
+        let id = self.record.transaction.id.clone();
+        self.home.on_each(&roots, move |root| store::remove(root, &id, syncs));
+        self.observer.claim.free();
+        self.record.ended = true;
+        Ok(())
+    }
+
+    pub(super) fn finish(&mut self, outcome: Result<()>, progress: &mut Progress) {
+        // The daemon removes it too.
+        _ = fs::remove_file(&self.socket);
+        self.view = None;
+        self.staged = None;
+        self.farewell = Some(None);
+        self.observer.read(&self.layers);
+        self.note_cause(outcome.as_ref().err());
+        let transaction = &mut self.record.transaction;
+        if outcome.is_ok() {
+            self.observer.signals.send(transaction.uid);
+        } else if transaction.state.may_become(State::Aborted) {
+            transaction.state = State::Aborted;
+        }
+        // What is committed and not applied is left to recovery.
+        if transaction.state != State::Committed
+            && let Err(error) = self.clean_up(progress)
+        {
+            log(Priority::Warning, &format!("sxnd: a recovery has to clean up: {error:#}"));
+        }
+        self.layers.clear();
+        self.home.records.write_or_log(&self.record);
+        if self.record.ended && self.record.transaction.state == State::Applied {
+            progress.start("waiting for services", 0);
+            self.failures = self.record.actions.run(|| progress.tick());
+        }
+        for failure in &self.failures {
+            log(Priority::Warning, &format!("sxnd: {failure}"));
+        }
+    }
+}

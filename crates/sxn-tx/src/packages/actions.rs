@@ -1,0 +1,235 @@
+//! The service actions that wait for a commit. All that is asked for one unit becomes one action.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Output, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use sxn_api::text::printable;
+
+/// So many units, and so many other commands, can wait.
+const LIMIT: usize = 1024;
+/// What `systemctl` exits with for a unit that does not exist.
+const NO_SUCH_UNIT: i32 = 5;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Goal {
+    #[default]
+    Unchanged,
+    Running,
+    Stopped,
+}
+
+/// What a unit needs if it is running already.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Refresh {
+    #[default]
+    Nothing,
+    Reload,
+    Restart,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Action {
+    goal: Goal,
+    refresh: Refresh,
+}
+
+impl Action {
+    pub fn of(verb: &str) -> Option<Self> {
+        let (goal, refresh) = match verb {
+            "start" => (Goal::Running, Refresh::Nothing),
+            "stop" => (Goal::Stopped, Refresh::Restart),
+            "restart" => (Goal::Running, Refresh::Restart),
+            "reload-or-restart" => (Goal::Running, Refresh::Reload),
+            "try-restart" | "condrestart" => (Goal::Unchanged, Refresh::Restart),
+            "reload" | "force-reload" | "try-reload-or-restart" | "reload-or-try-restart" => {
+                (Goal::Unchanged, Refresh::Reload)
+            }
+            _ => return None,
+        };
+        Some(Self { goal, refresh })
+    }
+
+    fn then(self, next: Self) -> Self {
+        let goal = if next.goal == Goal::Unchanged { self.goal } else { next.goal };
+        Self { goal, refresh: self.refresh.max(next.refresh) }
+    }
+
+    fn verb(self) -> &'static str {
+        match (self.goal, self.refresh) {
+            (Goal::Stopped, _) => "stop",
+            (Goal::Running, Refresh::Nothing) => "start",
+            (Goal::Running, Refresh::Reload) => "reload-or-restart",
+            (Goal::Running, Refresh::Restart) => "restart",
+            (Goal::Unchanged, Refresh::Restart) => "try-restart",
+            (Goal::Unchanged, _) => "try-reload-or-restart",
+        }
+    }
+}
+
+/// The arguments of one `systemctl` command.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call(pub Vec<String>);
+
+impl Call {
+    fn of(words: &[&str]) -> Self {
+        Self(words.iter().map(|word| (*word).to_owned()).collect())
+    }
+
+    pub fn show(&self) -> String {
+        let words: Vec<_> = self.0.iter().filter(|word| *word != "--").map(printable).collect();
+        format!("systemctl {}", words.join(" "))
+    }
+
+    pub fn run(&self) -> io::Result<Output> {
+        let mut systemctl = Command::new("systemctl");
+        // With a keeper's group, the other protections would take it for one.
+        systemctl.gid(0).arg("--no-ask-password").args(&self.0).stdin(Stdio::null()).output()
+    }
+
+    /// Gives why it has failed, if it has.
+    fn failure(&self, meanwhile: &mut impl FnMut()) -> Option<String> {
+        let outcome = thread::scope(|scope| {
+            let running = scope.spawn(|| self.run());
+            while !running.is_finished() {
+                meanwhile();
+                thread::sleep(Duration::from_millis(20));
+            }
+            running.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))
+        });
+        let cause = match outcome {
+            Ok(output) if matches!(output.status.code(), Some(0 | NO_SUCH_UNIT)) => return None,
+            Ok(output) => printable(output.stderr.split(|byte| *byte == b'\n').next()?),
+            Err(error) => error.to_string(),
+        };
+        Some(format!("`{}` has failed: {cause}", self.show()))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Actions {
+    /// `daemon-reload` and `daemon-reexec`.
+    pub reloads: bool,
+    pub reexecutes: bool,
+    /// In the order in which they were last asked for.
+    units: Vec<(String, Action)>,
+    others: Vec<Call>,
+}
+
+impl Actions {
+    pub fn is_full(&self) -> bool {
+        self.units.len() >= LIMIT || self.others.len() >= LIMIT
+    }
+
+    pub fn add(&mut self, unit: &str, action: Action) {
+        let unit = unit.strip_suffix(".service").filter(|name| !name.contains('.')).unwrap_or(unit);
+        let known = self.units.iter().position(|(other, _)| other == unit);
+        let earlier = known.map(|index| self.units.remove(index).1).unwrap_or_default();
+        self.units.push((unit.to_owned(), earlier.then(action)));
+    }
+
+    pub fn add_other(&mut self, call: Call) {
+        self.others.retain(|other| *other != call);
+        self.others.push(call);
+    }
+
+    pub fn commands(&self) -> Vec<Call> {
+        let call = |(unit, action): &(String, Action)| Call::of(&[action.verb(), "--", unit]);
+        let (stops, rest): (Vec<_>, Vec<_>) =
+            self.units.iter().partition(|(_, action)| action.goal == Goal::Stopped);
+        // A unit whose file has gone is stopped as systemd still knows it.
+        let mut all: Vec<_> = stops.into_iter().map(call).collect();
+        if self.reexecutes {
+            all.push(Call::of(&["daemon-reexec"]));
+        } else if self.reloads {
+            all.push(Call::of(&["daemon-reload"]));
+        }
+        all.extend(rest.into_iter().map(call));
+        all.extend(self.others.iter().cloned());
+        all
+    }
+
+    /// Runs them all, and gives how they have failed.
+    pub fn run(&self, mut meanwhile: impl FnMut()) -> Vec<String> {
+        self.commands().iter().filter_map(|call| call.failure(&mut meanwhile)).collect()
+    }
+
+    /// The same, without waiting for the units.
+    pub fn queue(&self) -> Vec<String> {
+        let queued = |call: Call| Call([vec!["--no-block".to_owned()], call.0].concat());
+        self.commands().into_iter().filter_map(|call| queued(call).failure(&mut || ())).collect()
+    }
+
+    /// What brings the units back to how they are now, once these have run and the commit is undone.
+    pub fn inverse(&self) -> Self {
+        let is_active = |unit: &str| {
+            let asked = Call::of(&["is-active", "--quiet", "--", unit]).run();
+            asked.is_ok_and(|output| output.status.success())
+        };
+        self.inverse_with(is_active)
+    }
+
+    fn inverse_with(&self, is_active: impl Fn(&str) -> bool) -> Self {
+        let mut inverse =
+            Self { reloads: self.reloads, reexecutes: self.reexecutes, ..Self::default() };
+        for (unit, action) in &self.units {
+            let goal = match action.goal {
+                Goal::Unchanged => Goal::Unchanged,
+                _ if is_active(unit) => Goal::Running,
+                _ => Goal::Stopped,
+            };
+            inverse.units.push((unit.clone(), Action { goal, refresh: action.refresh }));
+        }
+        inverse
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const VERBS: [&str; 6] =
+        ["start", "stop", "restart", "reload-or-restart", "try-restart", "try-reload-or-restart"];
+
+    /// `None` while a unit is stopped, and otherwise how much of the new files it has taken up.
+    fn step(unit: Option<Refresh>, verb: &str) -> Option<Refresh> {
+        match (verb, unit) {
+            ("stop", _) | ("try-restart" | "try-reload-or-restart", None) => None,
+            ("restart" | "try-restart", _) | (_, None) => Some(Refresh::Restart),
+            ("start", running) => running,
+            (_, Some(taken)) => Some(taken.max(Refresh::Reload)),
+        }
+    }
+
+    fn run(actions: &Actions, unit: Option<Refresh>) -> Option<Refresh> {
+        actions.commands().iter().fold(unit, |unit, call| step(unit, &call.0[0]))
+    }
+
+    proptest! {
+        #[test]
+        fn one_action_does_what_all_would_and_its_inverse_takes_that_back(
+            verbs in vec(proptest::sample::select(&VERBS), 1..6),
+            was_running: bool,
+        ) {
+            let before = was_running.then_some(Refresh::Nothing);
+            let mut actions = Actions::default();
+            for (verb, unit) in verbs.iter().zip(["app", "app.service"].iter().cycle()) {
+                actions.add(unit, Action::of(verb).unwrap());
+            }
+            let after = run(&actions, before);
+            prop_assert_eq!(actions.commands().len(), 1);
+            prop_assert_eq!(after, verbs.iter().fold(before, |unit, verb| step(unit, verb)));
+            let undone = run(&actions.inverse_with(|_| was_running), after.map(|_| Refresh::Nothing));
+            prop_assert_eq!(undone.is_some(), was_running);
+            prop_assert!(undone >= after || !was_running);
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Removes stores and old data. One that stays takes only space, and a later sweep removes it. So
+//! errors are ignored here, and a filesystem that is frozen or hung is left out.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use sxn_host::mounts::{self, Mount};
+
+use crate::layout::Layer;
+use crate::node::Node;
+use crate::record::Records;
+use crate::undo::history::History;
+use crate::watchdog::Watchdog;
+use crate::{store, subvolumes};
+
+/// All that a keeper or a recovery has on this machine.
+pub struct Home {
+    pub records: Records,
+    pub history: History,
+    pub watchdog: Watchdog,
+}
+
+/// A place where stores can be.
+pub struct Root {
+    mount: Mount,
+    /// Without this, it is at the mount's path.
+    node: Option<Arc<Node>>,
+}
+
+impl Root {
+    pub fn of(layer: &Layer) -> io::Result<Self> {
+        Ok(Self { mount: layer.mount.clone(), node: Some(layer.root.again()?.into()) })
+    }
+}
+
+impl Home {
+    pub fn new(state_dir: &Path, run_dir: &Path) -> Result<Self> {
+        Ok(Self {
+            records: Records::new(state_dir),
+            history: History::new(state_dir),
+            watchdog: Watchdog::new(run_dir)?,
+        })
+    }
+
+    /// Those of this machine, and `more`.
+    pub fn roots<'a>(&self, more: impl Iterator<Item = &'a Path>) -> Result<Vec<Root>> {
+        let mut all = mounts::of("self")?;
+        all.retain(Mount::can_be_layer);
+        let nested = subvolumes::nested(all.iter(), &mut self.watchdog.worker());
+        all.extend(nested.into_iter().map(|nested| nested.mount).filter(Mount::can_be_layer));
+        for path in more {
+            let holders = all.iter().filter(|mount| path.starts_with(&mount.path));
+            if let Some(holder) = holders.max_by_key(|mount| &mount.path)
+                && holder.path != path
+            {
+                all.push(Mount { path: path.to_owned(), ..holder.clone() });
+            }
+        }
+        Ok(all.into_iter().map(|mount| Root { mount, node: None }).collect())
+    }
+
+    pub fn on_each(
+        &self,
+        roots: &[Root],
+        work: impl Fn(&Node) -> io::Result<()> + Clone + Send + 'static,
+    ) {
+        let mut worker = self.watchdog.worker();
+        for Root { mount, node } in roots {
+            let node = node.clone();
+            let path = mount.path.clone();
+            let work = work.clone();
+            _ = worker.run(mount, move || match node {
+                Some(node) => work(&node),
+                None => work(&Node::at(&path)?),
+            });
+        }
+    }
+
+    /// Removes the stores that no record knows. The caller holds the lock on all transactions.
+    pub fn sweep_stores(&self) -> Result<()> {
+        let known = Arc::new(self.records.ids()?);
+        let sweep = move |root: &Node| store::sweep(root, |id| known.iter().any(|one| one == id));
+        self.on_each(&self.roots(std::iter::empty())?, sweep);
+        Ok(())
+    }
+
+    /// Removes the old data of the commits that can no longer be undone.
+    pub fn sweep_old_data(&self, roots: &[Root]) -> Result<()> {
+        let history = self.history.clone();
+        let unwanted = move |root: &Node| -> io::Result<Vec<String>> {
+            let ids = store::preserved(root)?.into_iter().filter(|id| !history.has_manifest(id));
+            Ok(ids.map(|id| store::kept_name(&id)).collect())
+        };
+        let to_clear = unwanted.clone();
+        self.on_each(roots, move |root| {
+            to_clear(root)?.iter().try_for_each(|name| store::clear(root, name, false))
+        });
+        let _all = self.records.lock_all()?;
+        self.on_each(roots, move |root| {
+            unwanted(root)?.iter().try_for_each(|name| store::remove(root, name, false))
+        });
+        Ok(())
+    }
+
+    /// Removes the entries of transactions whose records a power cut has taken before their commit.
+    /// The caller holds the lock on all transactions.
+    pub fn sweep_history(&self) -> Result<()> {
+        let open = self.records.ids()?;
+        for id in self.history.ids()? {
+            if !open.contains(&id) && !self.history.is_confirmed(&id) {
+                self.history.remove(&id)?;
+            }
+        }
+        Ok(())
+    }
+}

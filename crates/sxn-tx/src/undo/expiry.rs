@@ -1,0 +1,105 @@
+//! Decides which commits can no longer be undone.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use jiff::{SignedDuration, Timestamp};
+use rustix::fs::StatVfs;
+use serde::{Deserialize, Serialize};
+
+use super::history::Entry;
+
+/// So many of one user's commits are known.
+const COMMITS: usize = 1000;
+/// A disk is low with less than a tenth free, unless that is more than this.
+const AMPLE: u64 = 2 << 30;
+pub const LOW_DISK: &str = "its old files were removed when the disk was low";
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Limits {
+    pub days: u64,
+    /// For each user.
+    pub bytes: u64,
+}
+
+/// How many bytes a filesystem lacks to take `more` and not be low.
+pub fn shortage(space: &StatVfs, more: u64) -> u64 {
+    if space.f_files != 0 && space.f_favail < space.f_files / 20 {
+        return u64::MAX;
+    }
+    // A tmpfs without a size has no blocks.
+    if space.f_blocks == 0 {
+        return 0;
+    }
+    let reserve = (space.f_blocks * space.f_frsize / 10).min(AMPLE);
+    (reserve + more).saturating_sub(space.f_bavail * space.f_frsize)
+}
+
+/// The entries that are past the limits. All are given with the oldest first. So that an undo of a
+/// user's latest commit never takes an earlier one, none outlasts a later one of its owner's.
+pub fn expired(entries: &[Entry], limits: Limits, now: Timestamp) -> Vec<&Entry> {
+    let longest = SignedDuration::from_hours(24 * limits.days as i64);
+    // How many entries each user has, how many bytes, and whether one has expired.
+    let mut accounts = HashMap::<u32, (usize, u64, bool)>::new();
+    let mut expired = Vec::new();
+    for entry in entries.iter().rev() {
+        let (count, bytes, is_over) = accounts.entry(entry.commit.uid).or_default();
+        *count += 1;
+        *bytes += entry.commit.kept_bytes + entry.listed;
+        *is_over |= now.duration_since(entry.commit.time) >= longest
+            || *count > COMMITS
+            || *count > 1 && *bytes > limits.bytes;
+        if *is_over {
+            expired.push(entry);
+        }
+    }
+    expired
+}
+
+/// The oldest entries whose old data on a filesystem comes to `bytes`, or else all that have any.
+pub fn to_free<'a>(
+    entries: impl Iterator<Item = &'a Entry>,
+    root: &Path,
+    mut bytes: u64,
+) -> Vec<&'a Entry> {
+    let mut chosen = Vec::new();
+    for entry in entries.filter(|entry| entry.kept_on(root) != 0) {
+        if bytes == 0 {
+            break;
+        }
+        bytes = bytes.saturating_sub(entry.kept_on(root));
+        chosen.push(entry);
+    }
+    chosen
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use sxn_api::tx::Commit;
+
+    use super::*;
+
+    const DAY: i64 = 86_400;
+
+    proptest! {
+        #[test]
+        fn each_user_keeps_the_latest_that_fit(commits in vec((0..2u32, 0..60u64), 0..12)) {
+            let entry = |(day, (uid, kept_bytes)): (i64, (u32, u64))| {
+                let time = Timestamp::from_second(day * DAY).unwrap();
+                Entry { commit: Commit { uid, kept_bytes, time, ..Commit::default() }, ..Entry::default() }
+            };
+            let entries: Vec<_> = (0..).zip(commits).map(entry).collect();
+            let now = Timestamp::from_second(12 * DAY).unwrap();
+            let expired = expired(&entries, Limits { days: 9, bytes: 100 }, now);
+            for entry in &entries {
+                let Commit { uid, time, .. } = entry.commit;
+                let later = entries.iter().map(|one| &one.commit);
+                let later = later.filter(|one| one.uid == uid && one.time >= time);
+                let fits = later.map(|one| one.kept_bytes).sum::<u64>() <= 100;
+                prop_assert_eq!(!expired.contains(&entry), fits && time.as_second() > 3 * DAY);
+            }
+        }
+    }
+}
