@@ -4,6 +4,7 @@ mod archive;
 mod bench;
 mod build;
 mod cache;
+mod conformance;
 mod deb;
 mod fleet;
 mod fuzz;

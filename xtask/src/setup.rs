@@ -10,7 +10,7 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::kernel::{self, Kernel};
 use crate::timing::timed;
-use crate::{archive, cache, fleet, machine};
+use crate::{archive, cache, conformance, fleet, machine};
 
 const LINKER: &str = "bpf-linker@0.10.3";
 const VIRTME: &str = "virtme-ng==1.42";
@@ -70,6 +70,7 @@ pub fn ahead(sh: &Shell) -> Result<()> {
         Kernel::named(name).image(sh)?;
     }
     fleet::collector(sh)?;
+    conformance::programs(sh)?;
     recent_qemu(sh)?;
     machine::image::root(sh, true).map(drop)
 }

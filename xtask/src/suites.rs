@@ -12,7 +12,7 @@ use xshell::{Shell, cmd};
 use crate::guest::{Guest, quote};
 use crate::kernel::{self, Kernel};
 use crate::timing::timed;
-use crate::{build, fleet, machine, setup};
+use crate::{build, conformance, fleet, machine, setup};
 
 /// Guests that run side by side.
 const AT_ONCE: usize = 2;
@@ -136,6 +136,11 @@ fn jobs_of(
     }
     if selection.full && tests.contains("collector") {
         sh.copy_file(fleet::collector(sh)?, programs)?;
+    }
+    if selection.full && tests.contains("conformance") {
+        for program in conformance::programs(sh)? {
+            sh.copy_file(program, programs)?;
+        }
     }
     if suite == "upgrade" {
         build::add_released(sh, programs)?;

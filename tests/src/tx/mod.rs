@@ -2,6 +2,7 @@
 
 mod commands;
 mod conflicts;
+mod conformance;
 mod cuts;
 mod disks;
 mod effects;
@@ -30,6 +31,7 @@ pub fn trials() -> Vec<Trial> {
     let files = [
         commands::trials,
         fidelity::trials,
+        conformance::trials,
         obstacles::trials,
         conflicts::trials,
         rivals::trials,
