@@ -20,6 +20,8 @@ use sxn_profile::recording::print::{Printer, Summary};
 use sxn_profile::recording::{self, Line};
 use sxn_tx::journal::{self, Journal};
 use sxn_tx::record::Record;
+use sxn_tx::undo::history::Entry;
+use sxn_tx::undo::manifest::Manifest;
 
 pub type Target = fn(&[u8]);
 
@@ -121,6 +123,10 @@ fn journal(bytes: &[u8]) {
         assert_eq!(journal::parse::<Journal>(&serde_json::to_vec(&read).unwrap()).unwrap(), read);
     }
     _ = journal::parse::<Record>(bytes).map(|record| record.transaction.sentence());
+    _ = journal::parse::<Entry>(bytes).map(|entry| entry.is_undo());
+    if let Ok(read) = journal::parse::<Manifest>(bytes) {
+        assert_eq!(journal::parse::<Manifest>(&serde_json::to_vec(&read).unwrap()).unwrap(), read);
+    }
 }
 
 fn elf(bytes: &[u8]) {

@@ -88,6 +88,18 @@ fn in_the_library() -> Result<()> {
     Ok(())
 }
 
+/// What it costs to undo a change to one file, in trees of two sizes.
+fn undo_one_file() -> Result<()> {
+    let change = "sxnctl tx run -- sh -c 'echo new > /srv/tree/1'";
+    for count in [100, 100_000] {
+        sh(&format!("mkdir /srv/tree; cd /srv/tree; seq {count} | xargs touch; {change}"))?;
+        let (busy, flushes) = median(|| sh("sxnctl tx undo > /dev/null"), change)?;
+        println!("| the undo of one file among {count} | {busy} | {flushes} |");
+        sh("rm -r /srv/tree")?;
+    }
+    Ok(())
+}
+
 fn calls() -> Result<Vec<(String, f64)>> {
     measure(&["calls"], Confinement::None)
 }
@@ -131,6 +143,12 @@ pub fn run() -> Result<()> {
         let (busy, flushes) = median(|| sh(script), undo)?;
         println!("| {name} | {busy} | {flushes} |");
     }
+    sh(install)?;
+    let (busy, flushes) = median(|| sh(install), "true")?;
+    println!("| dpkg -i over itself | {busy} | {flushes} |");
+    let (busy, flushes) = median(|| sh(&format!("sxnctl tx run -- {install}")), "true")?;
+    println!("| the same in a transaction | {busy} | {flushes} |");
+    undo_one_file()?;
     in_the_library()?;
     println!("\n| New files | Commit, for each file | Keeper's memory |\n| --: | --: | --: |");
     for count in [1000, 10_000, 100_000] {

@@ -118,6 +118,12 @@ pub fn reset() {
     for open in call(ListTransactions {}).transactions.iter().filter(|open| open.name.is_some()) {
         sxnctl(&format!("tx abort {}", open.id));
     }
+    let commits = "/var/lib/sxn/commits";
+    if fs::remove_dir_all(commits).is_ok() {
+        super::stage::must(
+            "rm -rf /.sxn-tx/undo-* /run/.sxn-tx/undo-* /run/stages/*/.sxn-tx/undo-*",
+        );
+    }
     let status = status();
     if changed || !status.problems.is_empty() {
         call(Reload { dry_run: false });

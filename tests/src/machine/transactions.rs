@@ -9,12 +9,21 @@ use super::system::*;
 use crate::harness::prelude::*;
 use crate::harness::tracer::Tracer;
 use crate::harness::tree::Tree;
+use crate::tx::has_store;
 
 /// The host kills QEMU when it reads this line.
 const CUT: &str = "cut the power";
 
 pub fn trials() -> Vec<Trial> {
-    trials![enforcing: dpkg_and_useradd_commit, a_failing_maintainer_script_leaves_nothing, concurrent_useradds_all_land, a_user_builds_against_the_library, slow_apt_upgrades_a_running_nginx]
+    trials![enforcing:
+        dpkg_and_useradd_commit,
+        a_failing_maintainer_script_leaves_nothing,
+        a_packages_service_waits_for_the_commit,
+        a_scripts_own_systemctl_does_not_pretend,
+        concurrent_useradds_all_land,
+        a_user_builds_against_the_library,
+        slow_apt_upgrades_a_running_nginx
+    ]
 }
 
 pub fn after_power_cuts() -> Vec<Trial> {
@@ -46,7 +55,7 @@ fn dpkg_and_useradd_commit() {
         sh(ROOT, "journalctl SXN_KIND=tx SXN_ACTION=committed | grep -q dpkg")
     });
     must("sxnctl tx run -- sh -ec 'dpkg --purge held; userdel -r held'");
-    assert!(!exists("/usr/share/held") && !exists("/home/held") && !exists("/.sxn-tx"));
+    assert!(!exists("/usr/share/held") && !exists("/home/held") && !has_store("/"));
 }
 
 fn a_failing_maintainer_script_leaves_nothing() {
@@ -65,6 +74,38 @@ fn a_failing_maintainer_script_leaves_nothing() {
 
     assert!(!sh(ROOT, "dpkg -i held.deb") && exists("/usr/share/held") && exists("/home/broken"));
     must("dpkg --purge held; userdel -r broken");
+}
+
+/// It notes each of its starts.
+const UNIT: &str =
+    "[Service]\nExecStart=/bin/sh -c 'cat /usr/share/held/1 >> /run/starts; exec sleep 999'\n";
+
+fn a_packages_service_waits_for_the_commit() {
+    fs::write("/etc/systemd/system/held.service", UNIT).unwrap();
+    let scripts =
+        "systemctl daemon-reload; deb-systemd-invoke stop held; systemctl start held.service";
+    build_package(4, scripts);
+    must("sxnctl tx run --dry-run -- dpkg -i held.deb");
+    assert!(!exists("/run/starts") && !sh(ROOT, "grep 'held:all 4' /var/log/dpkg.log"));
+    must("tail -n 1 /var/log/dpkg.log | grep aborted; sxnctl tx run -- dpkg -i held.deb");
+    eventually("it has started", || holds("/run/starts", "4\n"));
+    build_package(5, scripts);
+    must("sxnctl tx run -- dpkg -i held.deb");
+    eventually("it has restarted", || holds("/run/starts", "4\n5\n"));
+    must("sxnctl tx undo");
+    eventually("it has its old files", || holds("/run/starts", "4\n5\n4\n"));
+    must(
+        "sxnctl tx undo; ! systemctl is-active held; ! dpkg -s held; rm /etc/systemd/system/held.service",
+    );
+}
+
+fn a_scripts_own_systemctl_does_not_pretend() {
+    must("systemd-run --unit own sleep 999");
+    let inside = |words: &str| sxnctl(&format!("tx run -- env -i /usr/bin/systemctl {words}"));
+    inside("stop own").exits(1).says("is refused in a transaction");
+    assert_eq!(inside("is-active own missing").exits(0).out, "active\ninactive\n");
+    inside("mask missing").exits(0);
+    must("test -L /etc/systemd/system/missing.service; sxnctl tx undo; systemctl stop own");
 }
 
 fn concurrent_useradds_all_land() {
@@ -97,16 +138,20 @@ fn slow_apt_upgrades_a_running_nginx() {
          rm -f /etc/nginx/conf.d/*; systemctl restart nginx",
     );
     let manual = fs::read_to_string("/usr/share/doc/sxn/docs/transactions.md").unwrap();
-    let recipe = manual.split("```").find(|block| block.contains("policy-rc.d")).unwrap();
-    let recipe =
-        recipe.trim_start_matches("sh").replace("-y nginx", &format!("-y {}", full("nginx.deb")));
+    let recipe = manual.lines().find(|line| line.starts_with("sxnctl tx run")).unwrap();
+    let recipe = format!("{recipe} -y {}", full("nginx.deb"));
     let old = property("nginx", "MainPID");
     undisturbed(|| drop(must(&recipe)));
     let new = property("nginx", "MainPID");
-    assert!(old != new && !exists("/usr/sbin/policy-rc.d"));
+    assert_ne!(old, new);
     must(&format!(
         "cmp /proc/{new}/exe tree/usr/sbin/nginx; dpkg-query -W nginx | grep -q '+1$'
-         curl -sSf http://127.0.0.1/; systemctl stop nginx"
+         curl -sSf http://127.0.0.1/; sxnctl tx undo"
+    ));
+    must(&format!(
+        "cmp /proc/{}/exe /usr/sbin/nginx; dpkg-query -W nginx | grep -qv '+1$'
+         curl -sSf http://127.0.0.1/; systemctl stop nginx",
+        property("nginx", "MainPID")
     ));
 }
 
@@ -160,5 +205,5 @@ fn a_commit_is_finished_before_services_start() {
     let expected: Vec<_> = (1..=cuts).map(|cuts| format!("{} new", 40 * cuts)).collect();
     assert_eq!(seen.lines().map(str::trim).collect::<Vec<_>>(), expected);
     let events = sxnctl("tail --no-follow --rule recovery --action committed --json").json();
-    assert!(!events.is_empty() && !exists("/.sxn-tx") && !exists("/mnt/.sxn-tx"));
+    assert!(!events.is_empty() && !has_store("/ /mnt"));
 }

@@ -181,11 +181,11 @@ fn slow_a_users_quota_of_keys_is_not_roots() {
     sxnd::configure("[tx]\nusers = ['mallory']");
     let probe = || {
         sxn::run(Default::default(), 0, |tx| {
-            (0..33_000).for_each(|number| _ = tx.symlink_metadata(format!("/run/{number}")));
+            (0..525_000).for_each(|number| _ = tx.symlink_metadata(format!("/run/{number}")));
             io::Result::Ok(())
         })
     };
-    assert!(act(MALLORY, || check(probe().unwrap_err().to_string().contains("more than 32768"))));
+    assert!(act(MALLORY, || check(probe().unwrap_err().to_string().contains("more than 524288"))));
     assert!(act(ROOT, probe));
 }
 

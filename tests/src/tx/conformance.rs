@@ -145,7 +145,13 @@ fn slow_pjdfstest_on_a_read_only_mount() {
 fn slow_pjdfstest_at_the_link_limit() {
     let cases = run_pjdfstest(LINK_LIMIT_CASE, false);
     assert_eq!(cases.len(), 1);
-    assert_only_refusals_differ(&cases);
+    // So it declines to run inside. The filesystem's real limit holds there all the same.
+    let _disk = Disk::new("ext4", "disk");
+    assert_eq!(tx("run", "getconf LINK_MAX disk").exits(0).out, "127\n");
+    let link =
+        r#"cd disk; touch file; perl -e '$n = 1; $n++ while link "file", $n; print "$n $!"'"#;
+    assert_eq!(tx("run", link).exits(0).out, "65000 Too many links");
+    assert_eq!(must("stat -c %h disk/file"), "65000\n");
 }
 
 /// Runs the cases whose names contain `filter` on a new disk, bare and then in a transaction.

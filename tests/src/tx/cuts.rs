@@ -69,7 +69,7 @@ fn commit(options: &str) -> (Tracer, std::process::Child) {
 }
 
 /// Stops it at a moment when it has no record open, which would keep that disk mounted.
-fn stop_daemon() {
+pub fn stop_daemon() {
     eventually("the daemon stops with no record open", || {
         sxnd::signal(Signal::SIGSTOP);
         waitpid(sxnd::pid(), Some(WaitPidFlag::WUNTRACED)).unwrap();
@@ -139,10 +139,7 @@ impl Scene {
         for (found, new) in found.iter().zip(&self.new).filter(|_| is_new) {
             found.assert_is(new, &format!("after {steps} steps"));
         }
-        assert!(
-            !exists("one/.sxn-tx") && !exists("two/.sxn-tx"),
-            "after {steps} steps a store is left"
-        );
+        assert!(!has_store("one two"), "after {steps} steps a store is left");
         is_new
     }
 

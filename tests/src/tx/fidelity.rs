@@ -1,4 +1,4 @@
-//! A commit leaves the tree that the command would have left.
+//! A commit leaves the tree that the command would have left, and its undo the one from before.
 
 use std::os::unix::fs::{FileExt, MetadataExt};
 
@@ -15,7 +15,8 @@ pub fn trials() -> Vec<Trial> {
         slow_on_btrfs,
         slow_many_more_sequences,
         slow_a_hundred_thousand_files,
-        a_filesystem_that_is_mounted_twice
+        a_filesystem_that_is_mounted_twice,
+        nested_subvolumes,
     ]
 }
 
@@ -47,10 +48,13 @@ fn check(kind: &'static str, seeds: std::ops::Range<u64>) {
             fs::create_dir(root).unwrap();
             scramble(seed + 5000, 120, root);
         }
+        let before = Tree::of("disk/held");
         let expected = scramble(seed, 80, "disk/direct");
         let run = sxnctl(&format!("tx run -- suite scramble {seed} 80 disk/held")).exits(0);
         assert_eq!(run.out, expected, "with seed {seed}, other operations failed");
         Tree::of("disk/held").assert_is(&Tree::of("disk/direct"), &format!("seed {seed}"));
+        sxnctl("tx undo").exits(0);
+        Tree::of("disk/held").assert_is(&before, &format!("seed {seed}, undone"));
     }
     edited_files_stay_the_same_files();
     holes_and_capabilities_are_kept();
@@ -112,4 +116,23 @@ fn slow_a_hundred_thousand_files() {
     must("umount disk");
     sxnd::Run::from(output).exits(0).says(" of 100001");
     assert_eq!(count, 100_000);
+}
+
+fn nested_subvolumes() {
+    let _disk = Disk::new("btrfs", "disk");
+    must(
+        "cd disk; mkdir plain; btrfs -q subvolume create plain/outer; btrfs -q subvolume create plain/outer/inner
+         echo old | tee file plain/outer/file plain/outer/inner/file; btrfs -q subvolume snapshot -r plain/outer frozen",
+    );
+    let listing = "find disk -name .sxn-tx -prune -o -type f -print | sort | xargs grep .";
+    let before = must(listing);
+    let change = "cd disk; echo new | tee file plain/outer/file plain/outer/inner/made
+                  mv plain/outer/inner/file moved; ! touch frozen/file; ! ln file plain/outer/link; cd ..";
+    let inside = tx("run", &format!("({change}) > /dev/null; {listing}")).exits(0).out;
+    assert!(
+        inside == must(listing) && inside.contains("disk/plain/outer/inner/made:new"),
+        "{inside}"
+    );
+    sxnctl("tx undo").exits(0);
+    assert_eq!(must(listing), before);
 }

@@ -1,5 +1,6 @@
 //! Transactions.
 
+mod choice;
 mod commands;
 mod conflicts;
 mod conformance;
@@ -9,9 +10,13 @@ mod effects;
 mod fence;
 mod fidelity;
 mod library;
+mod mirages;
 mod obstacles;
+mod packages;
 mod rivals;
 pub mod scramble;
+mod stalls;
+mod undo;
 mod users;
 mod waiting;
 
@@ -34,6 +39,11 @@ pub fn trials() -> Vec<Trial> {
         conformance::trials,
         obstacles::trials,
         conflicts::trials,
+        choice::trials,
+        mirages::trials,
+        stalls::trials,
+        undo::trials,
+        packages::trials,
         rivals::trials,
         waiting::trials,
         effects::trials,
@@ -71,11 +81,16 @@ fn open() -> Vec<Transaction> {
     sxnd::call(ListTransactions {}).transactions
 }
 
+/// Whether an open transaction's files are at any of these roots.
+pub fn has_store(roots: &str) -> bool {
+    !must(&format!("find {roots} -maxdepth 2 -path '*/.sxn-tx/*' ! -name 'undo-*'")).is_empty()
+}
+
 /// The one event about a transaction, once nothing is left of that.
 #[track_caller]
 fn ending(events: &Events) -> Event {
     eventually("it has ended", || open().is_empty());
-    assert_eq!(must("find /run /run/stages/* . -maxdepth 1 -name .sxn-tx"), "");
+    assert!(!has_store("/run /run/stages/* ."));
     let mut found = events.all();
     found.retain(|event| event.kind == TX);
     assert_eq!(found.len(), 1, "{found:#?}");

@@ -169,7 +169,7 @@ fn quotas() {
     must("chmod 777 disk");
     tx_as(MALLORY, "run", "cat /dev/zero > disk/filler || true").exits(125).says("no space left");
     eventually("all have ended", || open().is_empty());
-    assert!(!exists("home/d") && !exists("../.sxn-tx") && !exists("disk/filler"));
+    assert!(!exists("home/d") && !has_store("..") && !exists("disk/filler"));
 }
 
 fn others_wait_only_within_the_budget() {

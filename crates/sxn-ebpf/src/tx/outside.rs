@@ -12,27 +12,24 @@ use crate::kernel::fs::{Dentry, Inode};
 use crate::kernel::memory::{at_most, compare_and_swap, exchange, fetch_or};
 use crate::kernel::task::{Task, now, ticks};
 
-global! {
-    /// Tells the keeper of a change to `key`. Of those that last, one for each key is enough.
-    fn report_change(; index: u32, key: u64, aspects: u64, dentry: u64, kind: u32) -> u32 {
-        let Some(held) = held(index, key) else { return PASS };
-        let mut subject =
-            Subject { found: key, ..Subject::new(Kind::Changed, dentry, aspects as u32) };
-        if kind == Kind::Changed as u32 {
-            if fetch_or(&mut held.aspects, aspect::CHANGED) & aspect::CHANGED != 0 {
-                return PASS;
-            }
-        } else {
-            fetch_or(&mut held.aspects, aspect::STIRRED);
-            subject.kind = match kind {
-                _ if kind == Kind::Came as u32 => Kind::Came,
-                _ if kind == Kind::Went as u32 => Kind::Went,
-                _ => Kind::Overwritten,
-            };
+/// Tells the keeper of a change to `key`. Of those that last, one for each key is enough.
+#[inline(always)]
+fn report_change(index: u32, key: u64, aspects: u64, dentry: u64, kind: u32) {
+    let Some(held) = held(index, key) else { return };
+    let mut subject = Subject { found: key, ..Subject::new(Kind::Changed, dentry, aspects as u32) };
+    if kind == Kind::Changed as u32 {
+        if fetch_or(&mut held.aspects, aspect::CHANGED) & aspect::CHANGED != 0 {
+            return;
         }
-        notes::send(&mut subject, index);
-        PASS
+    } else {
+        fetch_or(&mut held.aspects, aspect::STIRRED);
+        subject.kind = match kind {
+            _ if kind == Kind::Came as u32 => Kind::Came,
+            _ if kind == Kind::Went as u32 => Kind::Went,
+            _ => Kind::Overwritten,
+        };
     }
+    notes::send(&mut subject, index);
 }
 
 global! {

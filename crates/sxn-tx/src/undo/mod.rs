@@ -11,7 +11,7 @@
 mod capture;
 pub mod expiry;
 pub mod history;
-pub(crate) mod manifest;
+pub mod manifest;
 mod rebuild;
 mod verify;
 

@@ -62,9 +62,10 @@ failing! {
             if !file.is_for_writing() {
                 return outside::see(object_key(inode));
             }
-            or_else(stores::protect(file.dentry().untyped().0), || {
-                outside::object(inode, aspect::COPIED, file.dentry(), || PASS)
-            })
+            match stores::protect(file.dentry().untyped().0) {
+                PASS => outside::object(inode, aspect::COPIED, file.dentry(), || PASS),
+                error => error,
+            }
         };
         or_else(Side::of(inode).judge(note_read, announce), || effects::opens(file))
     }
@@ -132,14 +133,19 @@ failing! {
 #[inline(always)]
 fn set(dentry: Dentry<true>, aspects: u64) -> u32 {
     let Some(inode) = dentry.positive() else { return PASS };
-    Side::of(inode).judge(|_| PASS, || set_outside(inode, dentry, aspects))
+    Side::of(inode).judge(
+        |_| PASS,
+        #[inline(always)]
+        || set_outside(inode, dentry, aspects),
+    )
 }
 
 #[inline(always)]
 fn set_outside(inode: Inode<true>, dentry: Dentry<true>, aspects: u64) -> u32 {
-    or_else(stores::protect(dentry.untyped().0), || {
-        outside::object(inode, aspects, dentry, effects::changes)
-    })
+    match stores::protect(dentry.untyped().0) {
+        PASS => outside::object(inode, aspects, dentry, effects::changes),
+        error => error,
+    }
 }
 
 #[inline(always)]
@@ -147,6 +153,7 @@ fn set_flags(dentry: Dentry<true>) -> u32 {
     let Some(inode) = dentry.positive() else { return PASS };
     Side::of(inode).judge(
         |index| mirages::set_flags(index, inode.untyped().0),
+        #[inline(always)]
         || set_outside(inode, dentry, aspect::RIGHTS),
     )
 }

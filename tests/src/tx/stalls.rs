@@ -1,0 +1,46 @@
+//! A frozen filesystem stops only the transactions that write to it, and `--timeout` ends those.
+
+use super::disks::Disk;
+use super::*;
+use crate::harness::faults::afterwards;
+
+pub fn trials() -> Vec<Trial> {
+    trials![a_frozen_filesystem_stops_no_other, a_timeout_ends_one_that_it_stops]
+}
+
+fn a_frozen_filesystem_stops_no_other() {
+    let _disk = Disk::new("ext4", "disk");
+    sxnd::configure("[tx]\nusers = ['mallory']");
+    begin_with("touch etc/earlier");
+    must("fsfreeze -f disk");
+    let thaw = afterwards(format!("fsfreeze -u {}", full("disk")));
+    let limited = "timeout -s KILL 120 sxnctl tx";
+    must_as(MALLORY, &format!("{limited} run -- touch home/later"));
+    must(&format!("{limited} commit t; {limited} run -- touch etc/undone; {limited} undo"));
+    assert!(exists("etc/earlier") && exists("home/later") && !exists("etc/undone"));
+    tx("run", "touch disk/never")
+        .exits(1)
+        .says(&format!("read-only in the transaction: {}", full("disk")));
+    drop(thaw);
+    eventually("it can be written again", || tx("run", "touch disk/now").code == 0);
+    assert!(!has_store("disk"));
+}
+
+fn a_timeout_ends_one_that_it_stops() {
+    let _disk = Disk::new("ext4", "disk");
+    // The first stops in its command, and the second in its commit.
+    for script in ["read _; touch disk/file", "touch disk/file; echo; read _"] {
+        let script = format!("touch etc/made; echo; {script}");
+        let mut sxnctl = tx_command("run --timeout 5s", &script);
+        let mut running = sxnctl.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = vec![0; script.matches("echo").count()];
+        io::Read::read_exact(running.stdout.as_mut().unwrap(), &mut lines).unwrap();
+        must("fsfreeze -f disk");
+        let thaw = afterwards(format!("fsfreeze -u {}", full("disk")));
+        assert_eq!(finish(running), Some(124));
+        must("timeout -s KILL 120 sxnctl tx run -- touch etc/other");
+        drop(thaw);
+        eventually("it has ended", || open().is_empty());
+        assert!(!exists("etc/made") && !exists("disk/file"));
+    }
+}
