@@ -24,6 +24,7 @@ const FILES: &[(&str, &str)] = &[
     ("packaging/sxnd.toml", "etc/sxn/sxnd.toml"),
     ("packaging/logrotate", "etc/logrotate.d/sxn"),
     ("crates/libsxn/include/sxn.h", "usr/include/sxn.h"),
+    ("packaging/debian/lintian-overrides", "usr/share/lintian/overrides/sxn"),
     ("packaging/debian/triggers", "DEBIAN/triggers"),
     ("packaging/debian/conffiles", "DEBIAN/conffiles"),
     ("packaging/debian/postinst", "DEBIAN/postinst"),

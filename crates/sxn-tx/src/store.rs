@@ -148,13 +148,14 @@ pub fn remove(root: &Node, id: &str, syncs: bool) -> io::Result<()> {
     Ok(())
 }
 
-/// Removes the stores of transactions whose records a power cut has taken.
-pub fn sweep(root: &Node, is_known: impl Fn(&str) -> bool) -> io::Result<()> {
+/// Removes the stores of transactions that are not open.
+pub fn sweep(root: &Node, is_open: impl Fn(&str) -> bool) -> io::Result<()> {
     let Some(stores) = stores(root)? else { return Ok(()) };
-    for id in stores.names()?.iter().filter_map(|name| name.to_str()).filter(|id| !is_known(id)) {
+    for id in stores.names()?.iter().filter_map(|name| name.to_str()).filter(|id| !is_open(id)) {
         if !id.starts_with(KEPT_PREFIX)
             && stores.descendant(&Path::new(id).join(APPLYING))?.is_none()
         {
+            preserve(root, id)?;
             remove(root, id, true)?;
         }
     }

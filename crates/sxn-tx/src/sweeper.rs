@@ -78,10 +78,12 @@ impl Home {
         }
     }
 
-    /// Removes the stores that no record knows. The caller holds the lock on all transactions.
+    /// Removes the stores that no open transaction has: a power cut can take a record, and can bring
+    /// back the store of one that has ended. The caller holds the lock on all transactions.
     pub fn sweep_stores(&self) -> Result<()> {
-        let known = Arc::new(self.records.ids()?);
-        let sweep = move |root: &Node| store::sweep(root, |id| known.iter().any(|one| one == id));
+        let mut open = self.records.ids()?;
+        open.retain(|id| !self.records.read(id).is_ok_and(|record| record.ended));
+        let sweep = move |root: &Node| store::sweep(root, |id| open.iter().any(|one| one == id));
         self.on_each(&self.roots(std::iter::empty())?, sweep);
         Ok(())
     }

@@ -51,16 +51,16 @@ fn compare_space_and_flags(kind: &'static str) {
     let inherited = if kind == "btrfs" { "dC" } else { "d" };
     let before = format!(
         "mkdir plain marked; chattr +{inherited} marked; echo x | tee grow keep flag unflag appended
-         fallocate -l 1M written; fallocate -n -l 1M appended; chattr +d unflag appended
-         head -c 1M /dev/zero > dug"
+         fallocate -l 256K written; fallocate -n -l 256K appended; chattr +d unflag appended
+         head -c 256K /dev/zero > dug"
     );
-    let change = "fallocate -l 1M grow; fallocate -n -l 1M keep; fallocate -p -l 1M dug; echo y >> appended
+    let change = "fallocate -l 256K grow; fallocate -n -l 256K keep; fallocate -p -l 256K dug; echo y >> appended
                   echo y | dd of=written conv=notrunc status=none; chattr +d flag plain; chattr -d unflag
                   mkdir marked/new; echo z > marked/new/file";
     let show = |top: &str| {
         must(&format!(
             "cd disk/{top}; sync -f .; for name in * marked/*/ marked/*/*; do
-                 echo $(lsattr -d $name || echo $name) $(( $(stat -c %b $name) / 1024 )); done 2> /dev/null"
+                 echo $(lsattr -d $name || echo $name) $(( $(stat -c %b $name) / 256 )); done 2> /dev/null"
         ))
     };
     must(&format!(

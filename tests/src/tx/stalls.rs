@@ -18,10 +18,12 @@ fn a_frozen_filesystem_stops_no_other() {
     must_as(MALLORY, &format!("{limited} run -- touch home/later"));
     must(&format!("{limited} commit t; {limited} run -- touch etc/undone; {limited} undo"));
     assert!(exists("etc/earlier") && exists("home/later") && !exists("etc/undone"));
-    tx("run", "touch disk/never")
-        .exits(1)
-        .says(&format!("read-only in the transaction: {}", full("disk")));
+    // The kernel has a writer wait for the thaw before it tells that the mount is read-only.
+    let mut writer = start("run", "trap 'touch disk/never' EXIT");
+    assert_eq!(open()[0].read_only.iter().filter(|path| **path == full("disk")).count(), 1);
+    writer.stdin.take().unwrap().write_all(b"\n").unwrap();
     drop(thaw);
+    assert!(!writer.wait().unwrap().success() && !exists("disk/never"));
     eventually("it can be written again", || tx("run", "touch disk/now").code == 0);
     assert!(!has_store("disk"));
 }

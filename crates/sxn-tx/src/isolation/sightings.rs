@@ -91,11 +91,9 @@ impl Sightings {
     fn digest(&self, file: &Node, with_data: bool) -> io::Result<u64> {
         let mut hasher = self.hashers.build_hasher();
         let stat = &file.stat;
-        hasher.write_u64(self.hashers.hash_one((
-            stat.stx_ino,
-            stat.stx_size,
-            moment(stat.stx_mtime),
-        )));
+        // Whoever tries a lock file, as dpkg does, truncates it and so sets its time.
+        let modified = (stat.stx_size > 0).then(|| moment(stat.stx_mtime));
+        hasher.write_u64(self.hashers.hash_one((stat.stx_ino, stat.stx_size, modified)));
         if with_data && file.is_file() {
             let mut data = open(file)?.take(stat.stx_size);
             let mut block = vec![0; 64 << 10];
