@@ -90,6 +90,9 @@ pub struct Launch {
     pub directory: String,
 }
 
+/// The work that follows a commit. A client that shuts its side of the socket is kept no longer.
+pub const SERVICES: &str = "waiting for services";
+
 /// A request gets any number of the first four, and then one of the others.
 #[derive(Serialize, Deserialize)]
 pub enum Reply {

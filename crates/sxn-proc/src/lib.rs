@@ -5,6 +5,7 @@
 mod fields;
 mod locks;
 mod maps;
+mod start;
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
@@ -13,6 +14,7 @@ use std::{fs, io};
 pub use self::fields::Fields;
 pub use self::locks::Delegation;
 pub use self::maps::Area;
+pub use self::start::Start;
 
 pub fn pids() -> impl Iterator<Item = i32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();

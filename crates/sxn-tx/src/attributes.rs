@@ -106,7 +106,11 @@ impl Attributes {
         }
         let present = Self::of(node)?.xattrs;
         for name in present.keys().filter(|name| !self.xattrs.contains_key(*name)) {
-            xattr::remove_deref(&link, OsStr::from_bytes(&unescape(name)))?;
+            match xattr::remove_deref(&link, OsStr::from_bytes(&unescape(name))) {
+                // XFS lists an ACL under two names, which go together.
+                Err(error) if error.raw_os_error() == Some(nix::libc::ENODATA) => {}
+                removed => removed?,
+            }
         }
         for (name, value) in
             self.xattrs.iter().filter(|(name, value)| present.get(*name) != Some(value))

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 use sxn_api::keeper::{Channel, Reply};
 use sxn_api::tx::Transaction;
@@ -81,6 +82,13 @@ impl<'a> Progress<'a> {
         if self.told.elapsed() >= Self::PAUSE {
             self.tell();
         }
+    }
+
+    /// Whether the client has not given up.
+    pub fn is_awaited(&self) -> bool {
+        let Some(client) = self.client else { return false };
+        let mut stream = [PollFd::new(client.stream(), PollFlags::RDHUP)];
+        poll(&mut stream, Some(&Timespec::default())).is_ok_and(|ready| ready == 0)
     }
 
     fn tell(&mut self) {

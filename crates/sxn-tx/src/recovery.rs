@@ -14,7 +14,7 @@ use crate::commit::roll_forward;
 use crate::isolation::{Isolation, Programs};
 use crate::journal::{self, Journal, TooNew};
 use crate::node::Node;
-use crate::packages::logs;
+use crate::packages::{logs, rescue};
 use crate::protocol::Progress;
 use crate::record::{APPLIED, JOURNAL, Record, Records};
 use crate::sweeper::Home;
@@ -89,6 +89,11 @@ fn finish(record: &mut Record, home: &Home, isolation: Option<&Isolation>) -> Re
     } else {
         home.history.remove(&id)?;
         logs::retract(&record.marks, &id, false);
+    }
+    match &transaction.undoes {
+        Some(undone) if is_applied => rescue::restore(undone),
+        _ if !is_applied && !record.marks.is_empty() => rescue::restore(&id),
+        _ => {}
     }
     home.on_each(&home.roots(record.roots.iter().map(|root| &**root))?, move |root| {
         if is_applied {

@@ -22,6 +22,21 @@ pub fn exit(thread: u32, code: u8, done: impl FnOnce(bool)) {
     steer(thread, call_exit, done);
 }
 
+/// Has the thread's process start its program afresh.
+pub fn execute_again(thread: u32, done: impl FnOnce(bool)) {
+    let Ok(start) = sxn_proc::Start::of(thread) else { return done(false) };
+    let call_execve = |at| {
+        Some(user_regs_struct {
+            orig_rax: libc::SYS_execve as u64,
+            rdi: start.path,
+            rsi: start.arguments,
+            rdx: start.environment,
+            ..at
+        })
+    };
+    steer(thread, call_execve, done);
+}
+
 /// `change` gives the registers with which the thread goes on, if it is in the right call. `done`
 /// learns whether that worked, and runs before the thread does.
 pub fn steer(

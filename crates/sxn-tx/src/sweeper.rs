@@ -10,6 +10,7 @@ use sxn_host::mounts::{self, Mount};
 
 use crate::layout::Layer;
 use crate::node::Node;
+use crate::packages::rescue;
 use crate::record::Records;
 use crate::undo::history::History;
 use crate::watchdog::Watchdog;
@@ -50,15 +51,24 @@ impl Home {
         all.retain(Mount::can_be_layer);
         let nested = subvolumes::nested(all.iter(), &mut self.watchdog.worker());
         all.extend(nested.into_iter().map(|nested| nested.mount).filter(Mount::can_be_layer));
-        for path in more {
+        for path in more.map(Path::to_owned).chain(rescue::directory()) {
             let holders = all.iter().filter(|mount| path.starts_with(&mount.path));
             if let Some(holder) = holders.max_by_key(|mount| &mount.path)
                 && holder.path != path
             {
-                all.push(Mount { path: path.to_owned(), ..holder.clone() });
+                all.push(Mount { path, ..holder.clone() });
             }
         }
         Ok(all.into_iter().map(|mount| Root { mount, node: None }).collect())
+    }
+
+    /// The one that has the logs which packages have removed.
+    pub fn root_of_logs(&self) -> Result<Option<Root>> {
+        let Ok(directory) = rescue::directory() else { return Ok(None) };
+        let mut holders = mounts::of("self")?;
+        holders.retain(|mount| directory.starts_with(&mount.path));
+        let holder = holders.into_iter().max_by(|one, other| one.path.cmp(&other.path));
+        Ok(holder.map(|holder| Root { mount: Mount { path: directory, ..holder }, node: None }))
     }
 
     pub fn on_each(
@@ -92,7 +102,11 @@ impl Home {
     pub fn sweep_old_data(&self, roots: &[Root]) -> Result<()> {
         let history = self.history.clone();
         let unwanted = move |root: &Node| -> io::Result<Vec<String>> {
-            let ids = store::preserved(root)?.into_iter().filter(|id| !history.has_manifest(id));
+            let ids = store::preserved(root)?.into_iter().filter(|id| {
+                let mut lost = history.lost_roots(id).into_iter();
+                !history.has_manifest(id)
+                    || lost.any(|path| Node::at(&path).is_ok_and(|one| one.is(root)))
+            });
             Ok(ids.map(|id| store::kept_name(&id)).collect())
         };
         let to_clear = unwanted.clone();

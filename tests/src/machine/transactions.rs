@@ -20,6 +20,8 @@ pub fn trials() -> Vec<Trial> {
         a_failing_maintainer_script_leaves_nothing,
         a_packages_service_waits_for_the_commit,
         a_scripts_own_systemctl_does_not_pretend,
+        a_purges_logs_come_back,
+        a_slow_service_is_not_waited_for_past_a_signal,
         concurrent_useradds_all_land,
         a_user_builds_against_the_library,
         slow_apt_upgrades_a_running_nginx
@@ -99,11 +101,50 @@ fn a_packages_service_waits_for_the_commit() {
     );
 }
 
+fn a_purges_logs_come_back() {
+    build_package(
+        6,
+        "mkdir -p /var/log/held/old; echo line | tee /var/log/held/old/1 > /var/log/held/0",
+    );
+    must(
+        "printf '#!/bin/sh\\nrm -rf /var/log/held\\n' > tree/DEBIAN/postrm; chmod 755 tree/DEBIAN/postrm
+         dpkg-deb -Zgzip --build tree held.deb; dpkg -i held.deb; chown -R daemon:adm /var/log/held",
+    );
+    let logs =
+        || must("find /var/log/held -printf '%p %u %g %m %n\\n' | sort; cat /var/log/held/0");
+    let before = logs();
+    must("sxnctl tx run --dry-run -- sh -ec 'dpkg --purge held; test ! -e /var/log/held'");
+    assert_eq!(logs(), before);
+    must("sxnctl tx run -- dpkg --purge held; test ! -e /var/log/held; sxnctl tx undo");
+    assert_eq!(logs(), before);
+    must("sxnctl tx run --no-undo -- dpkg --purge held");
+    assert!(!exists("/var/log/held") && !exists("/var/log/.sxn-tx"));
+}
+
+fn a_slow_service_is_not_waited_for_past_a_signal() {
+    let unit =
+        "[Service]\nType=oneshot\nExecStart=sleep 999\n[Install]\nWantedBy=emergency.target\n";
+    fs::write("/etc/systemd/system/tardy.service", unit).unwrap();
+    build_package(7, "systemctl enable --now tardy");
+    let mut client = command("sxnctl");
+    let client = client.args("tx run -- dpkg -i held.deb".split(' ')).stderr(Stdio::piped());
+    let client = client.stdout(Stdio::null()).spawn().unwrap();
+    eventually("it is starting", || property("tardy", "ActiveState") == "activating");
+    must(&format!("systemctl is-enabled tardy; kill {}", client.id()));
+    sxnd::Run::from(client.wait_with_output().unwrap()).exits(76).says("was not waited for");
+    assert_eq!(property("tardy", "ActiveState"), "activating");
+    must("sxnctl tx undo; ! systemctl is-enabled tardy; rm /etc/systemd/system/tardy.service");
+}
+
 fn a_scripts_own_systemctl_does_not_pretend() {
     must("systemd-run --unit own sleep 999");
     let inside = |words: &str| sxnctl(&format!("tx run -- env -i /usr/bin/systemctl {words}"));
     inside("stop own").exits(1).says("is refused in a transaction");
     assert_eq!(inside("is-active own missing").exits(0).out, "active\ninactive\n");
+    // The first has more to say than a pipe holds.
+    must(
+        "sxnctl tx run -- sh -c 'systemctl show \\*.service | { read _; systemctl is-active own; }'",
+    );
     inside("mask missing").exits(0);
     must("test -L /etc/systemd/system/missing.service; sxnctl tx undo; systemctl stop own");
 }

@@ -19,6 +19,7 @@ pub fn trials() -> Vec<Trial> {
         a_failed_check_undoes,
         nothing_is_kept_on_request,
         what_is_kept_has_limits,
+        a_full_tmpfs_costs_only_its_own_part,
         a_users_commits_are_their_own,
         what_is_kept_has_its_label,
     ]
@@ -78,6 +79,7 @@ fn never_over_a_later_change() {
     }
     tx("run", "echo new > etc/moved; echo new > etc/secret").exits(0);
     must("echo later > etc/moved; touch etc/unrelated");
+    sxnctl("tx undo --except etc/mistyped").exits(1).says("no change");
     sxnctl("tx undo --except etc/moved").exits(0);
     assert!(
         holds("etc/moved", "later\n") && holds("etc/secret", SECRET) && exists("etc/unrelated")
@@ -162,6 +164,17 @@ fn what_is_kept_has_limits() {
     eventually("all have expired", || commits().is_empty() && !exists("disk/.sxn-tx"));
 }
 
+fn a_full_tmpfs_costs_only_its_own_part() {
+    let _disk = Disk::new("tmpfs", "disk");
+    must("echo in-memory > disk/file");
+    tx("run", "rm disk/file etc/config").exits(0);
+    must("head -c 15M /dev/zero > disk/filler");
+    eventually("its part has given way", || !is_kept("in-memory"));
+    sxnctl("tx undo").exits(1).says(&format!("--except {} undoes the rest", full("disk")));
+    sxnctl("tx undo --except disk").exits(0);
+    assert!(holds("etc/config", CONFIG));
+}
+
 fn a_users_commits_are_their_own() {
     sxnd::configure(&format!("[tx]\nusers = ['mallory', {PEER}]"));
     must_as(MALLORY, "echo old | tee home/file drop/file; sxnctl tx run -- rm home/file");
@@ -178,6 +191,10 @@ fn a_users_commits_are_their_own() {
             && metadata("home/file").uid() == MALLORY
             && exists("etc/roots")
     );
+
+    must(&format!("install -o {MALLORY} -g {PEER} -m 2755 /usr/bin/id home/id"));
+    must_as(MALLORY, "sxnctl tx run -- rm home/id");
+    sxnctl_as(MALLORY, "tx undo").exits(1).says("rights that you do not have");
 
     must_as(MALLORY, "sxnctl tx run -- rm drop/file");
     must("chmod 755 drop");

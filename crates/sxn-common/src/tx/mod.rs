@@ -76,6 +76,8 @@ pub struct Slot<W> {
     pub was_breached: W,
     /// It has lost for another cause than a change that its keeper has been told of.
     pub is_beyond_repair: W,
+    /// Its keeper wants to know before a member removes what is passed through.
+    pub watches_removals: W,
 }
 
 /// Something that a transaction has looked at.

@@ -40,6 +40,8 @@ crate::words! {
         PackageLock = 15 "package lock",
         /// As [`Self::Came`], for a name that another file has.
         Overwritten = 21 "overwritten",
+        /// A member is about to remove `path`, which is passed through. It waits.
+        Removal = 22 "removal",
         Network = 16 "used the network",
         Mount = 17 "changed a mount",
         Device = 18 "opened a device for writing",

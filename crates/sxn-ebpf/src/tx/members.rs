@@ -6,7 +6,7 @@ use sxn_common::tx::state::Phase;
 
 use super::notes::{self, Subject};
 use super::table::{doom, find, slot};
-use super::{ENOMEM, EPERM, PASS, fence, or_else};
+use super::{EBUSY, ENOMEM, EPERM, PASS, fence, or_else};
 use crate::kernel::fs::{Dentry, Inode, Mount, Place};
 use crate::kernel::maps::TaskStorage;
 use crate::kernel::memory::{compare_and_swap, fetch_add, load};
@@ -127,6 +127,18 @@ global! {
 pub fn effect(kind: Kind, place: Option<Place>) -> u32 {
     let place = place.unwrap_or(Place { dentry: Dentry(0), mount: Mount(0) });
     report(&mut Subject { place, ..Subject::new(kind, 0, 0) })
+}
+
+global! {
+    /// Comes before a real name is removed.
+    pub fn removes(; dentry: u64) -> u32 {
+        let task = Task::current();
+        let Some(slot) = of(task).and_then(|member| slot(member.slot)) else { return PASS };
+        if slot.watches_removals == 0 || task.acts_for_another() {
+            return PASS;
+        }
+        consult(&mut Subject::new(Kind::Removal, dentry, 0), EBUSY)
+    }
 }
 
 /// Puts off a member's signal to an outsider. A hook can only make a call fail, so the sender waits

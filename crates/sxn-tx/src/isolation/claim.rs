@@ -67,6 +67,7 @@ impl Claim {
             &slot.has_mapped,
             &slot.was_breached,
             &slot.is_beyond_repair,
+            &slot.watches_removals,
         ];
         let words = [
             (&slot.is_sealed, 1),
@@ -186,6 +187,10 @@ impl Claim {
         // As many answers are given ahead as there could be questions.
         const AHEAD: u64 = 1 << 32;
         self.slot().answered.fetch_add(if is_away { AHEAD } else { AHEAD.wrapping_neg() }, SeqCst);
+    }
+
+    pub fn watch_removals(&self) {
+        self.slot().watches_removals.store(1, SeqCst);
     }
 
     pub fn has_mapped(&self) -> bool {

@@ -20,7 +20,7 @@ use super::transients::Transients;
 use super::{Claim, Writes, rivals};
 use crate::attributes::Attributes;
 use crate::layout::Layer;
-use crate::packages::{Call, Packages};
+use crate::packages::{Call, Packages, rescue};
 use crate::plan::Obstacle;
 use crate::record::Records;
 use crate::selection::Waiver;
@@ -99,6 +99,7 @@ impl Observer {
     }
 
     fn take(&mut self, kind: Kind, note: &Note, path: &Path, program: String, layers: &[Layer]) {
+        let real_path = path;
         let place = Place::find(layers, note, path);
         let path = place.as_ref().map_or_else(|| shown(path), |place| place.show(layers));
         let at = |what: &str| Obstacle::conflict_at(path.clone(), what);
@@ -152,7 +153,15 @@ impl Observer {
                 // `flock` needs no right to write, and an ordinary user must not stop dpkg by it.
                 let is_free =
                     note.euid != 0 || file.is_none_or(|file| self.packages.lock(&path, file));
+                if !self.packages.marks.is_empty() {
+                    self.claim.watch_removals();
+                }
                 self.claim.answer((!is_free).then_some(note.tid));
+            }
+            Kind::Removal => {
+                let saved = rescue::save(&self.claim.name(), note.device, real_path);
+                self.packages.rescued_bytes += saved.as_ref().unwrap_or(&0);
+                self.claim.answer(saved.is_err().then_some(note.tid));
             }
             Kind::InitsRoot => self.packages.serve_systemctl(note, &program, &self.claim),
             Kind::Signal => signals::complete_call(note.tid, |is_complete| {

@@ -47,6 +47,11 @@ impl Keeper {
         Ok(part)
     }
 
+    /// Whether the selection leaves out what dpkg has done.
+    pub(super) fn drops_packages(&self) -> bool {
+        !self.observer.packages.marks.is_empty() && !self.selection.includes("/var/lib/dpkg/status")
+    }
+
     /// The conflict that a commit of these plans would lose.
     fn foresee(&mut self, plans: Vec<Plan>) -> Option<Obstacle> {
         let mut obstacles = Vec::from_iter(self.verdict());

@@ -3,14 +3,16 @@
 use std::fs;
 
 use anyhow::Result;
+use sxn_api::keeper::SERVICES;
 use sxn_api::text::printable;
 use sxn_api::tx::State;
 use sxn_host::journal::{Priority, log};
 
 use super::Keeper;
-use crate::packages::logs;
+use crate::packages::{logs, rescue};
 use crate::plan::Obstacle;
 use crate::protocol::Progress;
+use crate::record::Record;
 use crate::store;
 use crate::sweeper::Root;
 
@@ -32,8 +34,12 @@ impl Keeper {
     /// Brings the history and the package managers' logs up to date.
     fn settle(&mut self) -> Result<()> {
         let transaction = &self.record.transaction;
+        let marks = &self.observer.packages.marks;
+        if !marks.is_empty() && (transaction.state == State::Aborted || self.drops_packages()) {
+            logs::retract(marks, &transaction.id, true);
+            rescue::restore(&transaction.id);
+        }
         if transaction.state == State::Aborted {
-            logs::retract(&self.observer.packages.marks, &transaction.id, true);
             self.record.marks.clear();
             self.home.history.remove(&transaction.id)?;
         } else if !self.terms.is_library {
@@ -44,6 +50,7 @@ impl Keeper {
             && self.undoing.as_ref().is_some_and(|undoing| undoing.has_packages)
         {
             logs::note_undo(undone);
+            rescue::restore(undone);
         }
         Ok(())
     }
@@ -54,7 +61,11 @@ impl Keeper {
         self.settle()?;
         self.observer.packages.unlock();
         progress.start("cleaning up", 0);
-        let roots = self.layers.iter().map(Root::of).collect::<Result<Vec<_>, _>>()?;
+        let mut roots = self.layers.iter().map(Root::of).collect::<Result<Vec<_>, _>>()?;
+        let has_logs = self.observer.packages.rescued_bytes != 0;
+        if !self.observer.packages.marks.is_empty() || self.undoing.is_some() {
+            roots.extend(self.home.root_of_logs()?);
+        }
         let is_applied = self.record.transaction.state == State::Applied;
         let syncs = !self.record.no_sync;
         let id = self.record.transaction.id.clone();
@@ -64,7 +75,7 @@ impl Keeper {
             }
             store::clear(root, &id, syncs)
         });
-        if is_applied && self.undoing.is_some() {
+        if is_applied && (self.undoing.is_some() || has_logs) {
             self.home.sweep_old_data(&roots)?;
         }
         let _all = self.home.records.lock_all()?;
@@ -96,11 +107,19 @@ impl Keeper {
             log(Priority::Warning, &format!("sxnd: a recovery has to clean up: {error:#}"));
         }
         self.layers.clear();
-        self.home.records.write_or_log(&self.record);
-        if self.record.ended && self.record.transaction.state == State::Applied {
-            progress.start("waiting for services", 0);
-            self.failures = self.record.actions.run(|| progress.tick());
+        // Until the record says that it has ended, a recovery would start them.
+        if self.record.ended
+            && self.record.transaction.state == State::Applied
+            && !self.record.actions.commands().is_empty()
+        {
+            self.home.records.write_or_log(&Record { ended: false, ..self.record.clone() });
+            progress.start(SERVICES, 0);
+            self.failures = self.record.actions.run(|| {
+                progress.tick();
+                progress.is_awaited()
+            });
         }
+        self.home.records.write_or_log(&self.record);
         for failure in &self.failures {
             log(Priority::Warning, &format!("sxnd: {failure}"));
         }

@@ -156,6 +156,9 @@ impl Keeper {
             let steps = plans.iter().map(|(_, plan)| plan.steps.count()).sum();
             users::check_work(steps, plans.iter().map(|(_, plan)| plan.copied).sum())?;
         }
+        if self.drops_packages() {
+            self.observer.packages.actions.keep_only_reloads();
+        }
         self.record.actions = self.observer.packages.actions.clone();
         self.record.boot = sxn_proc::boot_id()?;
         let staged = self.keep_undo(&mut plans, needs_undo, progress).and_then(|()| {

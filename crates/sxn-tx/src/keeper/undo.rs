@@ -1,5 +1,7 @@
 //! Makes a new transaction the undo of a commit.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, bail, ensure};
 use sxn_api::keeper::{Channel, Wishes};
 use sxn_api::text::shown;
@@ -23,14 +25,40 @@ pub struct Undoing {
 }
 
 impl Keeper {
+    /// All that a commit has touched, as shown.
+    fn paths_of(&self, manifest: &Manifest) -> Vec<String> {
+        let mut paths = Vec::new();
+        for part in &manifest.parts {
+            let layer = self.layers.iter().find(|layer| *layer.path() == *part.root);
+            let root = layer.map_or(&*part.root, |layer| &layer.mount.path);
+            let now = part.expected.iter().map(|one| &one.path);
+            let all = now.chain(part.former.iter().map(|(path, _)| path));
+            paths.extend(all.map(|path| shown(root.join(&**path))));
+        }
+        paths
+    }
+
     /// Each part that is to be restored, with the index of its layer.
-    fn match_layers<'a>(&self, manifest: &'a Manifest) -> Result<Vec<(usize, &'a Part)>> {
+    fn match_layers<'a>(
+        &self,
+        manifest: &'a Manifest,
+        commit: &str,
+        selection: &Selection,
+    ) -> Result<Vec<(usize, &'a Part)>> {
         let is_same_boot = sxn_proc::boot_id()? == manifest.boot;
+        let lost = self.home.history.lost_roots(commit);
         let mut parts = Vec::new();
         for part in manifest.parts.iter().filter(|part| is_same_boot || !part.transient) {
+            let root = shown(&*part.root);
+            let is_lost = lost.contains(&part.root.0);
+            if !selection.includes(&root) || is_lost && *part.root == *Path::new(RUNTIME) {
+                continue;
+            }
+            let advice = format!("--except {root} undoes the rest");
+            ensure!(!is_lost, "its old files in {root} were removed when that was low; {advice}");
             let Some(index) = self.layers.iter().position(|layer| *layer.path() == *part.root)
             else {
-                bail!("{} is not mounted, or cannot be written", shown(&*part.root));
+                bail!("{root} is not mounted, or is read-only, full or frozen; {advice}");
             };
             parts.push((index, part));
         }
@@ -58,10 +86,11 @@ impl Keeper {
                 progress.step();
             })?;
             for path in changed {
+                let outermost = verifier.outermost_change(part, path.clone());
                 if path.starts_with(CACHES) || layer.path().as_os_str() == RUNTIME {
-                    selection.except.push(verifier.outermost_change(part, path));
-                } else if selection.includes(&path) {
-                    return Err(changed_since(path, &commit.id).into());
+                    selection.except.push(outermost);
+                } else if selection.includes(&outermost) {
+                    return Err(changed_since(path, &outermost, &commit.id).into());
                 }
             }
         }
@@ -78,8 +107,10 @@ impl Keeper {
         self.record.transaction.undoes = Some(entry.commit.id.clone());
         self.undoing =
             Some(Undoing { is_redo: entry.is_undo(), has_packages: manifest.has_packages });
-        let parts = self.match_layers(&manifest)?;
         let mut selection = Selection { only: Vec::new(), except };
+        let paths = self.paths_of(&manifest);
+        selection.check_paths(paths.iter().map(String::as_str))?;
+        let parts = self.match_layers(&manifest, &entry.commit.id, &selection)?;
         // The keeper cannot wait for its own answers.
         self.observer.claim.expect_no_answers(true);
         self.verify(&parts, &entry.commit, &mut selection, progress)?;

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 use std::thread;
 use std::time::Duration;
 
@@ -86,22 +86,37 @@ impl Call {
         format!("systemctl {}", words.join(" "))
     }
 
-    pub fn run(&self) -> io::Result<Output> {
+    fn start(&self) -> io::Result<Child> {
         let mut systemctl = Command::new("systemctl");
         // With a keeper's group, the other protections would take it for one.
-        systemctl.gid(0).arg("--no-ask-password").args(&self.0).stdin(Stdio::null()).output()
+        systemctl.gid(0).arg("--no-ask-password").args(&self.0);
+        systemctl.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()
+    }
+
+    pub fn run(&self) -> io::Result<Output> {
+        self.start()?.wait_with_output()
+    }
+
+    /// The same for an order, which says little. It only queues its job once `waits` says no.
+    fn order(&self, waits: &mut impl FnMut() -> bool) -> io::Result<Option<Output>> {
+        if waits() {
+            let mut child = self.start()?;
+            while waits() {
+                if child.try_wait()?.is_some() {
+                    return child.wait_with_output().map(Some);
+                }
+                thread::sleep(Duration::from_millis(20));
+            }
+            child.kill()?;
+            child.wait()?;
+        }
+        // systemd merges this with the same job, if it has that already.
+        let queued = Self([vec!["--no-block".to_owned()], self.0.clone()].concat()).run()?;
+        Ok((!queued.status.success()).then_some(queued))
     }
 
     /// Gives why it has failed, if it has.
-    fn failure(&self, meanwhile: &mut impl FnMut()) -> Option<String> {
-        let outcome = thread::scope(|scope| {
-            let running = scope.spawn(|| self.run());
-            while !running.is_finished() {
-                meanwhile();
-                thread::sleep(Duration::from_millis(20));
-            }
-            running.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))
-        });
+    fn failure(&self, outcome: io::Result<Output>) -> Option<String> {
         let cause = match outcome {
             Ok(output) if matches!(output.status.code(), Some(0 | NO_SUCH_UNIT)) => return None,
             Ok(output) => printable(output.stderr.split(|byte| *byte == b'\n').next()?),
@@ -138,6 +153,11 @@ impl Actions {
         self.others.push(call);
     }
 
+    pub fn keep_only_reloads(&mut self) {
+        self.units.clear();
+        self.others.clear();
+    }
+
     pub fn commands(&self) -> Vec<Call> {
         let call = |(unit, action): &(String, Action)| Call::of(&[action.verb(), "--", unit]);
         let (stops, rest): (Vec<_>, Vec<_>) =
@@ -154,15 +174,19 @@ impl Actions {
         all
     }
 
-    /// Runs them all, and gives how they have failed.
-    pub fn run(&self, mut meanwhile: impl FnMut()) -> Vec<String> {
-        self.commands().iter().filter_map(|call| call.failure(&mut meanwhile)).collect()
+    /// Runs them all, and gives how they have failed, or that they were not waited for.
+    pub fn run(&self, mut waits: impl FnMut() -> bool) -> Vec<String> {
+        let run = |call: &Call| match call.order(&mut waits).transpose() {
+            Some(outcome) => call.failure(outcome),
+            None => Some(format!("`{}` was not waited for, and goes on", call.show())),
+        };
+        self.commands().iter().filter_map(run).collect()
     }
 
     /// The same, without waiting for the units.
     pub fn queue(&self) -> Vec<String> {
-        let queued = |call: Call| Call([vec!["--no-block".to_owned()], call.0].concat());
-        self.commands().into_iter().filter_map(|call| queued(call).failure(&mut || ())).collect()
+        let queue = |call: &Call| call.failure(call.order(&mut || false).transpose()?);
+        self.commands().iter().filter_map(queue).collect()
     }
 
     /// What brings the units back to how they are now, once these have run and the commit is undone.

@@ -4,6 +4,7 @@
 mod actions;
 pub mod logs;
 mod proxy;
+pub mod rescue;
 mod systemctl;
 
 use std::fs::File;
@@ -30,6 +31,8 @@ pub struct Packages {
     /// Where the logs ended when dpkg's lock was taken.
     pub marks: Vec<Mark>,
     pub actions: Actions,
+    /// The size of the logs that it has removed.
+    pub rescued_bytes: u64,
 }
 
 impl Packages {

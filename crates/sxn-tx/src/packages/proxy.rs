@@ -5,12 +5,15 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::mpsc;
+use std::thread;
 use std::time::Duration;
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use sxn_common::tx::note::Note;
-use sxn_proc::Fields;
+use sxn_proc::{Fields, Start};
 
 use super::actions::Action;
 use super::systemctl::{Arguments, Meaning};
@@ -38,6 +41,7 @@ const OTHER_ORDERS: [&str; 5] =
 const ANCESTORS: usize = 64;
 /// `systemctl` gives up on systemd sooner.
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(120);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 const SYS_ADMIN: u64 = 1 << 21;
 
 enum Answer {
@@ -45,6 +49,8 @@ enum Answer {
     Proceed,
     /// It finds no chroot, and then no way to systemd.
     Refuse,
+    /// It starts afresh, with the arguments that its memory has now.
+    Again,
     Exit {
         code: u8,
         output: Vec<u8>,
@@ -92,10 +98,31 @@ fn is_in_another_system(pid: u32) -> io::Result<bool> {
         || processes(&pid.to_string())? != processes("self")?)
 }
 
-fn write_to(pid: u32, descriptor: i32, text: &[u8]) -> io::Result<()> {
+/// Since systemd 257, `--now` fails in a chroot. `line` is the process's command line.
+fn drop_now(pid: u32, line: &str) -> io::Result<()> {
+    const NOW: &str = "\0--now\0";
+    // It is as long, and means nothing to these commands.
+    const FILLER: &[u8] = b"\0--all\0";
+    let offset = line.find(NOW).ok_or(io::ErrorKind::InvalidInput)?;
+    let memory = File::options().write(true).open(format!("/proc/{pid}/mem"))?;
+    memory.write_all_at(FILLER, Start::of(pid)?.command_line + offset as u64)
+}
+
+/// Writes to a process's standard output and error. A pipe's reader must not hold the keeper up.
+fn write_to(pid: u32, texts: [Vec<u8>; 2]) -> io::Result<()> {
     let pid = Pid::from_raw(pid as i32).ok_or(io::ErrorKind::InvalidInput)?;
     let process = pidfd_open(pid, PidfdFlags::empty())?;
-    File::from(pidfd_getfd(process, descriptor, PidfdGetfdFlags::empty())?).write_all(text)
+    let streams = [1, 2].map(|number| pidfd_getfd(&process, number, PidfdGetfdFlags::empty()));
+    let (done, waiter) = mpsc::channel::<()>();
+    thread::Builder::new().spawn(move || {
+        for (stream, text) in streams.into_iter().zip(texts) {
+            // Nobody may be reading.
+            _ = stream.map(|stream| File::from(stream).write_all(&text));
+        }
+        drop(done);
+    })?;
+    _ = waiter.recv_timeout(WRITE_TIMEOUT);
+    Ok(())
 }
 
 impl Packages {
@@ -146,8 +173,9 @@ impl Packages {
             }
             Meaning::OnFilesAndNow(verb) if is_packages(pid)? && !self.actions.is_full() => {
                 let action = Action::of(verb).unwrap_or_default();
+                drop_now(pid, &line)?;
                 arguments.operands.iter().for_each(|unit| self.actions.add(unit, action));
-                return Ok(Answer::Proceed);
+                return Ok(Answer::Again);
             }
             Meaning::OnFilesAndNow(_) => {}
             _ if self.defer(&arguments, &words, is_packages(pid)?) => {
@@ -170,12 +198,13 @@ impl Packages {
         match answer.unwrap_or(Answer::Refuse) {
             Answer::Proceed => claim.answer(None),
             Answer::Refuse => claim.answer(Some(note.tid)),
+            Answer::Again => steering::execute_again(note.tid, |starts| {
+                claim.answer((!starts).then_some(note.tid));
+            }),
             Answer::Exit { code, output, errors } => {
                 steering::exit(note.tid, code, |exits| {
                     if exits {
-                        // Nobody may be reading.
-                        _ = write_to(note.pid, 1, &output);
-                        _ = write_to(note.pid, 2, &errors);
+                        _ = write_to(note.pid, [output, errors]);
                     }
                     claim.answer((!exits).then_some(note.tid));
                 });

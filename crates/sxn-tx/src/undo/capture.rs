@@ -8,14 +8,14 @@ use rustix::fs::{FileType, Mode, OFlags, fstatvfs, makedev, mkdirat, openat};
 use sxn_api::text::escape;
 use sxn_api::tx::{Commit, Transaction};
 
-use super::expiry::{self, LOW_DISK, Limits};
+use super::expiry::{self, Limits};
 use super::history::{Entry, History};
 use super::manifest::{Content, Former, Manifest, OldFile, Part, Successor};
 use crate::attributes::{Attributes, OVERLAYFS};
 use crate::journal::{Name, VERSION};
 use crate::layout::Layer;
 use crate::node::{Cursor, Node};
-use crate::packages::Packages;
+use crate::packages::{Packages, rescue};
 use crate::plan::Plan;
 use crate::plan::trace::{Survivor, Trace, Visit};
 use crate::protocol::Progress;
@@ -215,9 +215,9 @@ impl Keeping<'_> {
         let is_enough =
             chosen.iter().map(|entry| entry.kept_on(layer.path())).sum::<u64>() >= shortage;
         if is_enough || is_urgent {
-            for Entry { commit, .. } in chosen {
-                self.history.drop_undo(&commit.id, LOW_DISK)?;
-                store::clear(&layer.root, &store::kept_name(&commit.id), false)?;
+            for entry in chosen {
+                expiry::give_way(self.history, entry, layer.path())?;
+                store::clear(&layer.root, &store::kept_name(&entry.commit.id), false)?;
             }
         }
         Ok(is_enough)
@@ -269,6 +269,9 @@ impl Keeping<'_> {
                 former: capture.former.into_iter().map(|(path, was)| (Name(path), was)).collect(),
                 files: capture.files,
             });
+        }
+        if self.packages.rescued_bytes != 0 {
+            kept.push((Name(rescue::directory()?), self.packages.rescued_bytes));
         }
         Ok((manifest, kept))
     }

@@ -1,19 +1,21 @@
 //! Decides which commits can no longer be undone.
 
 use std::collections::HashMap;
+use std::io;
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
-use rustix::fs::StatVfs;
+use nix::libc::TMPFS_MAGIC;
+use rustix::fs::{StatVfs, statfs};
 use serde::{Deserialize, Serialize};
 
-use super::history::Entry;
+use super::history::{Entry, History};
 
 /// So many of one user's commits are known.
 const COMMITS: usize = 1000;
 /// A disk is low with less than a tenth free, unless that is more than this.
 const AMPLE: u64 = 2 << 30;
-pub const LOW_DISK: &str = "its old files were removed when the disk was low";
+const LOW_DISK: &str = "its old files were removed when the disk was low";
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Limits {
@@ -33,6 +35,17 @@ pub fn shortage(space: &StatVfs, more: u64) -> u64 {
     }
     let reserve = (space.f_blocks * space.f_frsize / 10).min(AMPLE);
     (reserve + more).saturating_sub(space.f_bavail * space.f_frsize)
+}
+
+/// Has a commit's old data on a filesystem that is low give way. Anyone can fill a small tmpfs, which
+/// must not cost the commit its undo elsewhere.
+pub fn give_way(history: &History, entry: &Entry, root: &Path) -> io::Result<()> {
+    let is_memory = statfs(root).is_ok_and(|found| found.f_type == TMPFS_MAGIC);
+    if is_memory && entry.kept.len() > 1 {
+        history.drop_part(&entry.commit.id, root)
+    } else {
+        history.drop_undo(&entry.commit.id, LOW_DISK)
+    }
 }
 
 /// The entries that are past the limits. All are given with the oldest first. So that an undo of a

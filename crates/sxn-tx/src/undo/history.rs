@@ -27,6 +27,8 @@ const MANIFEST: &str = "manifest";
 const APPLIED: &str = "applied";
 const UNDONE: &str = "undone";
 const DROPPED: &str = "dropped";
+/// Links, with a number after this, to each root that alone has lost its old data.
+const LOST: &str = "lost-";
 /// So many changes are read at once.
 const PAGE: usize = 1000;
 
@@ -162,6 +164,8 @@ impl History {
             commit.no_undo = Some(cause);
             entry.kept.clear();
         }
+        let lost = self.lost_roots(id);
+        entry.kept.retain(|(root, _)| !lost.contains(&root.0));
         commit.kept_bytes = entry.kept.iter().map(|(_, bytes)| bytes).sum();
         Ok(Some(entry))
     }
@@ -227,6 +231,18 @@ impl History {
         // On a full disk this makes the room for the link.
         gone(fs::remove_file(self.file(id, MANIFEST)))?;
         self.set_link(id, DROPPED, cause)
+    }
+
+    /// The rest of the commit can still be undone.
+    pub fn drop_part(&self, id: &str, root: &Path) -> io::Result<()> {
+        let name = format!("{LOST}{}", self.lost_roots(id).len());
+        gone(symlink(root, self.file(id, &name)))
+    }
+
+    pub fn lost_roots(&self, id: &str) -> Vec<PathBuf> {
+        (0..)
+            .map_while(|number| fs::read_link(self.file(id, &format!("{LOST}{number}"))).ok())
+            .collect()
     }
 
     pub fn forget(&self, entry: &Entry) -> Result<()> {

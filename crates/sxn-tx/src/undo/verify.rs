@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use nix::libc::{S_ISGID, S_ISUID};
 use rustix::fs::{Access, OFlags};
 use sxn_common::tx::aspect;
 
@@ -24,8 +25,11 @@ pub struct Verifier<'a> {
     pub user: Option<&'a Caller>,
 }
 
-pub fn changed_since(path: String, commit: &str) -> Obstacle {
-    Obstacle::conflict_at(path, &format!("has changed since commit {commit}"))
+/// `outermost` is the least that can be left out for it.
+pub fn changed_since(path: String, outermost: &str, commit: &str) -> Obstacle {
+    let what =
+        format!("has changed since commit {commit}; --except {outermost} leaves it as it is");
+    Obstacle::conflict_at(path, &what)
 }
 
 fn has_stamp(node: &Node, expected: u64) -> Result<bool> {
@@ -121,6 +125,18 @@ impl Verifier<'_> {
                 check(now, Access::EXEC_OK | changes)?;
             }
         }
+        for (path, former) in &part.former {
+            if let Former::File(index) = former
+                && let Some(file) = part.files.get(*index)
+            {
+                let path = self.layer.show(path);
+                let may = may_grant(user, &file.attributes);
+                ensure!(
+                    may,
+                    "permission denied: {path} would run with rights that you do not have"
+                );
+            }
+        }
         for file in &part.files {
             if let Successor::At(now) = &file.successor
                 && file.is_rewritten
@@ -130,6 +146,15 @@ impl Verifier<'_> {
         }
         Ok(())
     }
+}
+
+/// Whether a user has all that a program with these attributes would get.
+fn may_grant(user: &Caller, attributes: &Attributes) -> bool {
+    let Attributes { uid, gid, mode, xattrs, .. } = attributes;
+    let is_in_group = user.gid == *gid || user.groups.contains(&(*gid).into());
+    (mode & S_ISUID == 0 || *uid == user.uid)
+        && (mode & S_ISGID == 0 || is_in_group)
+        && !xattrs.contains_key("security.capability")
 }
 
 /// Looks at something in the view as a program would that is going to replace it.

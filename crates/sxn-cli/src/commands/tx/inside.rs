@@ -17,6 +17,7 @@ use nix::unistd::{Pid, chroot, geteuid};
 use rustix::process::{PidfdFlags, pidfd_open};
 use sxn_api::keeper::Launch;
 use sxn_api::text::shown;
+use sxn_proc::Fields;
 
 use super::TIMED_OUT;
 use super::session::Session;
@@ -55,14 +56,8 @@ fn spawn(command: &[OsString], entrance: &str) -> Result<Child> {
 
 /// The signals that this process was not started to ignore, as it is under `nohup`.
 fn heeded() -> Result<SigSet> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let ignored = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    Ok(ENDINGS
-        .into_iter()
-        .filter(|signal| ignored.unwrap_or(0) >> (*signal as u32 - 1) & 1 == 0)
-        .collect())
+    let ignored = Fields::status("self")?.mask("SigIgn", 16)?;
+    Ok(ENDINGS.into_iter().filter(|signal| ignored >> (*signal as u32 - 1) & 1 == 0).collect())
 }
 
 /// While this lives, no signal that would end this process arrives.
@@ -73,6 +68,13 @@ impl Shield {
         let signals = heeded()?;
         signals.thread_block()?;
         Ok(Self(signals))
+    }
+
+    /// Whether such a signal is being held back.
+    pub fn has_been_hit() -> bool {
+        let pending = Fields::status("self").and_then(|status| status.mask("ShdPnd", 16));
+        let pending = pending.unwrap_or(0);
+        ENDINGS.into_iter().any(|signal| pending >> (signal as u32 - 1) & 1 != 0)
     }
 }
 

@@ -213,7 +213,11 @@ impl End {
             output::warn(&format!("nor can {more} more; see `sxnctl tail --kind tx --json`"));
         }
         if *state == State::Applied && !deferred.is_empty() {
-            output::complain(FAINT, "note", &format!("after the commit: {}", deferred.join("; ")));
+            output::complain(
+                FAINT,
+                "note",
+                &format!("ran after the commit: {}", deferred.join("; ")),
+            );
         }
         for failure in &self.failures {
             output::complain(BAD, "error", &format!("the transaction is committed, but {failure}"));

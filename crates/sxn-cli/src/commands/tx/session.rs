@@ -16,6 +16,7 @@ use sxn_api::methods::{GetEvents, ListTransactions};
 use sxn_api::text::printable;
 use sxn_api::tx::{Change, Transaction};
 
+use super::inside::Shield;
 use crate::context::Context;
 use crate::output;
 
@@ -132,6 +133,12 @@ impl Session {
         self.reply()
     }
 
+    /// Whether a signal has come, or the time is up.
+    fn stops_waiting(&self, start: Instant) -> bool {
+        let limit = self.keeper.stream().read_timeout().ok().flatten();
+        Shield::has_been_hit() || limit.is_some_and(|limit| start.elapsed() >= limit)
+    }
+
     fn reply(&mut self) -> Result<Option<Reply>> {
         let start = Instant::now();
         let mut is_shown = false;
@@ -146,6 +153,9 @@ impl Session {
             match reply.ok() {
                 Some(Reply::Deciding) => self.is_deciding = true,
                 Some(Reply::Progress { work, done, total }) => {
+                    if work == keeper::SERVICES && self.stops_waiting(start) {
+                        self.keeper.stream().shutdown(Shutdown::Write)?;
+                    }
                     is_shown = io::stderr().is_terminal() && start.elapsed() >= QUIET;
                     let count = match (done, total) {
                         (0, 0) => String::new(),

@@ -2,12 +2,13 @@
 //! is, so a keeper removes that.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use sxn_api::methods::{Changes, Commits, GetCommit, OneCommit};
-use sxn_tx::undo::expiry::{self, LOW_DISK, Limits};
+use sxn_tx::undo::expiry::{self, Limits};
 use sxn_tx::undo::history::{Entry, History};
 
 use super::keepers;
@@ -70,12 +71,13 @@ impl Expiry {
     }
 
     /// The entries whose old data has to give way on the disks that are low.
-    fn yielding(entries: &[Entry]) -> Vec<&Entry> {
+    fn yielding(entries: &[Entry]) -> Vec<(&Entry, &Path)> {
         let roots = entries.iter().flat_map(|entry| &entry.kept).map(|(root, _)| &root.0);
         let mut yielding = Vec::new();
         for root in roots.collect::<BTreeSet<_>>() {
             let shortage = rustix::fs::statvfs(root).map_or(0, |space| expiry::shortage(&space, 0));
-            yielding.extend(expiry::to_free(entries.iter(), root, shortage));
+            let chosen = expiry::to_free(entries.iter(), root, shortage);
+            yielding.extend(chosen.into_iter().map(|entry| (entry, root.as_path())));
         }
         yielding
     }
@@ -102,8 +104,8 @@ impl Expiry {
                 history.remove(&entry.commit.id)?;
                 needs_sweep |= !entry.kept.is_empty();
             }
-            for entry in Self::yielding(&present) {
-                history.drop_undo(&entry.commit.id, LOW_DISK)?;
+            for (entry, root) in Self::yielding(&present) {
+                expiry::give_way(&history, entry, root)?;
                 needs_sweep = true;
             }
             entries = history.all()?;

@@ -9,7 +9,7 @@ use crate::kernel::magic::OVERLAYFS;
 use crate::kernel::program::{ALLOW, Arguments, has_backstop};
 use crate::kernel::task::Task;
 use crate::tx::table::{Side, VIEWS, object_key, real_key};
-use crate::tx::{PASS, fence, outside, read_set};
+use crate::tx::{PASS, fence, members, outside, read_set};
 
 program! {
     lsm lsm_sb_delete(arguments) {
@@ -143,6 +143,12 @@ fn made(arguments: Arguments) -> u32 {
 
 #[inline(always)]
 fn removed(arguments: Arguments) -> u32 {
+    if let Side::Real = Side::of(Inode(arguments.get::<0>())) {
+        let error = members::removes(Dentry::<true>(arguments.get::<1>()).untyped().0);
+        if error != PASS {
+            return error;
+        }
+    }
     taken(arguments.get::<0>(), arguments.get::<1>(), Kind::Went)
 }
 
