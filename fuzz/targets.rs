@@ -113,7 +113,12 @@ fn recording(bytes: &[u8]) {
         learner.take(line)
     });
     summary.table();
-    if let Ok(draft) = read.and_then(|()| learner.finish(&Meta::default(), true)) {
+    if let Ok(draft) = read.and_then(|()| {
+        learner.finish(
+            &Meta::default(),
+            sxn_profile::learn::Options { has_order: true, is_exact: true },
+        )
+    }) {
         assert_printable(&draft.text());
     }
 }

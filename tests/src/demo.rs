@@ -54,7 +54,7 @@ const SCENES: [Scene; 7] = [
         title: "A test program calls mkdir from libc, and then from injected code",
         props: "",
         steps: &[
-            ("root", "«sxnctl profile learn --no-order -o subject.toml -- subject libc:mkdir:try code»"),
+            ("root", "«sxnctl profile learn --exact --no-order -o subject.toml -- subject libc:mkdir:try code»"),
             ("root", "«sxnctl policy load subject.toml»"),
             ("root", "subject libc:mkdir:own anonymous:mkdir:injected"),
         ],
@@ -142,7 +142,7 @@ const WELCOME: &str = "
 You are root in a guest that is thrown away when you exit. sxnd is enforcing. Try:
 
   as-user service ln -s ../etc/secret logs/error.log; chown service logs/error.log
-  sxnctl profile learn --no-order -o subject.toml -- subject libc:mkdir:own code
+  sxnctl profile learn --exact --no-order -o subject.toml -- subject libc:mkdir:own code
   sxnctl policy load subject.toml; subject libc:mkdir:mine anonymous:mkdir:injected
   sxnctl tx run --review -- sh -c 'echo more >> etc/config; rm etc/secret'
   sxnctl secret add vault/key; gzip < vault/key | nc -w 2 192.0.2.2 9000; cat received

@@ -64,6 +64,25 @@ fn touch(function: *const u8) -> io::Result<()> {
     }
 }
 
+/// Reaches libc's own `mkdir` as an attack would: from injected code, or with a made-up stack.
+fn enter_mkdir(route: &str, path: u64, mode: u64) -> io::Result<c_int> {
+    // `push %rax; call *%rax; pop %rcx; ret`
+    const CALLER: [u8; 5] = [0x50, 0xff, 0xd0, 0x59, 0xc3];
+    let mut result = libc::mkdir as *const () as usize;
+    // SAFETY: each calls a C function with its arguments, and leaves the stack as it was.
+    unsafe {
+        if route == "called" {
+            asm!("call {}", in(reg) generate(&CALLER)?, inout("rax") result, in("rdi") path,
+                 in("rsi") mode, clobber_abi("C"));
+        } else {
+            asm!("lea r11, [rip + 2f]", "push r11", "push rdx", "jmp rax", "2:",
+                 inout("rax") result, in("rdi") path, in("rsi") mode,
+                 in("rdx") site_of_getppid() + 2, clobber_abi("C"));
+        }
+    }
+    Ok(result as c_int)
+}
+
 /// Makes `mkdir` or `lseek`.
 pub fn call(route: &str, number: i64, [a, b, c]: [u64; 3]) -> io::Result<()> {
     let mut result = number;
@@ -77,6 +96,7 @@ pub fn call(route: &str, number: i64, [a, b, c]: [u64; 3]) -> io::Result<()> {
                 touch(if is_mkdir { libc::mkdir as _ } else { libc::lseek as _ })?;
                 return call("libc", number, [a, b, c]);
             }
+            "called" | "returned" => return checked(enter_mkdir(route, a, b)?).map(drop),
             "stray" => asm!("syscall", inout("rax") result, in("rdi") a, in("rsi") b, in("rdx") c,
                             out("rcx") _, out("r11") _),
             "int80" => {

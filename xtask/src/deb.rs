@@ -16,6 +16,8 @@ const FILES: &[(&str, &str)] = &[
     ("packaging/sxn.service", "usr/lib/systemd/system/sxn.service"),
     ("packaging/sxn-twin.socket", "usr/lib/systemd/system/sxn-twin.socket"),
     ("packaging/sxn-twin@.service", "usr/lib/systemd/system/sxn-twin@.service"),
+    ("packaging/sxn-rebind.socket", "usr/lib/systemd/system/sxn-rebind.socket"),
+    ("packaging/sxn-rebind@.service", "usr/lib/systemd/system/sxn-rebind@.service"),
     ("packaging/sxn-tx.socket", "usr/lib/systemd/system/sxn-tx.socket"),
     ("packaging/sxn-tx@.service", "usr/lib/systemd/system/sxn-tx@.service"),
     ("packaging/sxn-tx-recover.service", "usr/lib/systemd/system/sxn-tx-recover.service"),

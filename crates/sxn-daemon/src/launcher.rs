@@ -12,14 +12,20 @@ use sxn_api::keeper::Channel;
 /// For each connection to `socket`, systemd starts the helper outside the daemon's sandbox. Without
 /// systemd it is the daemon's child. This can wait for systemd, so it is not for the main thread.
 pub fn start(socket: &Path, subcommand: &str) -> io::Result<Channel> {
-    let stream = UnixStream::connect(socket).or_else(|_| spawn(subcommand))?;
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("sxnd").arg(subcommand);
+    start_command(socket, command)
+}
+
+/// The same for a helper that is another program.
+pub fn start_command(socket: &Path, command: Command) -> io::Result<Channel> {
+    let stream = UnixStream::connect(socket).or_else(|_| spawn(command))?;
     Ok(Channel::new(stream))
 }
 
-fn spawn(subcommand: &str) -> io::Result<UnixStream> {
+fn spawn(mut command: Command) -> io::Result<UnixStream> {
     let (own, theirs) = UnixStream::pair()?;
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("sxnd").arg(subcommand).current_dir("/").process_group(0);
+    command.current_dir("/").process_group(0);
     let mut child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
     thread::Builder::new().spawn(move || child.wait())?;
     Ok(own)

@@ -94,6 +94,7 @@ fn start_tasks(daemon: &Rc<Daemon>) -> JoinSet<Result<()>> {
     tasks.spawn_local(follow_accounts(daemon.clone()));
     tasks.spawn_local(repeat(TICK, daemon.clone(), Daemon::keep_records));
     tasks.spawn_local(repeat(TICK, daemon.clone(), Daemon::expire_commits));
+    tasks.spawn_local(repeat(TICK, daemon.clone(), Daemon::rebind_profiles));
     tasks.spawn_local(repeat(TICK, daemon.clone(), Daemon::keep_in_force));
     tasks.spawn_local(repeat(TICK, daemon.clone(), Daemon::tend_protections));
     tasks.spawn_local(repeat(TICK, daemon.clone(), feed_watchdog));

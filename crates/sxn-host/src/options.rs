@@ -11,7 +11,7 @@ use std::path::PathBuf;
 #[command(name = "sxnd", version, disable_help_subcommand = true)]
 pub struct DaemonOptions {
     /// Holds sxnd.toml and policy.d/
-    #[arg(long, value_name = "DIR", default_value = "/etc/sxn")]
+    #[arg(long, value_name = "DIR", default_value = sxn_api::CONFIG_DIR)]
     pub config_dir: PathBuf,
     /// Holds the event history and the last good policies
     #[arg(long, value_name = "DIR", default_value = "/var/lib/sxn")]

@@ -80,7 +80,7 @@ prop_compose! {
         Calls {
             allow: allow.iter().filter_map(|name| by_name(name)).collect(),
             arguments: arguments.into_iter().filter(|(_, rules)| !rules.is_empty()).collect(),
-            objects: vec![Object { path, sha256: [1; 32], size: 9, sites: sites.into_iter().map(site).collect() }],
+            objects: vec![Object { path, sha256: [1; 32], size: 9, sites: sites.into_iter().map(site).collect(), frames: [(9, Frame { is_from_bp: true, size: 16, saved_bp: 16 })].into() }],
             jit,
             ..Calls::default()
         }
@@ -125,7 +125,7 @@ proptest! {
             placed && calls.listed().contains(made) && admits(calls.arguments.get(made), argument);
 
         let (table, binding) = compile(&calls);
-        let call = CallAttempt { object, offset, index: made.number };
+        let call = CallAttempt { object, offset, false_caller: 0, index: made.number };
         let finding = judge::judge(&binding, &call, &Kernel(table, [argument, 0, 0, 0, 0, 0]));
         prop_assert_eq!(finding == PASSES, allowed);
         prop_assert!(denied != Some(made) || finding == Rule::Number as u32 || site.is_some());
@@ -237,4 +237,23 @@ fn a_call_can_be_named_by_its_number() {
     assert!(deny("-1").unwrap_err().contains("from 0 to 511"));
     let twice = read("calls.order = { mkdir = 'start', 83 = 'start' }");
     assert!(twice.unwrap_err().contains("a second key for mkdir"));
+}
+
+proptest! {
+    #[test]
+    fn only_what_follows_a_call_is_a_return_point(noise: [u8; 8], operand: [u8; 4], register in 0..8u8) {
+        use sxn_common::calls::callers::is_return_point;
+        let ending_in = |code: &[u8]| {
+            let mut bytes = noise;
+            bytes[8 - code.len()..].copy_from_slice(code);
+            u64::from_le_bytes(bytes)
+        };
+        let direct = [&[0xe8], &operand[..]].concat();
+        let through_table = [&[0xff, 0x15], &operand[..]].concat();
+        for call in [&direct[..], &through_table, &[0xff, 0xd0 | register], &[0xff, 0x50, operand[0]]] {
+            prop_assert!(is_return_point(ending_in(call), 0));
+        }
+        let no_opcode = noise.map(|byte| if matches!(byte, 0xe8 | 0xff) { 0x90 } else { byte });
+        prop_assert!(!is_return_point(u64::from_le_bytes(no_opcode), 0xc3));
+    }
 }

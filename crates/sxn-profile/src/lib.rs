@@ -8,6 +8,7 @@ pub mod export;
 pub mod learn;
 pub mod rebind;
 pub mod recording;
+pub mod running;
 
 use sxn_policy::calls::meta::Meta;
 use sxn_policy::calls::model::Calls;

@@ -12,8 +12,9 @@ use sxn_policy::calls::model::*;
 use sxn_policy::calls::write;
 use toml_edit::DocumentMut;
 
-use crate::analysis::{self, Instruction};
+use crate::analysis::{self, Files, Instruction, frames};
 use crate::elf::root::{Found, Root, bytes, from_bytes};
+use crate::learn::rare;
 
 /// Of one object. Workers that an update has not ended go on running the older ones.
 const BUILDS: usize = 3;
@@ -59,7 +60,8 @@ fn carry(old: &Object, found: &Found) -> Object {
     if sha256 == old.sha256 {
         return Object { path, ..old.clone() };
     }
-    let mut new = Object { path, sha256, size, sites: Sites::new() };
+    let mut new =
+        Object { path, sha256, size, sites: Sites::new(), frames: frames::of(&found.elf) };
     let instructions =
         if old.sites.is_empty() { Vec::new() } else { analysis::instructions(&found.elf) };
     for ((call, _), site) in &old.sites {
@@ -79,21 +81,69 @@ fn carry(old: &Object, found: &Found) -> Object {
     new
 }
 
+/// The sites of a learned object that an analysis of its new build does not make up for.
+fn learned_part(old: &Object, analysed: &[Object]) -> Object {
+    let new = analysed.iter().find(|new| name(&new.path) == name(&old.path));
+    let found: BTreeSet<_> = new
+        .iter()
+        .flat_map(|new| &new.sites)
+        .map(|((call, _), site)| (*call, &site.symbol))
+        .collect();
+    let mut part = old.clone();
+    part.sites.retain(|(call, _), site| {
+        let has_learned_rule =
+            call.position("prot").is_some_and(|at| site.arguments.contains_key(&at));
+        has_learned_rule || !found.contains(&(*call, &site.symbol))
+    });
+    part
+}
+
 /// The newest build of each object, as it is installed now.
-fn current(root: &Root, calls: &Calls, newest: &[&Object]) -> Result<Vec<Object>> {
+fn current(
+    root: &Root,
+    calls: &Calls,
+    newest: &[&Object],
+    seen: &[PathBuf],
+) -> Result<Vec<Object>> {
     let files: Vec<_> = newest.iter().map(|object| installed(root, object)).collect();
-    let program = files[0]
-        .as_ref()
-        .with_context(|| format!("{} is not installed", shown(from_bytes(&newest[0].path))))?;
-    if calls.source != Some(Source::Analysis) {
-        let present =
-            newest.iter().zip(&files).filter_map(|(old, file)| Some((old, file.as_ref()?)));
-        return present.map(|(old, file)| Ok(carry(old, &root.elf(file)?))).collect();
-    }
+    let missing = || format!("{} is not installed", shown(from_bytes(&newest[0].path)));
+    let mut known = Files::of(files[0].as_ref().with_context(missing)?);
+    known.seen = files[1..].iter().flatten().chain(seen).cloned().collect();
     let meta = Meta { anywhere: calls.allow.clone(), ..Meta::default() };
-    let modules =
-        analysis::modules_among(root, program, files[1..].iter().flatten().cloned().collect());
-    Ok(analysis::analyze(root, program, &modules, &meta)?.calls.objects)
+    let analysed = match calls.source {
+        Some(Source::Analysis) => return Ok(analysis::analyze(root, &known, &meta)?.calls.objects),
+        Some(Source::Recording) if calls.rebinds() => {
+            analysis::analyze(root, &known, &meta)?.calls.objects
+        }
+        _ => Vec::new(),
+    };
+    let mut objects = Vec::new();
+    for (old, file) in newest.iter().zip(&files) {
+        let Some(file) = file else { continue };
+        let found = root.elf(file)?;
+        let is_same = found.elf.sha256() == old.sha256;
+        objects.push(if is_same {
+            carry(old, &found)
+        } else {
+            carry(&learned_part(old, &analysed), &found)
+        });
+    }
+    rare::merge(&mut objects, analysed);
+    Ok(objects)
+}
+
+/// Whoever can change a file must not get calls by that.
+fn keep_roots(root: &Root, calls: &Calls, now: &mut Vec<Object>) -> Result<()> {
+    let is_foreign = |new: &Object| {
+        calls.objects.iter().all(|old| old.sha256 != new.sha256)
+            && !root.is_roots(from_bytes(&new.path))
+    };
+    for new in now.iter().filter(|new| is_foreign(new)) {
+        let is_unknown = calls.objects.iter().all(|old| name(&old.path) != name(&new.path));
+        ensure!(is_unknown, "others than root can change {}", shown(from_bytes(&new.path)));
+    }
+    now.retain(|new| !is_foreign(new));
+    Ok(())
 }
 
 fn change(old: Option<&Object>, new: Option<&Object>) -> Option<Change> {
@@ -118,8 +168,17 @@ fn change(old: Option<&Object>, new: Option<&Object>) -> Option<Change> {
     })
 }
 
+#[derive(Default)]
+pub struct Options {
+    /// More files that the profile's programs have been seen to run.
+    pub seen: Vec<PathBuf>,
+    /// Nobody is going to look at the result. So it takes only root's files, and drops an order
+    /// that was learned from another build of the program.
+    pub is_unattended: bool,
+}
+
 /// `text` is the policy that holds `calls`. All of it but the objects stays as it is written.
-pub fn rebind(root: &Root, text: &str, calls: &Calls) -> Result<Rebound> {
+pub fn rebind(root: &Root, text: &str, calls: &Calls, options: &Options) -> Result<Rebound> {
     ensure!(
         !calls.objects.is_empty(),
         "this policy is bound to no objects, so there is nothing to carry over"
@@ -127,7 +186,11 @@ pub fn rebind(root: &Root, text: &str, calls: &Calls) -> Result<Rebound> {
     let mut names = BTreeSet::new();
     let newest: Vec<_> =
         calls.objects.iter().filter(|object| names.insert(name(&object.path))).collect();
-    let now = current(root, calls, &newest)?;
+    let mut now = current(root, calls, &newest, &options.seen)?;
+    if options.is_unattended {
+        keep_roots(root, calls, &mut now)?;
+    }
+    let has_new_program = now.first().is_some_and(|program| program.sha256 != newest[0].sha256);
     let old_of =
         |new: &Object| newest.iter().copied().find(|old| name(&old.path) == name(&new.path));
     let gone =
@@ -159,6 +222,9 @@ pub fn rebind(root: &Root, text: &str, calls: &Calls) -> Result<Rebound> {
     let table =
         document["calls"].as_table_mut().context("write `calls` as a [calls] table first")?;
     table.remove("object");
+    if options.is_unattended && has_new_program && calls.source == Some(Source::Recording) {
+        table.remove("order");
+    }
     let text = format!("{}\n{}", document.to_string().trim_end(), write::objects(&next.objects));
     let before = calls.listed();
     let after = next.listed();

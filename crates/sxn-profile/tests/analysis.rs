@@ -53,7 +53,7 @@ fn root() -> Root {
 }
 
 fn profile(program: &Path, meta: &Meta) -> (String, Calls) {
-    let text = analyze(&root(), program, &[], meta).unwrap().text();
+    let text = analyze(&root(), &sxn_profile::analysis::Files::of(program), meta).unwrap().text();
     let calls = sxn_policy::parse_template(&text).unwrap().calls.unwrap();
     (text, calls)
 }
@@ -132,10 +132,10 @@ fn rebind_follows_an_update_and_keeps_the_rest_of_the_file() {
     let (text, _) = profile(&directory.path().join("a.out"), &Meta::default());
     let text = text.replace("[calls]\n", "[calls]\n# Mine.\ndeny = ['kill']\n");
     let read = |text: &str| sxn_policy::parse(text).unwrap().calls.unwrap();
-    assert_eq!(rebind(&root(), &text, &read(&text)).unwrap().text, text);
+    assert_eq!(rebind(&root(), &text, &read(&text), &Default::default()).unwrap().text, text);
 
     library("new() +");
-    let rebound = rebind(&root(), &text, &read(&text)).unwrap();
+    let rebound = rebind(&root(), &text, &read(&text), &Default::default()).unwrap();
     let [change] = &rebound.changes[..] else { panic!("one object has changed") };
     assert!(change.path.ends_with("libwork.so"));
     assert_eq!((change.moved, &change.removed[..]), (1, &[][..]));
@@ -145,7 +145,7 @@ fn rebind_follows_an_update_and_keeps_the_rest_of_the_file() {
 
     // A learned profile only moves what it has.
     let learned = text.replace("\"analysis\"", "\"recording\"");
-    let rebound = rebind(&root(), &learned, &read(&learned)).unwrap();
+    let rebound = rebind(&root(), &learned, &read(&learned), &Default::default()).unwrap();
     assert!(
         rebound.gained.is_empty() && rebound.changes[0].moved == 1,
         "{}",

@@ -14,7 +14,10 @@ fn learn(recordings: &[&str]) -> Result<Calls, String> {
         recording::read(text.as_bytes(), |line| learner.take(line))
             .map_err(|error| format!("{error:#}"))?;
     }
-    Ok(learner.finish(&Meta::default(), true).unwrap().calls)
+    Ok(learner
+        .finish(&Meta::default(), sxn_profile::learn::Options { has_order: true, is_exact: true })
+        .unwrap()
+        .calls)
 }
 
 fn profile() -> Calls {

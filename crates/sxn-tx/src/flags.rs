@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::io;
 
-use rustix::fs::{IFlags, Mode, OFlags, ioctl_getflags, ioctl_setflags, openat};
+use nix::libc::BTRFS_SUPER_MAGIC;
+use rustix::fs::{IFlags, Mode, OFlags, fstatfs, ioctl_getflags, ioctl_setflags, openat};
 
 use crate::node::Node;
 
@@ -33,7 +34,7 @@ pub const FOR_FILES: u32 = SECURE_DELETION
     | NOT_COMPRESSED
     | NO_TAIL
     | NO_COPY_ON_WRITE;
-pub const FOR_DIRECTORIES: u32 = FOR_FILES | SYNCHRONOUS_DIRECTORY;
+const FOR_DIRECTORIES: u32 = FOR_FILES | SYNCHRONOUS_DIRECTORY;
 /// Those that a commit changes on an existing file, and those for which that could fail.
 pub const CARRIED: u32 = FOR_DIRECTORIES | TOP_DIRECTORY;
 pub const NOT_CARRIED: u32 = JOURNALLED | DIRECT_ACCESS | PROJECT | CASE_FOLDED;
@@ -42,6 +43,12 @@ pub const NOT_COPIED: u32 = CARRIED & !(SYNCHRONOUS | NO_ATIME);
 
 fn open(node: &Node) -> io::Result<File> {
     node.open(OFlags::RDONLY | OFlags::NONBLOCK)
+}
+
+/// Those that a new directory gets from this one.
+pub fn inherited(directory: &Node) -> io::Result<u32> {
+    let is_btrfs = fstatfs(directory)?.f_type == BTRFS_SUPER_MAGIC;
+    Ok(if is_btrfs { COMPRESSED | NOT_COMPRESSED | NO_COPY_ON_WRITE } else { FOR_DIRECTORIES })
 }
 
 /// Zero for what has none.

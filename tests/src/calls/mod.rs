@@ -9,6 +9,7 @@ mod rules;
 mod signing;
 mod sites;
 pub mod subject;
+mod updates;
 
 use libtest_mimic::Trial;
 
@@ -19,6 +20,7 @@ pub fn trials() -> Vec<Trial> {
         rules::trials,
         quiet::trials,
         builds::trials,
+        updates::trials,
         programs::trials,
         signing::trials,
         lifecycle::trials,

@@ -31,7 +31,8 @@ fn signals_vfork_the_vdso_and_dlopen() {
 
 fn the_same_under_an_analysed_profile() {
     must(
-        "sxnctl profile analyze /usr/bin/subject -o subject.toml; sxnctl policy load subject.toml",
+        "sxnctl profile analyze /usr/bin/subject --library /usr/lib/x86_64-linux-gnu/libz.so.1 -o subject.toml
+         sxnctl policy load subject.toml",
     );
     all_is_well();
 }

@@ -11,6 +11,7 @@ use crate::harness::prelude::*;
 pub fn trials() -> Vec<Trial> {
     trials![super::with_subject:
         no_foreign_route_makes_a_directory,
+        a_wrappers_caller_is_checked,
         a_call_that_no_hook_sees,
         code_that_has_been_written_to,
         a_call_that_the_program_never_makes,
@@ -42,6 +43,17 @@ fn no_foreign_route_makes_a_directory() {
         assert_eq!(event.target.as_deref() == Some(SUBJECT), ["stray", "int80"].contains(&route));
     }
     sxnctl("tail --no-follow").says("from anonymous or written memory");
+}
+
+fn a_wrappers_caller_is_checked() {
+    assert_eq!(run("called:mkdir:called returned:mkdir:returned"), "ok ok");
+    assert!(exists("called") && exists("returned"));
+    hold_to_profile();
+    for (route, origin) in [("called", "anonymous"), ("returned", "file")] {
+        let steps = format!("libc:mkdir:own-{route} {route}:mkdir:harm");
+        assert_eq!(refused(&steps, "ok EPERM", "site").call.unwrap().origin, origin);
+        assert!(!exists("harm"));
+    }
 }
 
 fn a_call_that_no_hook_sees() {

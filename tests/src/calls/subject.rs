@@ -50,7 +50,7 @@ pub fn reset() {
     sxnd::set_mode(Mode::Enforce);
 }
 
-/// The profile that is learned from [`HONEST`], without an order.
+/// The profile that is learned from [`HONEST`], exactly and without an order.
 pub fn profile() -> &'static str {
     static TEXT: LazyLock<String> = LazyLock::new(|| learn("--no-order", HONEST));
     &TEXT
@@ -58,7 +58,7 @@ pub fn profile() -> &'static str {
 
 pub fn learn(options: &str, steps: &str) -> String {
     must(&format!(
-        "sxnctl profile learn -o learned.toml {options} -- subject {steps} < etc/config"
+        "sxnctl profile learn -o learned.toml --exact {options} -- subject {steps} < etc/config"
     ));
     fs::read_to_string("learned.toml").unwrap()
 }

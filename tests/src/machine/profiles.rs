@@ -1,4 +1,4 @@
-//! nginx under a profile, from its making to an update of libc.
+//! Services under profiles, from their making to an update of libc.
 
 use sxn_api::event::{CALLS, Event};
 
@@ -6,7 +6,13 @@ use super::system::*;
 use crate::harness::prelude::*;
 
 pub fn trials() -> Vec<Trial> {
-    trials![enforcing: slow_nginx_under_an_analysed_profile, slow_nginx_under_a_learned_profile]
+    trials![enforcing:
+        nginx_is_hardened_with_one_command,
+        status_tells_of_a_service_that_is_killed_again_and_again,
+        slow_hardened_services_follow_updates,
+        slow_nginx_under_an_analysed_profile,
+        slow_nginx_under_a_learned_profile,
+    ]
 }
 
 const LIBC: &str = "/usr/lib/x86_64-linux-gnu/libc.so.6";
@@ -50,6 +56,69 @@ fn assert_held(file: &str) {
     must("sxnctl policy remove nginx; systemctl stop nginx");
 }
 
+fn await_rebinding() {
+    let digest = must(&format!("sha256sum {LIBC}"));
+    let lacking = format!("grep -L {} {}/calls-*.toml || true", &digest[..64], sxnd::POLICIES);
+    eventually("all are rebound", || must(&lacking).is_empty() && sxnctl("status").code == 0);
+}
+
+fn nginx_is_hardened_with_one_command() {
+    configure();
+    sxnctl("profile harden nginx").exits(1).says("start it first");
+    must("systemctl start nginx");
+    sxnctl("profile harden nginx").exits(0).says("ptrace").says("policy remove calls-nginx");
+    assert_eq!(alarms(|| (serve(), drop(must("systemctl restart nginx"))).1), []);
+
+    update_build("/usr/sbin/nginx");
+    let digest = must("sha256sum /usr/sbin/nginx");
+    eventually("it is rebound", || sxnctl("policy show calls-nginx").out.contains(&digest[..64]));
+    must("systemctl stop nginx; sxnctl policy remove calls-nginx");
+}
+
+fn status_tells_of_a_service_that_is_killed_again_and_again() {
+    sxnd::load(
+        "looping",
+        "scope.units = ['looping']\ncalls.deny = ['uname']\ncalls.on_violation = 'kill'",
+    );
+    must("systemd-run -q --unit looping -p Restart=always -p StartLimitIntervalSec=0 uname");
+    eventually("status says so", || sxnctl("status").code == 4);
+    sxnctl("status").says("has killed processes of looping.service");
+    must("systemctl stop looping; sxnctl policy remove looping; sxnctl status");
+}
+
+fn slow_hardened_services_follow_updates() {
+    const SERVICES: &str = "nginx ssh cron postgresql";
+    configure();
+    must(&format!(
+        "ssh-keygen -q -t ed25519 -N '' -f key; install -D -m 600 key.pub /root/.ssh/authorized_keys
+         systemctl start {SERVICES}; for unit in {SERVICES}; do sxnctl profile harden $unit; done"
+    ));
+    let work = || {
+        serve();
+        must(
+            "systemctl reload ssh postgresql; rm -f /run/cron-ran; logrotate --force /etc/logrotate.conf
+             echo '* * * * * root touch /run/cron-ran' > /etc/cron.d/held
+             runuser -u postgres -- psql -c 'create temp table t as select 42' -c checkpoint
+             ssh -i key -o StrictHostKeyChecking=no -o ConnectionAttempts=9 localhost true",
+        );
+        eventually("cron has run its job", || exists("/run/cron-ran"));
+    };
+    let restart = || drop(must(&format!("systemctl restart {SERVICES}")));
+    undisturbed(work);
+    undisturbed(|| {
+        update_build(&must("realpath /usr/lib/x86_64-linux-gnu/libcrypto.so.3").replace('\n', ""));
+        update_build(LIBC);
+        restart();
+        work();
+        await_rebinding();
+    });
+    assert_eq!(alarms(|| (restart(), work()).1), []);
+    must(&format!(
+        "rm /etc/cron.d/held /root/.ssh/authorized_keys; systemctl stop nginx ssh postgresql
+         for unit in {SERVICES}; do sxnctl policy remove calls-$unit; done"
+    ));
+}
+
 fn slow_nginx_under_an_analysed_profile() {
     configure();
     let made = sxnctl("--json profile analyze /usr/sbin/nginx -o nginx.toml").exits(0).json();
@@ -57,14 +126,6 @@ fn slow_nginx_under_an_analysed_profile() {
     must("mkdir cut; systemctl start nginx; sxnctl policy load nginx.toml");
     assert_eq!(alarms(|| (serve(), a_whole_life()).1), []);
 
-    must("systemctl start nginx");
-    update_build(LIBC);
-    let stale = alarms(|| (serve(), a_whole_life()).1);
-    assert!(!stale.is_empty() && stale.iter().all(|event| event.rule == "stale"), "{stale:#?}");
-    sxnctl("status").exits(4).says("libc.so.6");
-    sxnctl("profile rebind nginx.toml").exits(0).says("sites moved");
-    must("sxnctl policy load nginx.toml; sxnctl status");
-    assert_eq!(alarms(a_whole_life), []);
     assert_held("nginx.toml");
 
     must(&format!(
@@ -88,7 +149,7 @@ fn slow_nginx_under_a_learned_profile() {
     serve();
     must("systemctl stop nginx; systemctl stop recorder");
     must(
-        "sxnctl profile learn -o nginx.toml --program /usr/sbin/nginx run.jsonl; sxnctl policy load nginx.toml",
+        "sxnctl profile learn --exact -o nginx.toml --program /usr/sbin/nginx run.jsonl; sxnctl policy load nginx.toml",
     );
     assert_eq!(alarms(a_whole_life), []);
     assert_held("nginx.toml");

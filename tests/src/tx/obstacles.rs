@@ -26,7 +26,8 @@ pub fn refused(inside: &str, outside: &str, code: i32, cause: &str) {
     let before = Tree::of("etc");
     sxnctl("tx commit t").exits(code).says(cause);
     Tree::of("etc").assert_is(&before, cause);
-    assert!(!exists("tmp/first") && open().is_empty());
+    assert!(!exists("tmp/first"), "{inside}");
+    assert_eq!(open(), [], "{inside}");
 }
 
 fn a_full_disk() {

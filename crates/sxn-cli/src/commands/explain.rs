@@ -46,14 +46,53 @@ fn advice(rule: Rule) -> [&'static str; 2] {
     }
 }
 
-fn call_advice(rule: calls::Rule) -> [&'static str; 2] {
-    const WIDEN: &str = "If this is honest work, record it and learn the profile again from all \
-                         recordings, or widen the rule in the policy.";
+/// The command that mends a profile, or what else to do.
+fn call_remedy(rule: calls::Rule, event: &Event) -> String {
+    let name = event.policy.as_deref().unwrap_or_default();
+    let file = format!("/etc/sxn/policy.d/{name}.toml");
+    let reload = "sxnctl policy reload";
+    let is_generated = event.call.as_ref().is_some_and(|call| call.origin == "anonymous");
+    let call = event.operation.as_deref().unwrap_or_default();
+    match (rule, &event.target) {
+        (calls::Rule::Stale, _) => {
+            let library =
+                event.path.as_ref().map(|path| format!(" --library {}", shell_word(path)));
+            format!(
+                "With on_stale = \"rebind\", sxnd rebinds the profile by itself; `sxnctl status` says if \
+                 it cannot. By hand:\n  sxnctl profile rebind {file}{}; {reload}",
+                library.unwrap_or_default()
+            )
+        }
+        (calls::Rule::Site | calls::Rule::Number, _) if is_generated => format!(
+            "The code is in no file, so treat this as an attack. Only if the program has a JIT \
+             compiler, set `jit = true` in {file}."
+        ),
+        (calls::Rule::Site | calls::Rule::Number, Some(module)) => format!(
+            "The call came from {module}. If the profile lacks that module, or one that called it \
+             (see /proc/PID/maps), add it:\n  sxnctl profile rebind {file} --library {}; {reload}\n\
+             Otherwise add \"{call}\" to `allow` in that file, and take it out of `deny`.",
+            shell_word(module)
+        ),
+        _ => {
+            format!("If this is honest work, widen the rule in {file}, or learn the profile again.")
+        }
+    }
+}
+
+/// A path may hold anything, and is going to be pasted.
+fn shell_word(text: &str) -> String {
+    if text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+@".contains(&byte)) {
+        return text.to_owned();
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+fn call_advice(rule: calls::Rule, event: &Event) -> [String; 2] {
     let why = match rule {
         calls::Rule::Number => "The policy denies this call, or its profile does not list it.",
         calls::Rule::Site => {
-            "The profile lists this call, but not from this instruction. That is how injected code \
-             looks, and also a library or a path through the program that the profile has not seen."
+            "The profile lists this call, but not from this instruction or this caller. That is how \
+             injected code looks, and also a module that the profile has not seen."
         }
         calls::Rule::Argument => "The call may be made here, but not with these arguments.",
         calls::Rule::Path => {
@@ -66,13 +105,11 @@ fn call_advice(rule: calls::Rule) -> [&'static str; 2] {
             "One of the policy's state machines does not allow the call in its present state."
         }
         calls::Rule::Stale => {
-            return [
-                "A program or library has changed since the profile was made, so its sites are unknown.",
-                "If it was updated on purpose, run `sxnctl profile rebind` and load the result.",
-            ];
+            "The process runs a program or library that is new, or has changed since the profile \
+             was made."
         }
     };
-    [why, WIDEN]
+    [why.to_owned(), call_remedy(rule, event)]
 }
 
 fn secret_advice(rule: secrets::Rule) -> [&'static str; 2] {
@@ -176,8 +213,11 @@ fn facts(event: &Event) -> Vec<(&'static str, Option<String>)> {
 pub fn run(Arguments { event_id }: Arguments, context: &Context) -> Result<Exit> {
     let event = context.call(&GetEvent { id: event_id })?.event;
     let advice = Rule::from_word(&event.rule).map(advice);
-    let advice = advice.or(calls::Rule::from_word(&event.rule).map(call_advice));
     let advice = advice.or(secrets::Rule::from_word(&event.rule).map(secret_advice));
+    let advice = match calls::Rule::from_word(&event.rule) {
+        Some(rule) => Some(call_advice(rule, &event)),
+        None => advice.map(|advice| advice.map(str::to_owned)),
+    };
     let exception = allow::exception(&event);
     if context.json {
         let mut object = json!(event);

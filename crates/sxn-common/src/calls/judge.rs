@@ -10,6 +10,8 @@ pub struct CallAttempt {
     pub object: u64,
     /// Of the instruction, in that object's file.
     pub offset: u64,
+    /// Where its wrapper is going to return, if no file's code has called that. Otherwise zero.
+    pub false_caller: u64,
     pub index: u32,
 }
 
@@ -39,6 +41,9 @@ pub fn admits(key: u64, row: &Row, arguments: &[u64; 6], exists: impl Fn(u64) ->
 
 #[inline(always)]
 pub fn judge(binding: &Binding, call: &CallAttempt, facts: &impl Facts) -> u32 {
+    if call.false_caller != 0 && binding.needs & (needs::CALLERS | needs::JIT) == needs::CALLERS {
+        return Rule::Site as u32;
+    }
     let stale = binding.needs & needs::STALE != 0;
     let mut placed = binding.needs & needs::SITES == 0;
     if !placed && !stale && call.object & origin::OBJECT != 0 {

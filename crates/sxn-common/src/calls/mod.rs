@@ -1,5 +1,6 @@
 //! The call rules' vocabulary and their pure parts.
 
+pub mod callers;
 pub mod glob;
 pub mod index;
 pub mod judge;

@@ -21,6 +21,16 @@ pub mod needs {
     pub const STALE_DENIES: u32 = 32;
     /// Only in a binding: the process runs another build of one of the objects.
     pub const STALE: u32 = 64;
+    /// An update by root spares the process until the profile is rebound.
+    pub const REBINDS: u32 = 128;
+    /// The profile has every file of its program, so any other file of root's is an update too.
+    pub const COMPLETE: u32 = 256;
+    /// The callers of wrappers are checked.
+    pub const CALLERS: u32 = 512;
+    /// Only in a binding, and with [`STALE`]: the process runs such an update.
+    pub const UPDATED: u32 = 1024;
+    /// With that: it is only presumed to, while the daemon looks at its files.
+    pub const PRESUMED: u32 = 2048;
 }
 
 /// A policy that applies to a process.
@@ -56,6 +66,9 @@ pub mod flag {
     pub const GUARDED: u32 = 1 << 16;
     /// On a lever: a kprobe stops the call.
     pub const OVERRIDDEN: u32 = 1 << 17;
+
+    /// On a frame: its size counts from the frame pointer, and not from the stack pointer.
+    pub const FROM_BP: u32 = 1 << 18;
 
     pub const WATCHED: u32 = ORDERED | MACHINES | PATTERNS | PATTERNS << 1;
 }
@@ -145,4 +158,11 @@ pub const fn current(name: u64, object: u64) -> u64 {
 #[inline(always)]
 pub const fn lever(seed: u64, call: u32) -> u64 {
     key(seed, 7, call as u64)
+}
+
+/// How to find the caller of the function that is at `offset` in an object. The row's first mask is
+/// the frame's size, and its second how far from the top the caller's frame pointer is saved.
+#[inline(always)]
+pub const fn frame(object: u64, offset: u64) -> u64 {
+    key(object, 8, offset)
 }

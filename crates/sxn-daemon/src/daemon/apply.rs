@@ -23,6 +23,7 @@ use crate::bpf::tables::Tables;
 use crate::events::Topic;
 use crate::files::{Edit, Edits};
 use crate::machine::Facts;
+use crate::policies::builds::some_of;
 use crate::policies::edits::Proposal;
 use crate::policies::set::PolicySet;
 use crate::policies::settings::Settings;
@@ -133,7 +134,11 @@ impl Daemon {
         let warnings = in_background(move || {
             for (name, entry) in offered {
                 let found = host::warnings(&entry.policy, &*facts, Timestamp::now());
-                let all = found.into_iter().chain(builds.changed(&entry.policy));
+                let changed = builds.changed(&entry.policy);
+                let stale = (!changed.is_empty()).then(|| {
+                    format!("its profile is stale, since {} changed", some_of(changed.iter()))
+                });
+                let all = found.into_iter().chain(stale);
                 warnings.extend(all.map(|warning| format!("{name}: {warning}")));
             }
             warnings

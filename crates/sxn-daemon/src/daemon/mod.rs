@@ -3,6 +3,7 @@
 mod apply;
 mod mode;
 mod policies;
+mod rebind;
 mod secrets;
 mod start;
 mod status;
@@ -37,6 +38,7 @@ use crate::peer::Peer;
 use crate::policies::Desired;
 use crate::policies::builds::Builds;
 use crate::policies::disk::Disk;
+use crate::policies::rebinder::Rebinder;
 use crate::protections::Protections;
 use crate::protections::secrets::SharedLabels;
 use crate::protections::transactions::{self, Transactions};
@@ -53,6 +55,7 @@ pub struct Daemon {
     machine: Rc<Machine>,
     disk: Disk,
     builds: Builds,
+    rebinder: RefCell<Rebinder>,
     log: Rc<RefCell<EventLog>>,
     intake: Intake,
     sinks: Sinks,

@@ -21,13 +21,15 @@ impl Daemon {
         in_background(move || edit(&desired, &disk)).await
     }
 
-    async fn edit(
+    pub(super) async fn edit(
         &self,
         edit: impl FnOnce(&Desired, &Disk) -> Result<Proposal> + Send + 'static,
     ) -> Result<Changes> {
         let changing = self.begin_change().await?;
         let proposal = self.propose(edit).await?;
-        self.carry_out(changing, proposal).await
+        let changes = self.carry_out(changing, proposal).await?;
+        self.log.borrow_mut().calls.forget_kills();
+        Ok(changes)
     }
 
     pub fn policy_text(&self, name: String) -> Result<PolicyText> {

@@ -112,6 +112,7 @@ impl Daemon {
         Ok(Self {
             disk: Disk::new(&options),
             builds: Default::default(),
+            rebinder: Default::default(),
             sinks: Sinks::new(&log),
             transactions: RefCell::new(Transactions::new(&options, &log)),
             reconciler: Reconciler::new(protections, switch),

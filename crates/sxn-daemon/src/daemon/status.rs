@@ -22,8 +22,7 @@ use crate::store::Share;
 /// After this, `status` answers with what the inspection before has found.
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(6);
 
-/// The problems that only a look at files can find: stale profiles, and policies that are not
-/// signed.
+/// The problems that only a look at files can find: policies that are not signed.
 #[derive(Default)]
 pub struct Inspection {
     problems: RefCell<Vec<String>>,
@@ -40,16 +39,16 @@ impl Daemon {
         let policies = self.desired().policies.clone();
         let builds = self.builds.clone();
         let disk = self.disk.clone();
-        let problems = in_background(move || {
-            let mut problems = Vec::new();
-            for (name, entry) in policies.in_force() {
-                let cause = builds.changed(&entry.policy);
-                problems.extend(cause.map(|cause| format!("policy {name}: {cause}")));
-            }
-            problems.extend(disk.unsigned(&policies));
-            problems
-        });
-        self.inspection.problems.replace(problems.await);
+        let (changed, problems) = in_background(move || {
+            let all = policies.in_force().into_iter();
+            let changed = all.map(|(name, entry)| (name.clone(), builds.changed(&entry.policy)));
+            (changed.collect::<Vec<_>>(), disk.unsigned(&policies))
+        })
+        .await;
+        for (name, paths) in changed {
+            self.rebinder.borrow_mut().set_changed(&name, paths);
+        }
+        self.inspection.problems.replace(problems);
     }
 
     pub async fn status(self: &Rc<Self>) -> Result<Status> {
@@ -174,6 +173,8 @@ impl Daemon {
         status.problems.extend(self.reconciler.failures.problems());
         self.add_protections(&mut status, &desired);
         status.problems.extend(self.inspection.problems.borrow().iter().cloned());
+        self.rebinder.borrow().report(&desired.policies, &mut status);
+        status.problems.extend(self.log.borrow().calls.repeated_kills(&desired.policies));
         self.transactions.borrow().report(&mut status);
         self.add_events(&mut status)?;
         status.problems.extend(self.problems.all());

@@ -92,7 +92,7 @@ impl BadCall {
 
     fn stale_story(&self, is_prevented: bool) -> String {
         let file = self.path.as_deref().unwrap_or("a program or library");
-        let build = "a build that its profile is not bound to";
+        let build = "a build that its profile does not know";
         if is_prevented {
             format!("went to load {file}, {build}")
         } else {

@@ -57,6 +57,7 @@ pub struct EventLog {
     pub counts: BTreeMap<[String; 3], u64>,
     /// Holds the number of the newest event.
     pub newest: watch::Sender<i64>,
+    pub calls: super::aftermath::Aftermath,
     stream: u32,
     /// While events wait in memory, this file has the newest one's id and the sum of all hits.
     unstored: PathBuf,
@@ -90,6 +91,7 @@ impl EventLog {
             newest: watch::Sender::new(history.newest()),
             history,
             counts: BTreeMap::new(),
+            calls: Default::default(),
             stream,
             unstored: run_dir.join(UNSTORED_FILE),
             plants: VecDeque::new(),
@@ -151,6 +153,7 @@ impl EventLog {
             let key = [&event.kind, &event.rule, &event.action].map(String::clone);
             *self.counts.entry(key).or_default() += event.count;
             self.newest.send_replace(self.history.newest());
+            self.calls.add(event);
         }
         if is_new && self.history.problem().is_some() {
             // `status` has the problem already.

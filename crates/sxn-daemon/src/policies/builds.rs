@@ -57,26 +57,34 @@ impl Builds {
         }
     }
 
-    /// A sentence if the policy has an object of which none of its builds is installed.
-    pub fn changed(&self, policy: &Policy) -> Option<String> {
-        let calls = policy.calls.as_ref()?;
-        // The files of a profile for containers are not the host's.
-        if policy.scope.as_ref()?.containers == Some(Containers::Only) {
-            return None;
-        }
+    /// The paths of the policy's objects of which none of its builds is installed, sorted.
+    pub fn changed(&self, policy: &Policy) -> Vec<String> {
         let mut by_name = BTreeMap::<_, Vec<_>>::new();
-        for object in &calls.objects {
+        for object in objects_on_host(policy) {
             by_name.entry(NameHasher::of(0, &object.path)).or_default().push(object);
         }
         let mounts = RemoteMounts::read();
         by_name
             .retain(|_, builds| !builds.iter().any(|build| self.may_be_installed(build, &mounts)));
-        if by_name.is_empty() {
-            return None;
-        }
         let mut paths: Vec<_> = by_name.values().map(|builds| escape(&builds[0].path)).collect();
         paths.sort();
-        let fix = "run `sxnctl profile rebind` on its file in policy.d, sign it if you sign, then `policy reload`";
-        Some(format!("its profile is stale, since {} changed; {fix}", paths.join(", ")))
+        paths
     }
+}
+
+/// The files of a profile for containers are not the host's.
+pub fn objects_on_host(policy: &Policy) -> &[Object] {
+    match (&policy.calls, &policy.scope) {
+        (Some(calls), Some(scope)) if scope.containers != Some(Containers::Only) => &calls.objects,
+        _ => &[],
+    }
+}
+
+/// Names the first few.
+pub fn some_of<'a>(paths: impl ExactSizeIterator<Item = &'a String>) -> String {
+    const NAMED: usize = 4;
+    let more = paths.len().saturating_sub(NAMED);
+    let named: Vec<_> = paths.take(NAMED).map(String::as_str).collect();
+    let more = if more == 0 { String::new() } else { format!(" and {more} more") };
+    format!("{}{more}", named.join(", "))
 }

@@ -6,6 +6,7 @@ mod desired;
 pub mod disk;
 pub mod edits;
 pub mod overrides;
+pub mod rebinder;
 pub mod secret_inputs;
 pub mod set;
 pub mod settings;

@@ -209,6 +209,7 @@ global! {
         }
         if process.needs & needs::SITES != 0 {
             code::locate(process, &mut call, at.ip().wrapping_sub(2));
+            super::callers::check(process, &mut call);
         }
         match judge_all(process, &mut call) {
             PASSES => 0,

@@ -9,9 +9,9 @@ use sxn_common::calls::rows::{self, needs};
 use sxn_common::control::{Counter, Word};
 use sxn_common::limits::RANGES;
 
-use super::files;
 use super::scratch::{self, Scratch};
 use super::state::{Identity, Process, Range, THREADS_V1, exists};
+use super::{callers, files, updates};
 use crate::control::{self, SEED};
 use crate::kernel::code::{Area, EXECUTABLE, WRITABLE, find_area};
 use crate::kernel::fs::{File, Inode};
@@ -46,6 +46,7 @@ global! {
 
 global! {
     pub fn forget(process: &mut Process; start: u64, end: u64) -> u32 {
+        callers::forget(process, start, end);
         let used = process.used;
         for (index, range) in process.ranges.iter_mut().enumerate() {
             if index as u32 >= used {
@@ -209,6 +210,11 @@ program! {
             enter_range(process, &mut range_of(area, identity));
             publish(&mut process.review, 1);
         }
+        if !area.file().is_null() && updates::is_roots(area.file().0) != 0 {
+            let unknown = Identity { object: origin::OTHER_FILE, name: 0 };
+            let identity = files::recall(identified_inode(area.file())).unwrap_or(unknown);
+            updates::survey(task.leader(), identity.object, identity.name);
+        }
         ALLOW
     }
 }
@@ -268,6 +274,7 @@ global! {
         scratch.range = range_of(area, known.unwrap_or(Identity { object, name: 0 }));
         if !area.file().is_null() {
             scratch.site_place = area.file().visible_place();
+            scratch.is_site_foreign = u64::from(updates::is_roots(area.file().0) == 0);
         }
         0
     }

@@ -9,11 +9,12 @@ use sxn_common::verdict::Action;
 
 use super::scratch::{self, Scratch};
 use super::state::{self, PROCESSES_V1, Process, THREADS_V1, Thread, doom};
-use super::{agents, backstop, code, files, levers, scope};
+use super::{agents, backstop, callers, code, files, levers, scope};
 use crate::control::{self, INSTANCE};
 use crate::kernel::memory::{at_most, compare_and_swap};
 use crate::kernel::program::{ALLOW, has_backstop, may_miss_signals};
 use crate::kernel::task::{Handler, Registers, Task, kill_current, now};
+use crate::kernel::text::Bytes;
 
 pub struct Kernel;
 
@@ -72,6 +73,7 @@ pub fn enter(task: Task<true>, process: &mut Process, registers: Registers<true>
     }
     if process.needs & needs::SITES != 0 {
         code::locate(process, &mut call, registers.ip().wrapping_sub(2));
+        callers::check(process, &mut call);
     }
     let finding = if process.count == 1 {
         judge::judge(&process.bindings[0], &call, &Kernel)
@@ -156,11 +158,21 @@ global! {
         let same_rules = scratch::reopen(process, scratch, 1) != 0;
         scratch.call = *call;
         code::relocate(process, scratch);
+        if scratch.call.object != call.object {
+            callers::check(process, &mut scratch.call);
+        }
         if scratch.call.object == origin::UNIDENTIFIED && process.adopted != 0 {
             doubt_sites(process, scratch);
         }
         if suspicion != WATCHED || !same_rules {
             findings = settle_all(process, &mut scratch.call);
+        }
+        if scratch.call.false_caller != 0 {
+            // The event names the caller, since the wrapper is not at fault.
+            scratch.hit.header.call.address = scratch.call.false_caller;
+            scratch.call.object = origin::NOT_FOUND;
+            scratch.query.target = Bytes::NOTHING;
+            code::relocate(process, scratch);
         }
         scratch::begin(scratch);
         for slot in 0..BINDINGS as u32 {

@@ -9,6 +9,7 @@ use sxn_common::verdict::Action;
 
 use super::scratch::{self, Scratch};
 use super::state::{CALL_TASKS_V1, Identity, Process, Thread, exists};
+use super::updates;
 use crate::control::{self, SEED};
 use crate::kernel::code::EXECUTABLE;
 use crate::kernel::fs::{File, Inode};
@@ -265,7 +266,11 @@ program! {
         let name = name_of(scratch);
         remember(process, inode.0, changed, object, name);
         thread.arm(process).mapping = Identity { object, name };
-        let stale = stale_slots(process, object, name);
+        let mut stale = stale_slots(process, object, name);
+        if updates::is_roots(file.untyped().0) != 0 {
+            let updated = updates::updated_slots(process, object, name);
+            stale |= updated | updated << BINDINGS;
+        }
         if stale == 0 || scratch::reopen(process, scratch, stale) == 0 {
             return ALLOW;
         }
@@ -276,8 +281,22 @@ program! {
 }
 
 global! {
-    /// Stops checking the sites of the bindings in `slots`, and reports that. Where `on_stale`
-    /// refuses, the action is `refusal`. Gives whether to refuse.
+    fn make_stale(process: &mut Process; slot: u32, is_updated: u32) -> u32 {
+        let binding = process.binding(slot);
+        binding.needs |= needs::STALE;
+        if is_updated != 0 {
+            binding.needs = binding.needs & !needs::PRESUMED | needs::UPDATED;
+            let policy = binding.policy;
+            process.survey.add(policy);
+        }
+        0
+    }
+}
+
+global! {
+    /// Stops checking the sites of the bindings in `slots`, and reports that. The next bits are
+    /// for those that run an update. Where `on_stale` refuses, the action is `refusal`. Gives
+    /// whether to refuse.
     pub fn grow_stale(
         process: &mut Process,
         scratch: &mut Scratch;
@@ -296,7 +315,7 @@ global! {
         let refuses = scratch.verdict.refuses();
         for slot in 0..BINDINGS as u32 {
             if slots >> slot & 1 != 0 && !refuses {
-                process.binding(slot).needs |= needs::STALE;
+                make_stale(process, slot, slots >> BINDINGS >> slot & 1);
             }
         }
         if refuses || control::holds(Word::Judge) {

@@ -8,6 +8,7 @@
 
 mod agents;
 mod backstop;
+mod callers;
 mod code;
 mod enter;
 mod files;
@@ -16,5 +17,6 @@ mod paths;
 mod scope;
 mod scratch;
 mod state;
+mod updates;
 
 named_programs!(super::paths::see_path);

@@ -11,6 +11,7 @@ use sxn_common::table::scope_bit;
 
 use super::scratch::{self, Scratch};
 use super::state::{CALL_TASKS_V1, PROCESSES_V1, Process, THREADS_V1, Thread};
+use super::updates::Survey;
 use super::{backstop, files};
 use crate::kernel::memory::{assign, at_most, publish};
 use crate::kernel::program::{ALLOW, REFUSE, repeat};
@@ -61,11 +62,17 @@ global! {
         if needs & needs::SITES != 0 && runs_other_builds(process, profile) != 0 {
             needs |= needs::STALE;
         }
-        let binding = process.binding(slot);
-        let same = binding.profile == profile && slot < scratch.slots_before;
-        if needs & needs::STALE != 0 && !(same && binding.needs & needs::STALE != 0) {
+        let old = *process.binding(slot);
+        let previous = if slot < scratch.slots_before { old.needs } else { 0 };
+        let same = old.profile == profile && slot < scratch.slots_before;
+        if needs & needs::REBINDS != 0 && fresh == 0 {
+            needs |= process.survey.needs(index, scratch.query.table.generation, previous, same);
+        }
+        let is_stale = |needs: u32| needs & (needs::STALE | needs::PRESUMED) == needs::STALE;
+        if is_stale(needs) && !(same && is_stale(previous)) {
             scratch.newly_stale |= 1 << (slot % 8);
         }
+        let binding = process.binding(slot);
         let kept = if same { binding.states } else { machines::UNKNOWN };
         let states = if fresh != 0 { machines::START } else { kept };
         *binding = Binding { profile, policy: index, needs, states };
@@ -136,6 +143,8 @@ program! {
         if review(process, true).is_none() {
             return ALLOW;
         }
+        process.callers = [0; _];
+        process.survey = Survey::empty(process.generation);
         backstop::note_exec(task);
         if process.needs & needs::ORDER != 0 && let Some(thread) = Thread::needed(task) {
             thread.start_order(process);
@@ -202,8 +211,9 @@ program! {
     /// The daemon runs this after a change of policies.
     iter each_task(arguments) {
         let task = Task::<true>(arguments.get::<1>());
-        if !task.is_null() && task.makes_calls() {
-            Process::marked(task.leader());
+        if !task.is_null() && task.makes_calls() && let Some(process) = Process::marked(task.leader()) {
+            process.survey.finish();
+            publish(&mut process.review, 1);
         }
         ALLOW
     }

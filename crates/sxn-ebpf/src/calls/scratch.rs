@@ -11,8 +11,8 @@ use sxn_common::limits::TEXT_BYTES;
 use sxn_common::record::Part;
 use sxn_common::verdict::{Action, Verdict};
 
-use super::scope;
 use super::state::{Process, Range};
+use super::{scope, updates};
 use crate::control;
 use crate::events::process::{ProcessTexts, describe_process};
 use crate::events::{self, Hit};
@@ -50,6 +50,8 @@ pub struct Scratch {
     pub area: u64,
     pub range: Range,
     pub site_place: Place,
+    /// Set when that area's file is one that others than root can change.
+    pub is_site_foreign: u64,
     pub name: NameHasher,
     pub glob: Glob,
     pub matched: u64,
@@ -86,6 +88,7 @@ global! {
         header.victim_uid = NO_USER;
         scratch.call = CallAttempt { index: header.operation, ..CallAttempt::default() };
         scratch.query.target = Bytes::NOTHING;
+        scratch.is_site_foreign = 0;
         scratch.dedup_key = describe_process(&mut scratch.hit, &mut scratch.process);
         0
     }
@@ -152,7 +155,8 @@ pub fn begin(scratch: &mut Scratch) {
 pub fn add_finding(scratch: &mut Scratch, rule: u32, binding: &Binding) {
     const SPARED: u32 = needs::STALE | needs::STALE_AUDITS;
     let asked = scratch.query.policy(binding.policy).map_or(0, |policy| policy.call_action);
-    let action = if binding.needs & SPARED == SPARED { Action::Audit as u32 } else { asked };
+    let is_spared = binding.needs & SPARED == SPARED || updates::excuses(binding, scratch, rule);
+    let action = if is_spared { Action::Audit as u32 } else { asked };
     add_finding_of(scratch, rule, binding.policy, action);
 }
 

@@ -5,11 +5,14 @@ use sxn_common::calls::rows::{Binding, Row};
 use sxn_common::control::Counter;
 use sxn_common::limits::{BINDINGS, CALL_ROWS, RANGES};
 
+use super::updates::Survey;
 use crate::control::{self, INSTANCE};
 use crate::kernel::filter::{BUCKETS, TaskFilter};
 use crate::kernel::maps::{Hash, TaskStorage};
 use crate::kernel::memory::{at_most, fetch_add};
 use crate::kernel::task::Task;
+
+pub const KNOWN_CALLERS: usize = 8;
 
 map! {
     /// Has room for two versions of everything, and for the levers.
@@ -82,6 +85,9 @@ pub struct Process {
     pub used: u32,
     /// A hash of the bindings.
     pub stamp: u64,
+    /// Return addresses that have been found honest.
+    pub callers: [u64; KNOWN_CALLERS],
+    pub survey: Survey,
     pub bindings: [Binding; BINDINGS],
     pub ranges: [Range; RANGES],
 }

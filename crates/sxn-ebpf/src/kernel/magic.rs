@@ -5,6 +5,7 @@ pub const CGROUP: u64 = 0x27_e0eb;
 pub const CGROUP2: u64 = 0x6367_7270;
 pub const EXT4: u64 = 0xef53;
 pub const F2FS: u64 = 0xf2f5_2010;
+pub const FUSE: u64 = 0x6573_5546;
 pub const HUGETLBFS: u64 = 0x9584_58f6;
 pub const OVERLAYFS: u64 = 0x794c_7630;
 pub const PIPEFS: u64 = 0x5049_5045;

@@ -133,6 +133,7 @@ structure! {
         cx: RegistersCx as u64,
         dx: RegistersDx as u64,
         bp: RegistersBp as u64,
+        sp: RegistersSp as u64,
         r8: RegistersR8 as u64,
         r9: RegistersR9 as u64,
         r10: RegistersR10 as u64,

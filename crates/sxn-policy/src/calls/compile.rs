@@ -57,6 +57,9 @@ impl CallTable {
             (!calls.objects.is_empty(), needs::SITES),
             (calls.jit, needs::JIT),
             (!calls.order.is_empty(), needs::ORDER),
+            (calls.rebinds(), needs::REBINDS),
+            (calls.source.is_some(), needs::COMPLETE),
+            (calls.objects.iter().any(|object| !object.frames.is_empty()), needs::CALLERS),
             (calls.on_stale == OnStale::Audit, needs::STALE_AUDITS),
             (calls.on_stale == OnStale::Deny, needs::STALE_DENIES),
         ];
@@ -200,6 +203,12 @@ impl CallTable {
             self.files.insert(object.path.clone());
             self.row(rows::build(profile, identity));
             self.row(rows::size(seed, object.size));
+            for (offset, frame) in &object.frames {
+                let row = self.row(rows::frame(identity, *offset));
+                row.flags = if frame.is_from_bp { flag::FROM_BP } else { 0 };
+                row.masks[0] = frame.size.into();
+                row.masks[1] = frame.saved_bp.into();
+            }
             for ((call, offset), site) in &object.sites {
                 self.row(rows::has_sites(seed, identity));
                 let restart =

@@ -33,6 +33,7 @@ pub struct Calls {
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum OnStale {
+    Rebind,
     Numbers,
     Audit,
     Deny,
@@ -83,6 +84,20 @@ pub struct Object {
     pub sha256: [u8; 32],
     pub size: u64,
     pub sites: Sites,
+    pub frames: Frames,
+}
+
+/// By the offset of a site or of a return address.
+pub type Frames = BTreeMap<u64, Frame>;
+
+/// How to find a function's caller. The return address is in the last word of its frame.
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+pub struct Frame {
+    /// Whether `size` counts from the frame pointer, and not from the stack pointer.
+    pub is_from_bp: bool,
+    pub size: u32,
+    /// How far from the frame's end the caller's frame pointer is saved. Zero if it is unchanged.
+    pub saved_bp: u32,
 }
 
 /// By the call, and the offset of the instruction in the file.
@@ -104,7 +119,7 @@ impl Default for Calls {
     fn default() -> Self {
         Self {
             on_violation: Action::Deny,
-            on_stale: OnStale::Numbers,
+            on_stale: OnStale::Rebind,
             source: None,
             jit: false,
             io_uring: false,
@@ -154,6 +169,11 @@ impl Calls {
             let copies = self.objects.iter_mut().filter(|own| own.sha256 == other.sha256);
             copies.for_each(|copy| copy.add_sites(&other.sites));
         }
+    }
+
+    /// Whether it follows updates by itself.
+    pub fn rebinds(&self) -> bool {
+        self.on_stale == OnStale::Rebind && !self.objects.is_empty()
     }
 
     /// Whether a call that is not listed is refused.

@@ -24,13 +24,17 @@ pub const CALLS: Shape = Shape {
     ],
 };
 pub const OBJECT: Shape =
-    Shape { place: "in [[calls.object]]", keys: &["path", "sha256", "size", "sites"] };
+    Shape { place: "in [[calls.object]]", keys: &["path", "sha256", "size", "sites", "frames"] };
 pub const MACHINE: Shape = Shape { place: "in [[calls.machine]]", keys: &["start", "states"] };
 
 const ACTIONS: &[(&str, Action)] =
     &[("deny", Action::Deny), ("audit", Action::Audit), ("kill", Action::Kill)];
-const ON_STALE: &[(&str, OnStale)] =
-    &[("numbers", OnStale::Numbers), ("audit", OnStale::Audit), ("deny", OnStale::Deny)];
+const ON_STALE: &[(&str, OnStale)] = &[
+    ("rebind", OnStale::Rebind),
+    ("numbers", OnStale::Numbers),
+    ("audit", OnStale::Audit),
+    ("deny", OnStale::Deny),
+];
 const SOURCES: &[(&str, Source)] =
     &[("analysis", Source::Analysis), ("recording", Source::Recording)];
 /// In one object.
@@ -211,7 +215,25 @@ fn object(value: Value) -> Result<Object> {
     for (key, site) in listed.unwrap_or_default() {
         sites.entry(key).and_modify(|earlier| earlier.widen(&site)).or_insert(site);
     }
-    Ok(Object { path: path(needed("path")?)?, sha256, size: natural(needed("size")?, 48)?, sites })
+    let frames = table.read("frames", |value| value.list_within(SITES, frame))?;
+    let frames = frames.unwrap_or_default().into_iter().collect();
+    let size = natural(needed("size")?, 48)?;
+    Ok(Object { path: path(needed("path")?)?, sha256, size, sites, frames })
+}
+
+/// As in `0x8fc53:sp+56` and `0x8fc53:bp+16:16`.
+fn frame(value: Value) -> Result<(u64, Frame)> {
+    let read = |text: &str| {
+        let (offset, rest) = text.trim().strip_prefix("0x")?.split_once(':')?;
+        let (base, rest) = rest.split_once('+')?;
+        let (size, saved_bp) = rest.split_once(':').unwrap_or((rest, "0"));
+        let is_from_bp = ["sp", "bp"].iter().position(|name| *name == base)? == 1;
+        let frame =
+            Frame { is_from_bp, size: size.parse().ok()?, saved_bp: saved_bp.parse().ok()? };
+        Some((u64::from_str_radix(offset, 16).ok()?, frame))
+    };
+    let wrong = || value.error("this is not a frame").help("`sxnctl profile analyze` writes these");
+    read(value.text()?).ok_or_else(wrong)
 }
 
 fn site(value: Value) -> Result<((&'static Call, u64), Site)> {

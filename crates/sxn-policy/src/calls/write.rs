@@ -11,6 +11,7 @@ use crate::model::Path;
 use crate::suggest::{quote, spell};
 
 const WIDTH: usize = 100;
+const FRAMES_IN_LINE: usize = 4;
 
 pub fn path(path: &Path) -> String {
     quote(&spell(&escape(path)))
@@ -74,6 +75,12 @@ pub fn site(call: &Call, offset: Option<u64>, site: &Site) -> String {
     format!("{{ {} }}", fields.join(", "))
 }
 
+fn frame((offset, frame): (&u64, &Frame)) -> String {
+    let base = if frame.is_from_bp { "bp" } else { "sp" };
+    let saved = if frame.saved_bp == 0 { String::new() } else { format!(":{}", frame.saved_bp) };
+    format!("\"{offset:#x}:{base}+{}{saved}\"", frame.size)
+}
+
 pub fn objects(objects: &[Object]) -> String {
     let mut text = String::new();
     for object in objects {
@@ -91,11 +98,16 @@ pub fn objects(objects: &[Object]) -> String {
             }
             text.push_str("]\n");
         }
+        if !object.frames.is_empty() {
+            let frames: Vec<_> = object.frames.iter().map(frame).collect();
+            let lines: Vec<_> = frames.chunks(FRAMES_IN_LINE).map(|line| line.join(", ")).collect();
+            _ = writeln!(text, "frames = [\n  {},\n]", lines.join(",\n  "));
+        }
     }
     text
 }
 
-/// What analysis and learning produce: neither writes `deny` or a state machine.
+/// What analysis and learning produce: neither writes a state machine.
 pub fn profile(calls: &Calls) -> String {
     let names = |calls: &CallSet| list(calls.iter().map(|call| quote(call.name)));
     let mut text = String::from("[calls]\n");
@@ -104,7 +116,16 @@ pub fn profile(calls: &Calls) -> String {
         Some(Source::Recording) => "source = \"recording\"\n",
         None => "",
     });
-    text.push_str("on_violation = \"deny\"\non_stale = \"numbers\"\n");
+    let on_stale = match calls.on_stale {
+        OnStale::Rebind => "rebind",
+        OnStale::Numbers => "numbers",
+        OnStale::Audit => "audit",
+        OnStale::Deny => "deny",
+    };
+    _ = writeln!(text, "on_violation = \"deny\"\non_stale = \"{on_stale}\"");
+    if !calls.deny.is_empty() {
+        _ = writeln!(text, "deny = {}", names(&calls.deny));
+    }
     for (key, _) in [("jit", calls.jit), ("io_uring", calls.io_uring)].iter().filter(|(_, on)| *on)
     {
         _ = writeln!(text, "{key} = true");

@@ -164,7 +164,7 @@ impl<'a> Code<'a> {
         self.parts.get(split(address).0).map(|part| part.elf)
     }
 
-    fn unit(&self, address: Address) -> Option<Range<Address>> {
+    pub fn unit(&self, address: Address) -> Option<Range<Address>> {
         let (index, own) = split(address);
         let part = self.parts.get(index).filter(|part| part.elf.is_code(own))?;
         let after = part.cuts.partition_point(|cut| *cut <= own);

@@ -1,14 +1,15 @@
 //! Finds the libraries that a program loads, as the loader would.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use sxn_api::text::{escape, shown};
 
-use crate::elf::Target;
+use super::modules::Guesser;
 use crate::elf::root::{Found, Root, from_bytes};
 
-const OBJECTS: usize = 1024;
+const OBJECTS: usize = 2048;
 const CONFIGURATION_FILES: u32 = 256;
 const USUAL_DIRECTORIES: [&str; 6] = [
     "/lib/x86_64-linux-gnu",
@@ -21,14 +22,6 @@ const USUAL_DIRECTORIES: [&str; 6] = [
 /// The loader takes a library from the first of these that suits the CPU, so each may be the one.
 const VARIANTS: [&str; 4] =
     ["glibc-hwcaps/x86-64-v4", "glibc-hwcaps/x86-64-v3", "glibc-hwcaps/x86-64-v2", ""];
-/// The beginnings of the functions through which glibc loads a name service's module.
-#[rustfmt::skip]
-const NAME_LOOKUPS: &[&str] = &[
-    "getaddrinfo", "getgr", "gethost", "getlogin", "getnameinfo", "getnet", "getproto", "getpw",
-    "getserv", "getsp", "glob", "initgroups", "wordexp",
-];
-/// And those through which it loads the unwinder.
-const UNWINDING: &[&str] = &["backtrace", "pthread_cancel", "pthread_exit"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -42,6 +35,8 @@ pub enum Role {
 pub struct Loaded {
     pub found: Found,
     pub role: Role,
+    /// It may load code that has not been found.
+    pub is_open: bool,
     name: Option<Vec<u8>>,
     /// Where it and what it loads look first.
     inherited: Vec<PathBuf>,
@@ -53,6 +48,9 @@ struct Search<'a> {
     loaded: Vec<Loaded>,
     /// How many of them have had their own needs met.
     done: usize,
+    /// How many have had their modules guessed, and the names and paths that have been tried.
+    guessed: usize,
+    tried: HashSet<PathBuf>,
 }
 
 fn configured_directories(root: &Root, file: &Path, allowance: &mut u32) -> Vec<PathBuf> {
@@ -94,7 +92,7 @@ impl Search<'_> {
         let dynamic = found.elf.dynamic();
         inherited.splice(..0, search_path(dynamic.inherited_path, &found.path));
         let name = dynamic.name.map(Vec::from);
-        self.loaded.push(Loaded { found, role, name, inherited });
+        self.loaded.push(Loaded { found, role, is_open: false, name, inherited });
     }
 
     /// Gives whether there is such a library. One for another architecture is passed over.
@@ -144,49 +142,90 @@ impl Search<'_> {
         Ok(())
     }
 
-    /// Whether something besides the C library imports a function that begins with one of `names`.
-    fn imports(&self, names: &[&str]) -> bool {
-        let is_wanted = |target: &Target| match target {
-            Target::Import(name) | Target::Symbol(name) => {
-                names.iter().any(|start| name.starts_with(start.as_bytes()))
+    /// Adds a module with all that it needs. One that could not be loaded is left out.
+    fn attempt(&mut self, add: impl FnOnce(&mut Self)) {
+        let before = self.loaded.len();
+        add(self);
+        if self.meet_needs().is_err() {
+            self.loaded.truncate(before);
+            self.done = before;
+        }
+    }
+
+    fn add_guesses(&mut self) {
+        let libc = self.loaded.iter().find(|one| one.name.as_deref() == Some(b"libc.so.6"));
+        let libc = libc.map(|libc| libc.found.path.clone());
+        while let Some(next) = self.loaded.get_mut(self.guessed) {
+            let guesser = Guesser {
+                root: self.root,
+                shared_directories: &self.directories,
+                libc: libc.as_deref(),
+            };
+            let guess = guesser.guess(&next.found);
+            next.is_open = guess.is_open;
+            let inherited = next.inherited.clone();
+            self.guessed += 1;
+            for name in guess.names {
+                if self.tried.insert(from_bytes(&name).into()) {
+                    self.attempt(|search| _ = search.load(&name, Role::Module, &inherited, &[]));
+                }
             }
-            Target::Address(_) => false,
-        };
-        let mut others = self.loaded.iter().filter(|one| one.name.as_deref() != Some(b"libc.so.6"));
-        others.any(|one| one.found.elf.dynamic().relocations.values().any(is_wanted))
+            for file in guess.files {
+                if self.tried.insert(file.clone())
+                    && let Ok(found) = self.root.elf(&file)
+                {
+                    self.attempt(|search| search.add(found, Role::Module, inherited.clone()));
+                }
+            }
+        }
+    }
+
+    fn add_program(&mut self, program: Found) -> Result<()> {
+        let loader = program.elf.interpreter.clone();
+        self.add(program, Role::Program, Vec::new());
+        let Some(loader) = loader else { return Ok(()) };
+        self.add(self.root.elf(from_bytes(&loader))?, Role::Loader, Vec::new());
+        for line in self.root.lines("/etc/ld.so.preload".as_ref()) {
+            line.split([' ', ':'])
+                .for_each(|name| _ = self.load(name.as_bytes(), Role::Module, &[], &[]));
+        }
+        Ok(())
+    }
+
+    fn add_seen(&mut self, file: &Path) {
+        let is_known = |path| self.loaded.iter().any(|one| one.found.path == path);
+        if self.root.resolve(file).is_ok_and(is_known) {
+            return;
+        }
+        match self.root.elf(file) {
+            // One without its loader cannot run.
+            Ok(found) if found.elf.is_program() => {
+                self.attempt(|search| _ = search.add_program(found))
+            }
+            Ok(found) => self.attempt(|search| search.add(found, Role::Module, Vec::new())),
+            Err(_) => {}
+        }
     }
 }
 
-/// The program first. `modules` are what it is known to load at run time.
-pub fn closure(root: &Root, program: &Path, modules: &[PathBuf]) -> Result<Vec<Loaded>> {
+/// The first program comes first.
+pub fn closure(root: &Root, files: &super::Files) -> Result<Vec<Loaded>> {
     let mut directories =
         configured_directories(root, "/etc/ld.so.conf".as_ref(), &mut { CONFIGURATION_FILES });
     directories.extend(USUAL_DIRECTORIES.map(PathBuf::from));
-    let mut search = Search { root, directories, loaded: Vec::new(), done: 0 };
-    let program = root.elf(program)?;
-    let loader = program.elf.interpreter.clone();
-    search.add(program, Role::Program, Vec::new());
-    if let Some(loader) = &loader {
-        search.add(root.elf(from_bytes(loader))?, Role::Loader, Vec::new());
-        for line in root.lines("/etc/ld.so.preload".as_ref()) {
-            line.split([' ', ':'])
-                .for_each(|name| _ = search.load(name.as_bytes(), Role::Module, &[], &[]));
-        }
+    let tried = HashSet::new();
+    let mut search = Search { root, directories, loaded: Vec::new(), done: 0, guessed: 0, tried };
+    for program in &files.programs {
+        search.add_program(root.elf(program)?)?;
     }
-    for module in modules {
+    for module in &files.modules {
         search.add(root.elf(module)?, Role::Module, Vec::new());
     }
     search.meet_needs()?;
-    if search.imports(NAME_LOOKUPS) {
-        for line in root.lines("/etc/nsswitch.conf".as_ref()) {
-            for service in line.split_once(':').unwrap_or_default().1.split_whitespace() {
-                search.load(format!("libnss_{service}.so.2").as_bytes(), Role::Module, &[], &[]);
-            }
-        }
+    search.add_guesses();
+    for file in &files.seen {
+        search.add_seen(file);
+        search.add_guesses();
     }
-    if search.imports(UNWINDING) {
-        search.load(b"libgcc_s.so.1", Role::Module, &[], &[]);
-    }
-    search.meet_needs()?;
     Ok(search.loaded)
 }

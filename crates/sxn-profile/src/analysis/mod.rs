@@ -1,7 +1,9 @@
 //! Makes a profile from a program and its libraries, without running them.
 
 mod code;
+pub mod frames;
 mod libraries;
+pub mod modules;
 mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,6 +26,22 @@ use crate::elf::{Elf, Target};
 const ARGUMENTS: [Register; 6] = [RDI, RSI, RDX, R10, R8, R9];
 /// An argument with more values than this is left free.
 const VALUES: usize = 16;
+
+/// What to analyse. Paths are within the root.
+#[derive(Default)]
+pub struct Files {
+    pub programs: Vec<PathBuf>,
+    /// Libraries that they load while they run.
+    pub modules: Vec<PathBuf>,
+    /// Any other files that they have been seen to run. One that cannot be loaded is left out.
+    pub seen: Vec<PathBuf>,
+}
+
+impl Files {
+    pub fn of(program: &Path) -> Self {
+        Self { programs: vec![program.to_owned()], ..Self::default() }
+    }
+}
 
 /// One `syscall` instruction.
 pub struct Instruction {
@@ -112,22 +130,26 @@ fn importers(loaded: &[Loaded], function: &[u8]) -> Option<String> {
     (!names.is_empty()).then(|| names.join(" or "))
 }
 
-/// Those of `files` that nothing is linked against, so that the program must load them itself.
-pub fn modules_among(root: &Root, program: &Path, mut files: Vec<PathBuf>) -> Vec<PathBuf> {
-    let linked = |file: &Path| {
-        let loaded = libraries::closure(root, file, &[]).unwrap_or_default();
-        loaded.into_iter().skip(1).map(|one| one.found.path).collect::<Vec<_>>()
-    };
-    let own = linked(program);
-    files.retain(|file| !own.contains(file) && file != program);
-    let needed: Vec<_> = files.iter().flat_map(|file| linked(file)).collect();
-    files.retain(|file| !needed.contains(file));
-    files
+/// Says which objects may load more than has been found.
+fn doubt(loaded: &[Loaded]) -> Option<String> {
+    const NAMED: usize = 5;
+    let open = loaded.iter().filter(|one| one.is_open);
+    let mut names: Vec<_> = open.filter_map(|one| one.found.path.file_name().map(shown)).collect();
+    if names.len() > NAMED {
+        let more = format!("{} more", names.len() - NAMED);
+        names.splice(NAMED.., [more]);
+    }
+    let names = names.join(", ");
+    (!names.is_empty()).then(|| {
+        format!(
+            "analysis cannot be sure that it has found all that dlopen loads for {names}; root's \
+             files are added when they are first loaded, and any other needs --library"
+        )
+    })
 }
 
-/// `modules` are the libraries that the program loads at run time. Paths are within `root`.
-pub fn analyze(root: &Root, program: &Path, modules: &[PathBuf], meta: &Meta) -> Result<Draft> {
-    let loaded = libraries::closure(root, program, modules)?;
+pub fn analyze(root: &Root, files: &Files, meta: &Meta) -> Result<Draft> {
+    let loaded = libraries::closure(root, files)?;
     let objects: Vec<_> = loaded.iter().map(|one| (&one.found.elf, one.role)).collect();
     let code = Code::reachable(&objects);
     let mut sites: BTreeMap<_, _> =
@@ -143,7 +165,15 @@ pub fn analyze(root: &Root, program: &Path, modules: &[PathBuf], meta: &Meta) ->
         .copied()
         .collect();
 
-    let mut draft = Draft { programs: vec![bytes(&loaded[0].found.path)], ..Draft::default() };
+    let mut draft = Draft::default();
+    for program in &files.programs {
+        draft.programs.push(bytes(&root.resolve(program)?));
+    }
+    draft.notes.extend(doubt(&loaded));
+    if !root.is_machines() {
+        // The daemon does not see an image's files.
+        draft.calls.on_stale = OnStale::Numbers;
+    }
     draft.calls.source = Some(Source::Analysis);
     let mut by_call = BTreeMap::<_, Vec<_>>::new();
     for (index, one) in loaded.iter().enumerate() {
@@ -154,7 +184,8 @@ pub fn analyze(root: &Root, program: &Path, modules: &[PathBuf], meta: &Meta) ->
         let path = bytes(&one.found.path);
         let sha256 = elf.sha256();
         let size = elf.bytes.len() as u64;
-        let mut object = Object { path, sha256, size, sites: Sites::new() };
+        let mut object =
+            Object { path, sha256, size, sites: Sites::new(), frames: frames::of(elf) };
         for (site, (calls, is_open)) in own {
             let (Some(offset), symbol) = (elf.offset(split(*site).1), symbols.at(split(*site).1))
             else {

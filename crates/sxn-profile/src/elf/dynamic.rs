@@ -40,6 +40,16 @@ pub struct Export<'a> {
 const DT_RELRSZ: i64 = 35;
 const DT_RELR: i64 = 36;
 
+impl<'a> Dynamic<'a> {
+    /// The names that it takes from other objects.
+    pub fn imports(&self) -> impl Iterator<Item = &'a [u8]> {
+        self.relocations.values().filter_map(|target| match target {
+            Target::Import(name) | Target::Symbol(name) => Some(*name),
+            Target::Address(_) => None,
+        })
+    }
+}
+
 impl Elf {
     fn table<const N: usize>(&self, start: Option<u64>, bytes: Option<u64>) -> &[[u8; N]] {
         let all = start.map_or(&[][..], |start| self.at(start));

@@ -3,10 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian,
+    RegisterRule, UnwindContext, UnwindSection, X86_64,
+};
 use object::read::elf::ElfFile64;
 use object::{LittleEndian as LE, Object, ObjectSymbol, SymbolKind};
 use sxn_api::text::escape;
+use sxn_policy::calls::model::Frame;
 
 use super::Elf;
 
@@ -34,6 +38,53 @@ impl Symbols {
     }
 }
 
+pub struct UnwindTable<'a> {
+    section: EhFrame<EndianSlice<'a, LittleEndian>>,
+    bases: BaseAddresses,
+    /// Sorted.
+    functions: Vec<FrameDescriptionEntry<EndianSlice<'a, LittleEndian>>>,
+}
+
+impl UnwindTable<'_> {
+    fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.functions.iter().map(|function| {
+            // A signal's trampoline is described from one byte before its start.
+            let skipped = function.is_signal_trampoline().into();
+            function.initial_address().saturating_add(skipped)..function.end_address()
+        })
+    }
+
+    pub fn describes(&self, address: u64) -> bool {
+        self.function(address).is_some()
+    }
+
+    fn function(
+        &self,
+        address: u64,
+    ) -> Option<&FrameDescriptionEntry<EndianSlice<'_, LittleEndian>>> {
+        let after = self.functions.partition_point(|one| one.initial_address() <= address);
+        self.functions.get(after.checked_sub(1)?).filter(|function| function.contains(address))
+    }
+
+    /// The frame while the instruction at `address` runs, if it is an ordinary one.
+    pub fn frame(&self, address: u64) -> Option<Frame> {
+        let mut context = UnwindContext::new();
+        let function = self.function(address)?;
+        let row =
+            function.unwind_info_for_address(&self.section, &self.bases, &mut context, address);
+        let row = row.ok()?;
+        let CfaRule::RegisterAndOffset { register, offset } = *row.cfa() else { return None };
+        let is_from_bp = [X86_64::RSP, X86_64::RBP].iter().position(|base| *base == register)? == 1;
+        let saved_bp = match row.register(X86_64::RBP) {
+            None | Some(RegisterRule::SameValue) => 0,
+            Some(RegisterRule::Offset(offset)) => u32::try_from(offset.checked_neg()?).ok()?,
+            _ => return None,
+        };
+        let frame = Frame { is_from_bp, size: offset.try_into().ok()?, saved_bp };
+        (row.register(X86_64::RA) == Some(RegisterRule::Offset(-8))).then_some(frame)
+    }
+}
+
 impl Elf {
     pub fn symbols(&self) -> Symbols {
         let mut symbols = Symbols::default();
@@ -51,33 +102,29 @@ impl Elf {
         symbols
     }
 
-    /// The ranges that the unwind tables describe. Stripping leaves those alone.
-    fn frames(&self) -> Vec<Range<u64>> {
-        let Some(section) = self.section(".eh_frame") else { return Vec::new() };
-        let bytes = self.at(section.range.start);
-        let size = section.range.end - section.range.start;
-        let table = EhFrame::new(&bytes[..bytes.len().min(size as usize)], gimli::LittleEndian);
-        let bases = BaseAddresses::default().set_eh_frame(section.range.start);
-        let mut entries = table.entries(&bases);
-        let mut frames = Vec::new();
+    /// Stripping leaves the unwind tables alone.
+    pub fn unwind_table(&self) -> UnwindTable<'_> {
+        let range = self.section(".eh_frame").map_or(0..0, |section| section.range.clone());
+        let bytes = self.at(range.start);
+        let size = (range.end - range.start) as usize;
+        let section = EhFrame::new(&bytes[..bytes.len().min(size)], LittleEndian);
+        let bases = BaseAddresses::default().set_eh_frame(range.start);
+        let mut functions = Vec::new();
+        let mut entries = section.entries(&bases);
         while let Ok(Some(entry)) = entries.next() {
-            if let CieOrFde::Fde(partial) = entry
-                && let Ok(frame) = partial.parse(EhFrame::cie_from_offset)
-            {
-                // A signal's trampoline is described from one byte before its start.
-                let start =
-                    frame.initial_address().saturating_add(frame.is_signal_trampoline().into());
-                frames.push(start..frame.end_address());
+            if let CieOrFde::Fde(partial) = entry {
+                functions.extend(partial.parse(EhFrame::cie_from_offset));
             }
         }
-        frames
+        functions.sort_by_key(FrameDescriptionEntry::initial_address);
+        UnwindTable { section, bases, functions }
     }
 
     /// The addresses that cut its code into *units*: functions, stubs of imports, and the gaps
     /// between them. Sorted.
     pub fn cuts(&self) -> Vec<u64> {
-        let functions =
-            self.frames().into_iter().chain(self.go_functions().map(|(range, _)| range));
+        let table = self.unwind_table();
+        let functions = table.ranges().chain(self.go_functions().map(|(range, _)| range));
         let stubs = self
             .sections
             .iter()

@@ -189,6 +189,20 @@ impl Elf {
         self.string(address)
     }
 
+    /// The texts among its constants.
+    pub fn constant_strings(&self) -> impl Iterator<Item = &[u8]> {
+        let range = self.section(".rodata").map_or(0..0, |section| section.range.clone());
+        let bytes = self.at(range.start);
+        bytes[..bytes.len().min((range.end - range.start) as usize)].split(|byte| *byte == 0)
+    }
+
+    /// Whether it is meant to be run, and not to be loaded.
+    pub fn is_program(&self) -> bool {
+        let dynamic = self.dynamic();
+        let stands_alone = self.interpreter.is_some() || dynamic.needed.is_empty();
+        self.is_fixed || dynamic.name.is_none() && stands_alone && self.is_code(self.entry)
+    }
+
     pub fn is_code(&self, address: u64) -> bool {
         self.code.iter().any(|range| range.contains(&address))
     }

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -85,6 +86,22 @@ impl Root {
             })
         };
         read().with_context(|| format!("cannot analyse {}", shown(path)))
+    }
+
+    pub fn is_machines(&self) -> bool {
+        self.path == Path::new("/")
+    }
+
+    pub fn metadata(&self, path: &Path) -> io::Result<fs::Metadata> {
+        File::from(self.handle(path)?).metadata()
+    }
+
+    /// Whether only root can change a file, by the test that the kernel's programs make too.
+    pub fn is_roots(&self, path: &Path) -> bool {
+        let Ok(path) = self.resolve(path) else { return false };
+        let directory = self.metadata(path.parent().unwrap_or(&path));
+        self.metadata(&path).is_ok_and(|file| file.uid() == 0 && file.mode() & 0o022 == 0)
+            && directory.is_ok_and(|directory| directory.mode() & 0o002 == 0)
     }
 
     /// Without comments. A file that cannot be read has none.

@@ -3,6 +3,7 @@
 mod ambient;
 mod arguments;
 mod order;
+pub(crate) mod rare;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -41,6 +42,16 @@ pub struct Learner {
     run: Run,
 }
 
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub has_order: bool,
+    /// Allow no call that the runs could only have made on another path through the code.
+    pub is_exact: bool,
+}
+
+/// It only starts a unit's programs.
+const EXECUTOR: &[u8] = b"/systemd-executor";
+
 /// What holds within one recording.
 #[derive(Default)]
 struct Run {
@@ -70,7 +81,8 @@ impl Learner {
             Line::Program { pid, tid, path, running } => {
                 ensure!(!path.starts_with(ELLIPSIS), "a program's path is too long for a policy");
                 let path = unescape(&path);
-                let is_usual = *run.first.get_or_insert(path.clone()) == path || run.unit;
+                let is_first = *run.first.get_or_insert(path.clone()) == path;
+                let is_usual = if run.unit { !path.ends_with(EXECUTOR) } else { is_first };
                 if if self.chosen.is_empty() { is_usual } else { self.chosen.contains(&path) } {
                     run.learning.insert(pid);
                     self.saw_a_start |= !running;
@@ -176,7 +188,8 @@ impl Learner {
             return Ok(());
         }
         let path = unescape(path);
-        let object = Object { path: path.clone(), sha256, size, sites: Sites::new() };
+        let object =
+            Object { path: path.clone(), sha256, size, sites: Sites::new(), frames: Frames::new() };
         self.objects.entry((path, sha256)).or_insert(object).add_sites(&sites);
         Ok(())
     }
@@ -199,7 +212,7 @@ impl Learner {
         self.ensure_programs().map(|()| self.objects.keys().map(|(path, _)| path))
     }
 
-    pub fn finish(mut self, meta: &Meta, with_order: bool) -> Result<Draft> {
+    pub fn finish(mut self, meta: &Meta, options: Options) -> Result<Draft> {
         self.ensure_programs()?;
         let root = Root::open("/".as_ref())?;
         let mut draft = Draft::default();
@@ -209,6 +222,7 @@ impl Learner {
                 Some(found) => {
                     has_go |= found.elf.is_go();
                     ambient::add(&found.elf, &mut object.sites);
+                    object.frames = crate::analysis::frames::of(&found.elf);
                 }
                 None => draft.notes.push(format!(
                     "the recorded build of {} is not installed here, so calls that depend on timing may be missing",
@@ -226,10 +240,15 @@ impl Learner {
         calls.io_uring = by_name("io_uring_setup").is_some_and(|setup| self.observed.has(setup));
         calls.arguments = self.observed.constraints(meta, &calls.listed());
         // Go moves its goroutines from thread to thread.
-        if with_order && !has_go {
+        if options.has_order && !has_go {
             calls.order = self.sequence.order();
         }
         draft.notes.extend(self.notes(&draft.calls));
+        if options.is_exact {
+            draft.calls.on_stale = OnStale::Numbers;
+        } else {
+            draft.notes.extend(rare::add(&root, &self.programs, &mut draft.calls));
+        }
         draft.free_sites(meta);
         draft.units = self.units.iter().cloned().collect::<Option<_>>().unwrap_or_default();
         draft.programs = self.programs.into_iter().collect();

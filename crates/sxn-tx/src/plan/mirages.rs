@@ -51,7 +51,7 @@ impl Scan<'_> {
         if self.scope.is_undo || held & aspect::FLAGGED != 0 {
             return Ok(0);
         }
-        Ok(flags::of(&real.node)? & flags::NOT_COPIED & flags::FOR_DIRECTORIES)
+        Ok(flags::of(&real.node)? & flags::NOT_COPIED & flags::inherited(&real.node)?)
     }
 
     pub(super) fn hand_down_flags(&mut self, upper: &Upper) {

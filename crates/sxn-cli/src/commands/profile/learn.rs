@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use sxn_api::text::shown;
 use sxn_profile::elf::root::bytes;
-use sxn_profile::learn::Learner;
+use sxn_profile::learn::{Learner, Options};
 use sxn_profile::recording;
 
 use crate::commands::record::Buffer;
@@ -33,6 +33,9 @@ pub struct Arguments {
     /// Leave the order of calls free
     #[arg(long, conflicts_with = "template")]
     no_order: bool,
+    /// Allow only the calls that were made, and none that the code can make on other paths
+    #[arg(long, conflicts_with = "template")]
+    exact: bool,
     #[command(flatten)]
     buffer: Buffer,
     /// Files of `sxnctl record -o`, which are merged
@@ -89,7 +92,8 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let (text, notes) = match template {
         Some((text, calls)) => (learner.fill(&text, &calls)?, Vec::new()),
         None => {
-            learner.finish(&meta, !arguments.no_order).map(|draft| (draft.text(), draft.notes))?
+            let options = Options { has_order: !arguments.no_order, is_exact: arguments.exact };
+            learner.finish(&meta, options).map(|draft| (draft.text(), draft.notes))?
         }
     };
     super::deliver(&text, &notes, (file, &arguments.output), context)

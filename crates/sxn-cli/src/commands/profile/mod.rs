@@ -1,6 +1,9 @@
 mod analyze;
+mod harden;
 mod learn;
 mod rebind;
+mod serve;
+mod unit;
 
 use std::path::{Path, PathBuf};
 
@@ -18,12 +21,17 @@ use crate::output::{self, counted};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Analyse a running service's programs, and hold it to their calls
+    Harden(harden::Arguments),
     /// Write a profile from a command's run, or from recordings
     Learn(learn::Arguments),
     /// Write a profile from a program and its libraries; needs neither root nor sxnd
     Analyze(analyze::Arguments),
     /// Carry a profile over to the builds that are installed now, and show the difference
     Rebind(rebind::Arguments),
+    /// The helper in which sxnd has a profile rebound
+    #[command(hide = true)]
+    ServeRebind,
     /// Print a policy's calls as a seccomp filter
     Export {
         policy: PathBuf,
@@ -38,7 +46,9 @@ impl Command {
         match self {
             Self::Learn(arguments) => learn::run(arguments, context)?,
             Self::Analyze(arguments) => analyze::run(arguments, context)?,
-            Self::Rebind(arguments) => rebind::run(arguments, context)?,
+            Self::Harden(arguments) => harden::run(arguments, context)?,
+            Self::Rebind(arguments) => return rebind::run(arguments, context),
+            Self::ServeRebind => serve::run()?,
             Self::Export { policy, format } => {
                 let calls = read_calls(&policy)?.1;
                 export::omissions(&calls).iter().for_each(|omission| output::warn(omission));
