@@ -143,8 +143,11 @@ fn rebind_follows_an_update_and_keeps_the_rest_of_the_file() {
     assert!(rebound.text.contains("# Mine.\ndeny = ['kill']"));
     assert!(read(&text).objects.iter().all(|old| read(&rebound.text).objects.contains(old)));
 
-    // A learned profile only moves what it has.
+    // A learned profile gains the new calls too, but an exact one only moves what it has.
     let learned = text.replace("\"analysis\"", "\"recording\"");
+    let rebound = rebind(&root(), &learned, &read(&learned), &Default::default()).unwrap();
+    assert_eq!(rebound.gained, ["setsid"]);
+    let learned = learned.replace("\"rebind\"", "\"numbers\"");
     let rebound = rebind(&root(), &learned, &read(&learned), &Default::default()).unwrap();
     assert!(
         rebound.gained.is_empty() && rebound.changes[0].moved == 1,

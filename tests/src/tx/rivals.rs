@@ -75,6 +75,7 @@ pub fn priority_wins_and_then_age() {
     sxnctl("tx commit younger").exits(0);
     sxnctl("tx diff older").exits(0).says("cannot be committed");
     sxnctl("tx commit older").exits(75).says("etc/config was changed by transaction younger");
+    sxnctl("tx abort older").exits(0);
     assert!(holds("etc/config", "younger\n"));
 
     // One that only lists the directory, or found the name missing, is a rival too.

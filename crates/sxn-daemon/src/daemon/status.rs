@@ -174,7 +174,9 @@ impl Daemon {
         self.add_protections(&mut status, &desired);
         status.problems.extend(self.inspection.problems.borrow().iter().cloned());
         self.rebinder.borrow().report(&desired.policies, &mut status);
-        status.problems.extend(self.log.borrow().calls.repeated_kills(&desired.policies));
+        status.problems.extend(
+            self.log.borrow().calls.repeated_kills(|name| desired.policies.get(name).is_some()),
+        );
         self.transactions.borrow().report(&mut status);
         self.add_events(&mut status)?;
         status.problems.extend(self.problems.all());

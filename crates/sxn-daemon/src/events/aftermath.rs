@@ -7,8 +7,6 @@ use std::time::{Duration, Instant};
 use sxn_api::event::{self, Event};
 use sxn_common::calls::Rule;
 
-use crate::policies::set::PolicySet;
-
 /// So many kills are a problem, if no pause between them or since is longer than the second.
 const KILLS: u64 = 3;
 const KILL_PAUSE: Duration = Duration::from_secs(300);
@@ -81,10 +79,10 @@ impl Aftermath {
     }
 
     /// A sentence for each.
-    pub fn repeated_kills(&self, policies: &PolicySet) -> Vec<String> {
+    pub fn repeated_kills(&self, is_in_force: impl Fn(&str) -> bool) -> Vec<String> {
         let mut sentences = Vec::new();
         for ((policy, unit), Kills { count, latest, event }) in &self.kills {
-            if *count >= KILLS && latest.elapsed() < KILL_PAUSE && policies.get(policy).is_some() {
+            if *count >= KILLS && latest.elapsed() < KILL_PAUSE && is_in_force(policy) {
                 sentences.push(format!(
                     "policy {policy} has killed processes of {unit} {count} times; see `sxnctl explain {event}`"
                 ));

@@ -14,7 +14,6 @@ use sxn_profile::rebind::{Options, rebind};
 
 const NOBODY: u32 = 65_534;
 
-/// systemd starts it as another user already.
 fn drop_privileges() -> nix::Result<()> {
     if !geteuid().is_root() {
         return Ok(());
