@@ -5,7 +5,8 @@ use std::fs;
 use std::path::PathBuf;
 
 use nix::libc::PROT_EXEC;
-use sxn_proc::Area;
+use nix::unistd::getuid;
+use sxn_proc::{Area, Fields};
 
 use crate::elf::root::from_bytes;
 
@@ -16,8 +17,20 @@ pub fn program_of(pid: i32) -> Option<PathBuf> {
     Some(from_bytes(link.strip_suffix(b" (deleted)").unwrap_or(link)).into())
 }
 
+/// Whether a user has started it, who is neither root nor the caller.
+fn is_strangers(pid: i32) -> bool {
+    let is_stranger = |uid: u32| uid != 0 && uid != getuid().as_raw();
+    let login = fs::read_to_string(format!("/proc/{pid}/loginuid")).ok();
+    let login = login.and_then(|uid| uid.parse().ok()).filter(|uid| *uid != u32::MAX);
+    let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+    let is_service = cgroups.lines().any(|line| line.starts_with("0::/system.slice/"));
+    let user = Fields::status(pid).and_then(|status| status.number("Uid"));
+    login.is_some_and(is_stranger) || !is_service && user.is_ok_and(is_stranger)
+}
+
+/// None for a stranger's process, since anyone can preload a library.
 pub fn files_mapped_by(pid: i32) -> impl Iterator<Item = PathBuf> {
-    let areas = Area::all(pid).unwrap_or_default().into_iter();
+    let areas = Area::all(pid).ok().filter(|_| !is_strangers(pid)).into_iter().flatten();
     let code = areas.filter(|area| area.protection & PROT_EXEC != 0 && area.name.starts_with(b"/"));
     code.map(|area| from_bytes(&area.name).into())
 }

@@ -75,12 +75,19 @@ fn a_module_of_roots_is_added_and_no_other() {
     sxnctl(&format!("explain {}", events[0].id))
         .says(&format!("--library {}", full("home/own.so")));
 
+    must("cp roots.so preloaded.so; echo >> preloaded.so; echo >> preloaded.so");
+    must_as(MALLORY, &format!("LD_PRELOAD={} ./subject getppid:1", full("preloaded.so")));
     let (results, events) = watch(|| load("roots.so"));
     assert_eq!(results, "ok ok");
     assert!(events.iter().any(|event| event.rule == "number" && !event.prevented), "{events:#?}");
     await_rebind("roots.so");
     assert_eq!(quietly(|| load("roots.so")), "ok ok");
-    assert!(!sxnctl("policy show copy").out.contains("own.so"));
+    let profile = sxnctl("policy show copy").out;
+    assert!(!profile.contains("own.so") && !profile.contains("preloaded.so"));
+
+    must("mkdir -m 700 private; mv preloaded.so private");
+    assert_eq!(load("private/preloaded.so"), "ok ok");
+    eventually("status says so", || sxnctl("status").out.contains("may not read"));
 }
 
 fn a_signed_profile_waits_for_its_signature() {

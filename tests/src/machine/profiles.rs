@@ -78,7 +78,7 @@ fn nginx_is_hardened_with_one_command() {
 fn status_tells_of_a_service_that_is_killed_again_and_again() {
     sxnd::load(
         "looping",
-        "scope.units = ['looping']\ncalls.deny = ['uname']\ncalls.on_violation = 'kill'",
+        "scope.units = ['looping.service']\ncalls.deny = ['uname']\ncalls.on_violation = 'kill'",
     );
     must("systemd-run -q --unit looping -p Restart=always -p StartLimitIntervalSec=0 uname");
     eventually("status says so", || sxnctl("status").code == 4);

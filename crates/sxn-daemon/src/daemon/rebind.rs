@@ -177,6 +177,7 @@ impl Daemon {
             if rebinds(entry)
                 && entry.policy.calls.as_ref().is_some_and(|calls| calls.source.is_some())
             {
+                self.rebinder.borrow_mut().add_hints(&name, sighting.hints.clone());
                 let files = in_background(move || files_of(&sighting)).await;
                 self.rebinder.borrow_mut().add_seen(&name, entry, files);
             }

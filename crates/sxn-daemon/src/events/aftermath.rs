@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use sxn_api::event::{self, Event};
+use sxn_api::event::{self, Event, Process};
 use sxn_common::calls::Rule;
 
 /// So many kills are a problem, if no pause between them or since is longer than the second.
@@ -19,6 +19,8 @@ pub struct Sighting {
     pub files: BTreeSet<String>,
     /// These were running before their policy, so no event names their files.
     pub pids: BTreeSet<u32>,
+    /// What users' processes run. Anyone can preload a library, so these prove nothing.
+    pub hints: BTreeSet<String>,
 }
 
 struct Kills {
@@ -36,6 +38,12 @@ pub struct Aftermath {
     kills: BTreeMap<(String, String), Kills>,
 }
 
+/// Whether anyone but root or the system has started it.
+fn is_users(process: &Process) -> bool {
+    let is_service = process.cgroup.starts_with("/system.slice/");
+    process.loginuid.is_some_and(|uid| uid != 0) || process.uid != 0 && !is_service
+}
+
 impl Aftermath {
     pub fn add(&mut self, event: &Event) {
         let (Some(policy), Some(process)) = (&event.policy, &event.process) else { return };
@@ -46,6 +54,10 @@ impl Aftermath {
         if event.rule == Rule::Stale.word() && process.container.is_none() {
             let sighting = self.sightings.entry(policy.clone()).or_default();
             match &event.path {
+                Some(path) if is_users(process) && sighting.hints.len() < REMEMBERED => {
+                    sighting.hints.insert(path.clone());
+                }
+                _ if is_users(process) => {}
                 _ if sighting.files.len() + sighting.pids.len() >= REMEMBERED => {}
                 Some(path) => _ = sighting.files.insert(path.clone()),
                 None => _ = sighting.pids.insert(process.pid),

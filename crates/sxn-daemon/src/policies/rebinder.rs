@@ -27,6 +27,10 @@ struct Staleness {
     /// Other files that its processes have run, and those of them that no rebind could add.
     unknown: BTreeSet<String>,
     rejected: BTreeSet<String>,
+    /// Files that users' processes have run. Each new one has the profile analysed again, which
+    /// adds it only if the machine's configuration names it.
+    hints: BTreeSet<String>,
+    has_new_hint: bool,
     /// When the first and the latest news came.
     news: Option<(Instant, Instant)>,
     failure: Option<Failure>,
@@ -64,7 +68,7 @@ impl Staleness {
 
     fn is_due(&self) -> bool {
         match (self.news, &self.failure) {
-            _ if !self.is_stale() => false,
+            _ if !self.is_stale() && !self.has_new_hint => false,
             (Some((first, latest)), _) => {
                 latest.elapsed() >= QUIET || first.elapsed() >= LONGEST_WAIT
             }
@@ -98,6 +102,16 @@ impl Rebinder {
         }
     }
 
+    pub fn add_hints(&mut self, name: &str, files: BTreeSet<String>) {
+        let profile = self.profiles.entry(name.to_owned()).or_default();
+        for file in files {
+            if profile.hints.len() < FILES && profile.hints.insert(file) {
+                profile.has_new_hint = true;
+                profile.note_news();
+            }
+        }
+    }
+
     /// Forgets what the policies now in force have made up for.
     pub fn follow(&mut self, policies: &PolicySet) {
         self.profiles.retain(|name, profile| {
@@ -109,7 +123,7 @@ impl Rebinder {
                     profile.rejected.remove(&path);
                 }
             }
-            if !profile.is_stale() {
+            if !profile.is_stale() && !profile.has_new_hint {
                 profile.news = None;
                 profile.failure = None;
             }
@@ -123,6 +137,7 @@ impl Rebinder {
         let mut all = self.profiles.iter_mut();
         let (name, profile) = all.find(|(name, profile)| profile.is_due() && may(name))?;
         profile.news = None;
+        profile.has_new_hint = false;
         Some((name.clone(), profile.unknown.iter().cloned().collect()))
     }
 

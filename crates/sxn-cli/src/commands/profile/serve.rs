@@ -1,14 +1,17 @@
 //! Rebinds one profile for the daemon, which talks to it on standard input. It parses files that
 //! anyone may have built, so it has no privileges.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::libc::O_NONBLOCK;
 use nix::unistd::{geteuid, setgroups, setresgid, setresuid};
 use sxn_api::keeper::Channel;
 use sxn_api::rebind::{Answer, Request};
-use sxn_api::text::unescape;
+use sxn_api::text::{shown, unescape};
 use sxn_profile::elf::root::{Root, from_bytes};
 use sxn_profile::rebind::{Options, rebind};
 
@@ -30,6 +33,11 @@ fn answer(request: Request) -> Result<String> {
     let root = Root::open("/".as_ref())?;
     let mut seen: Vec<_> =
         request.seen.iter().map(|path| from_bytes(&unescape(path)).to_owned()).collect();
+    for path in &seen {
+        let is_denied = |error: io::Error| error.kind() == io::ErrorKind::PermissionDenied;
+        let opened = File::options().read(true).custom_flags(O_NONBLOCK).open(path);
+        ensure!(!opened.is_err_and(is_denied), "its helper may not read {}", shown(path));
+    }
     seen.retain(|path| root.is_roots(path));
     Ok(rebind(&root, &request.text, &calls, &Options { seen, is_unattended: true })?.text)
 }
