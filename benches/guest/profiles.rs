@@ -10,7 +10,8 @@ const TOOLS: &str = "/bin/gzip /bin/tar /usr/bin/gcc /usr/bin/as /usr/bin/ld \
 pub fn hold(programs: &str) -> Result<()> {
     sh(&format!(
         "for program in {programs}; do
-             sxnctl profile analyze $program -o /etc/sxn/policy.d/${{program##*/}}.toml
+             case $program in */ld) plugin=--library=$(gcc -print-file-name=liblto_plugin.so);; *) plugin=;; esac
+             sxnctl profile analyze $program $plugin -o /etc/sxn/policy.d/${{program##*/}}.toml
          done > /dev/null 2>&1; sxnctl policy reload > /dev/null"
     ))
 }

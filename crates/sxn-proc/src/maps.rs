@@ -15,6 +15,8 @@ pub struct Area {
     pub file: Option<(u32, u64)>,
     /// A path, a name in brackets, or nothing.
     pub name: Vec<u8>,
+    /// That path no longer leads to its file.
+    pub is_deleted: bool,
 }
 
 impl Area {
@@ -44,6 +46,7 @@ impl Area {
             offset: hex(offset)?,
             file: Some(file).filter(|(_, inode)| *inode != 0),
             name: name.strip_suffix(b" (deleted)").unwrap_or(name).into(),
+            is_deleted: name.ends_with(b" (deleted)"),
         })
     }
 

@@ -35,6 +35,14 @@ pub fn files_mapped_by(pid: i32) -> impl Iterator<Item = PathBuf> {
     code.map(|area| from_bytes(&area.name).into())
 }
 
+/// Whether it has code from before an update, which no analysis can read.
+pub fn runs_replaced_code(pid: i32) -> bool {
+    let is_replaced = |area: &Area| {
+        area.protection & PROT_EXEC != 0 && area.is_deleted && from_bytes(&area.name).exists()
+    };
+    Area::all(pid).is_ok_and(|areas| areas.iter().any(is_replaced))
+}
+
 /// Those of all processes that run one of `programs`, as far as the caller may look at them.
 pub fn files_of(programs: &[PathBuf]) -> BTreeSet<PathBuf> {
     let runs_one = |pid: &i32| program_of(*pid).is_some_and(|program| programs.contains(&program));

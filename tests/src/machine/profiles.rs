@@ -72,6 +72,8 @@ fn nginx_is_hardened_with_one_command() {
     update_build("/usr/sbin/nginx");
     let digest = must("sha256sum /usr/sbin/nginx");
     eventually("it is rebound", || sxnctl("policy show calls-nginx").out.contains(&digest[..64]));
+    sxnctl("policy remove calls-nginx").exits(0);
+    sxnctl("profile harden nginx").exits(0).says("until `systemctl restart nginx.service`");
     must("systemctl stop nginx; sxnctl policy remove calls-nginx");
 }
 

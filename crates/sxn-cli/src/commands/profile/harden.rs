@@ -104,6 +104,13 @@ pub fn run(arguments: Arguments, context: &Context) -> Result<()> {
     let loaded = context
         .change(&LoadPolicies { policies, seconds: None })
         .context("cannot load its profile")?;
+    if service.needs_restart {
+        output::warn(&format!(
+            "{0} runs files from before an update, so calls that its profile lacks are only \
+             reported until `systemctl restart {0}`",
+            printable(&service.name)
+        ));
+    }
     if !context.json {
         loaded.warnings.iter().for_each(|warning| output::warn(warning));
         return summarise(&service, &name, &draft.calls, &status.mode);

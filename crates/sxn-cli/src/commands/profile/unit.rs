@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use sxn_api::text::printable;
 use sxn_proc::Fields;
 use sxn_profile::elf::root::{Root, from_bytes};
-use sxn_profile::running::{files_mapped_by, program_of};
+use sxn_profile::running::{files_mapped_by, program_of, runs_replaced_code};
 
 /// What these do is up to a script or a user, and not to the service.
 const LEFT_OUT: [&str; 6] = ["systemd-executor", "systemd", "sh", "dash", "bash", "sleep"];
@@ -25,6 +25,7 @@ pub struct Service {
     pub programs: Vec<PathBuf>,
     /// The code that they have mapped.
     pub files: BTreeSet<PathBuf>,
+    pub needs_restart: bool,
 }
 
 fn properties(unit: &str) -> Result<BTreeMap<String, String>> {
@@ -84,6 +85,7 @@ impl Service {
             if is_own && !LEFT_OUT.iter().any(|name| program.ends_with(name)) {
                 self.programs.push(program);
                 self.files.extend(files_mapped_by(pid));
+                self.needs_restart |= runs_replaced_code(pid);
             }
         }
         if self.programs.len() != before {
