@@ -33,6 +33,23 @@ fn report_change(index: u32, key: u64, aspects: u64, dentry: u64, kind: u32) {
 }
 
 global! {
+    /// A lock, or an open for writing, changes nothing yet. But what follows it would wait with a
+    /// lock in the transaction's way, or on a file that the commit replaces.
+    fn meet_early(; index: u32) -> u32 {
+        let Some(slot) = slot(index) else { return PASS };
+        let old = state(slot);
+        let pid = u64::from(Task::current_untyped().pid());
+        let (verdict, next) = old.meet(Writer::Patient, now(), slot.patience);
+        let is_member = members::current() == Some(index);
+        if verdict != Verdict::Wait || is_member || find(|slot| slot.keeper == pid).is_some() {
+            return PASS;
+        }
+        compare_and_swap(&mut slot.state, old.0, next.0);
+        fence::wait()
+    }
+}
+
+global! {
     /// The `aspects` of `key` are about to change, and the transaction in a slot holds them.
     fn meet(; index: u32, key: u64, aspects: u64, dentry: u64, kind: u32) -> u32 {
         let task = Task::current_untyped();
@@ -40,19 +57,8 @@ global! {
         let Some(slot) = slot(index) else { return PASS };
         let Some(held) = held(index, key) else { return PASS };
         let old = state(slot);
-        let is_member = members::current() == Some(index);
-        // A lock, or an open for writing, changes nothing yet. But what follows it would wait with
-        // a lock in the transaction's way, or on a file that the commit replaces.
-        if aspects == aspect::LOCKS || aspects == aspect::COPIED {
-            let pid = u64::from(task.pid());
-            let (verdict, next) = old.meet(Writer::Patient, now, slot.patience);
-            if verdict != Verdict::Wait || is_member || find(|slot| slot.keeper == pid).is_some() {
-                return PASS;
-            }
-            compare_and_swap(&mut slot.state, old.0, next.0);
-            return fence::wait();
-        }
-        // Its own output, in a file that it has only read.
+                let is_member = members::current() == Some(index);
+// Its own output, in a file that it has only read.
         if is_member && held.aspects & aspect::COPIED == 0 && aspects == aspect::CONTENT {
             return PASS;
         }
@@ -114,7 +120,8 @@ global! {
         let mut error = PASS;
         for_slots(|index| {
             if held(index, key).is_some_and(|held| held.aspects & aspects != 0) {
-                error = meet(index, key, aspects, dentry, kind);
+                let is_early = aspects == aspect::LOCKS || aspects == aspect::COPIED;
+                error = if is_early { meet_early(index) } else { meet(index, key, aspects, dentry, kind) };
             }
             error == PASS
         });
