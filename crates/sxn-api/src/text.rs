@@ -13,6 +13,12 @@ fn is_unsafe(character: char) -> bool {
 }
 
 fn escape_where(bytes: &[u8], also: impl Fn(char) -> bool) -> String {
+    let is_plain = |byte: &u8| (b' '..=b'~').contains(byte) && !also(char::from(*byte));
+    if bytes.iter().all(is_plain)
+        && let Ok(text) = str::from_utf8(bytes)
+    {
+        return text.to_owned();
+    }
     let mut text = String::with_capacity(bytes.len());
     let hex = |text: &mut String, bytes: &[u8]| {
         bytes.iter().for_each(|byte| _ = write!(text, "\\x{byte:02x}"));

@@ -5,6 +5,7 @@
 mod fields;
 mod locks;
 mod maps;
+mod origin;
 mod start;
 
 use std::os::fd::{AsFd, AsRawFd};
@@ -14,6 +15,7 @@ use std::{fs, io};
 pub use self::fields::Fields;
 pub use self::locks::Delegation;
 pub use self::maps::Area;
+pub use self::origin::{Origin, login_of};
 pub use self::start::Start;
 
 pub fn pids() -> impl Iterator<Item = i32> {

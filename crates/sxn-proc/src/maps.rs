@@ -3,6 +3,9 @@
 use std::fmt::Display;
 use std::{fs, io};
 
+/// `PROT_EXEC`.
+const EXECUTABLE: i32 = 4;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Area {
     pub start: u64,
@@ -52,6 +55,10 @@ impl Area {
 
     pub fn bytes(&self) -> u64 {
         self.end - self.start
+    }
+
+    pub fn is_code_of_file(&self) -> bool {
+        self.protection & EXECUTABLE != 0 && self.name.starts_with(b"/")
     }
 
     /// The vDSO and its kin, which are the kernel's.

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
 use serde::{Deserialize, Serialize};
 use sxn_api::text::{escape, unescape};
+use xattr::FileExt;
 
 use crate::node::{Node, moment};
 
@@ -79,7 +80,11 @@ impl Attributes {
         let mut xattrs = BTreeMap::new();
         let mut marks = Marks::new();
         let stat = &node.stat;
-        for name in xattr::list_deref(node.link())? {
+        let names = match node.reader() {
+            Some(file) => file.list_xattr()?,
+            None => xattr::list_deref(node.link())?,
+        };
+        for name in names {
             let Some(value) = xattr::get_deref(node.link(), &name)? else { continue };
             let name = escape(name.as_bytes());
             match name.strip_prefix(OVERLAYFS) {

@@ -79,7 +79,14 @@ pub fn digest(node: &Node) -> io::Result<u64> {
     if stat.stx_size == 0 {
         return Ok(0);
     }
-    let file = node.open(OFlags::RDONLY | OFlags::NONBLOCK)?;
+    let opened;
+    let file = match node.reader() {
+        Some(file) => file,
+        None => {
+            opened = node.open(OFlags::RDONLY | OFlags::NONBLOCK)?;
+            &opened
+        }
+    };
     let mut block = vec![0; BLOCK.min(stat.stx_size) as usize];
     if stat.stx_size <= BLOCK {
         file.read_exact_at(&mut block, 0)?;
@@ -87,7 +94,7 @@ pub fn digest(node: &Node) -> io::Result<u64> {
     }
     let mut hasher = XxHash3_64::with_seed(stat.stx_size);
     let mut next = 0;
-    for extent in extents(&file)? {
+    for extent in extents(file)? {
         next = next.max(extent.start / BLOCK * BLOCK);
         while next < extent.end.min(stat.stx_size) {
             let block = &mut block[..BLOCK.min(stat.stx_size - next) as usize];

@@ -17,7 +17,9 @@ use sxn_proc::link_to;
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 pub struct Node {
-    handle: OwnedFd,
+    handle: File,
+    /// Whether the handle can be read, which is cheaper than a way through `/proc`.
+    is_readable: bool,
     /// As it was when it was opened.
     pub stat: Statx,
 }
@@ -37,7 +39,7 @@ impl Node {
         let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
         let stat =
             rustix::fs::statx(&handle, "", flags, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?;
-        Ok(Self { handle, stat })
+        Ok(Self { handle: handle.into(), is_readable: false, stat })
     }
 
     /// An absolute path that has no links.
@@ -61,6 +63,17 @@ impl Node {
         }
     }
 
+    /// For a name that is known to be a regular file's, which is going to be read.
+    pub fn readable_child(&self, name: &OsStr) -> io::Result<Self> {
+        let how = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOATIME;
+        let handle = rustix::fs::openat(self, name, how | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self { is_readable: true, ..Self::new(handle)? })
+    }
+
+    pub fn reader(&self) -> Option<&File> {
+        self.is_readable.then_some(&self.handle)
+    }
+
     /// A relative path of any length, on this mount.
     pub fn descendant(&self, path: &Path) -> io::Result<Option<Self>> {
         let mut node = self.again()?;
@@ -75,39 +88,41 @@ impl Node {
     }
 
     pub fn again(&self) -> io::Result<Self> {
-        Self::new(self.handle.try_clone()?)
+        Self::new(self.handle.try_clone()?.into())
     }
 
     pub fn link(&self) -> PathBuf {
         link_to(self)
     }
 
-    /// The names in a directory whose type passes `test`, sorted.
-    fn names_of(&self, test: impl Fn(FileType) -> bool) -> io::Result<Vec<OsString>> {
+    /// The names in a directory, sorted, with their types if the filesystem lists those.
+    pub fn entries(&self) -> io::Result<Vec<(OsString, FileType)>> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let mut names = Vec::new();
+        let mut entries = Vec::new();
         for entry in Dir::new(rustix::fs::openat(self, ".", flags, Mode::empty())?)? {
             let entry = entry?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            if name != "." && name != ".." && test(entry.file_type()) {
-                names.push(name.to_owned());
+            if name != "." && name != ".." {
+                entries.push((name.to_owned(), entry.file_type()));
             }
         }
-        names.sort_unstable();
-        Ok(names)
+        entries.sort_unstable_by(|one, other| one.0.cmp(&other.0));
+        Ok(entries)
     }
 
     /// Sorted.
     pub fn names(&self) -> io::Result<Vec<OsString>> {
-        self.names_of(|_| true)
+        Ok(self.entries()?.into_iter().map(|(name, _)| name).collect())
     }
 
     /// The names that can be those of character devices.
     pub fn possible_devices(&self) -> io::Result<Vec<OsString>> {
-        self.names_of(|kind| matches!(kind, FileType::CharacterDevice | FileType::Unknown))
+        let mut entries = self.entries()?;
+        entries.retain(|(_, kind)| matches!(kind, FileType::CharacterDevice | FileType::Unknown));
+        Ok(entries.into_iter().map(|(name, _)| name).collect())
     }
 
-    /// Only for a regular file or a directory.
+/// Only for a regular file or a directory.
     pub fn open(&self, access: OFlags) -> io::Result<File> {
         Ok(rustix::fs::open(
             self.link(),

@@ -2,7 +2,7 @@
 //! errors are ignored here, and a filesystem that is frozen or hung is left out.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -36,6 +36,13 @@ impl Root {
     }
 }
 
+/// The mount that holds `path`, as if it began there.
+fn part_of_mount(mounts: &[Mount], path: PathBuf) -> Option<Mount> {
+    let holders = mounts.iter().filter(|mount| path.starts_with(&mount.path));
+    let holder = holders.max_by_key(|mount| &mount.path)?;
+    Some(Mount { path, ..holder.clone() })
+}
+
 impl Home {
     pub fn new(state_dir: &Path, run_dir: &Path) -> Result<Self> {
         Ok(Self {
@@ -52,11 +59,8 @@ impl Home {
         let nested = subvolumes::nested(all.iter(), &mut self.watchdog.worker());
         all.extend(nested.into_iter().map(|nested| nested.mount).filter(Mount::can_be_layer));
         for path in more.map(Path::to_owned).chain(rescue::directory()) {
-            let holders = all.iter().filter(|mount| path.starts_with(&mount.path));
-            if let Some(holder) = holders.max_by_key(|mount| &mount.path)
-                && holder.path != path
-            {
-                all.push(Mount { path, ..holder.clone() });
+            if all.iter().all(|mount| mount.path != path) {
+                all.extend(part_of_mount(&all, path));
             }
         }
         Ok(all.into_iter().map(|mount| Root { mount, node: None }).collect())
@@ -65,10 +69,8 @@ impl Home {
     /// The one that has the logs which packages have removed.
     pub fn root_of_logs(&self) -> Result<Option<Root>> {
         let Ok(directory) = rescue::directory() else { return Ok(None) };
-        let mut holders = mounts::of("self")?;
-        holders.retain(|mount| directory.starts_with(&mount.path));
-        let holder = holders.into_iter().max_by(|one, other| one.path.cmp(&other.path));
-        Ok(holder.map(|holder| Root { mount: Mount { path: directory, ..holder }, node: None }))
+        let mount = part_of_mount(&mounts::of("self")?, directory);
+        Ok(mount.map(|mount| Root { mount, node: None }))
     }
 
     pub fn on_each(
@@ -103,9 +105,8 @@ impl Home {
         let history = self.history.clone();
         let unwanted = move |root: &Node| -> io::Result<Vec<String>> {
             let ids = store::preserved(root)?.into_iter().filter(|id| {
-                let mut lost = history.lost_roots(id).into_iter();
-                !history.has_manifest(id)
-                    || lost.any(|path| Node::at(&path).is_ok_and(|one| one.is(root)))
+                let is_root = |path: &PathBuf| Node::at(path).is_ok_and(|one| one.is(root));
+                !history.has_manifest(id) || history.lost_roots(id).iter().any(is_root)
             });
             Ok(ids.map(|id| store::kept_name(&id)).collect())
         };

@@ -55,17 +55,15 @@ fn commit(options: &str) -> (Tracer, std::process::Child) {
     must(&format!("{}; sync one two -f", on_both(&format!("rm -rf t; {OLD}"))));
     sxnctl(&format!("tx begin t{options}")).exits(0);
     tx("exec t", &on_both(CHANGE)).exits(0);
+    start_commit()
+}
+
+/// The same for a transaction `t` that is open.
+pub fn start_commit() -> (Tracer, std::process::Child) {
     let keeper = Tracer::attach(Pid::from_raw(open()[0].keeper_pid as i32));
     let mut client = command("sxnctl");
-    (
-        keeper,
-        client
-            .args(["tx", "commit", "t"])
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap(),
-    )
+    client.args(["tx", "commit", "t"]).stdout(Stdio::piped()).stderr(Stdio::piped());
+    (keeper, client.spawn().unwrap())
 }
 
 /// Stops it at a moment when it has no record open, which would keep that disk mounted.

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use nix::sys::signal::Signal;
 
-use super::cuts::stop_daemon;
+use super::cuts::{start_commit, stop_daemon};
 use super::disks::Disk;
 use super::*;
 use crate::harness::tree::Tree;
@@ -78,17 +78,7 @@ fn start_undo() -> (Tracer, Child) {
 
 fn start_upgrade() -> (Tracer, Child) {
     begin_with(&format!("{DPKG} -i 2.deb"));
-    let keeper = Tracer::attach(Pid::from_raw(open()[0].keeper_pid as i32));
-    let mut client = command("sxnctl");
-    (
-        keeper,
-        client
-            .args(["tx", "commit", "t"])
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap(),
-    )
+    start_commit()
 }
 
 /// Upgrades and undoes by turns, and each time kills the keeper or cuts the power at a random step.

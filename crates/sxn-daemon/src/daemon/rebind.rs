@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nix::libc::PROT_EXEC;
 use sxn_api::methods::{PolicyText, Source};
 use sxn_api::rebind::{Answer, COMMAND, Request};
 use sxn_api::text::{escape, printable};
@@ -52,9 +51,7 @@ fn files_of(sighting: &Sighting) -> BTreeSet<String> {
     for pid in &sighting.pids {
         // It may have ended.
         let areas = Area::all(pid).unwrap_or_default().into_iter();
-        let code =
-            areas.filter(|area| area.protection & PROT_EXEC != 0 && area.name.starts_with(b"/"));
-        files.extend(code.map(|area| escape(&area.name)));
+        files.extend(areas.filter(Area::is_code_of_file).map(|area| escape(&area.name)));
     }
     files
 }

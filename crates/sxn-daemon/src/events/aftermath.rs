@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use sxn_api::event::{self, Event, Process};
 use sxn_common::calls::Rule;
+use sxn_proc::Origin;
 
 /// So many kills are a problem, if no pause between them or since is longer than the second.
 const KILLS: u64 = 3;
@@ -40,8 +41,7 @@ pub struct Aftermath {
 
 /// Whether anyone but root or the system has started it.
 fn is_users(process: &Process) -> bool {
-    let is_service = process.cgroup.starts_with("/system.slice/");
-    process.loginuid.is_some_and(|uid| uid != 0) || process.uid != 0 && !is_service
+    Origin::new(process.uid, process.loginuid, &process.cgroup).is_strangers(0)
 }
 
 impl Aftermath {

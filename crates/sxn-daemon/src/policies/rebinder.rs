@@ -61,20 +61,39 @@ impl Staleness {
         !self.changed.is_empty() || !self.unknown.is_empty()
     }
 
-    fn note_news(&mut self) {
-        let now = Instant::now();
+    fn note_news(&mut self, now: Instant) {
         self.news = Some((self.news.map_or(now, |(first, _)| first), now));
     }
 
-    fn is_due(&self) -> bool {
+    fn is_due(&self, now: Instant) -> bool {
         match (self.news, &self.failure) {
             _ if !self.is_stale() && !self.has_new_hint => false,
-            (Some((first, latest)), _) => {
-                latest.elapsed() >= QUIET || first.elapsed() >= LONGEST_WAIT
-            }
-            (None, Some(failure)) => failure.at.elapsed() >= failure.pause,
+            (Some((first, latest)), _) => now - latest >= QUIET || now - first >= LONGEST_WAIT,
+            (None, Some(failure)) => now - failure.at >= failure.pause,
             (None, None) => true,
         }
+    }
+
+    /// Gives the files to offer.
+    fn start(&mut self) -> Vec<String> {
+        self.news = None;
+        self.has_new_hint = false;
+        self.unknown.iter().cloned().collect()
+    }
+
+    fn finish(&mut self, offered: Vec<String>, failure: Option<String>, now: Instant) {
+        let Some(cause) = failure else {
+            self.failure = None;
+            // `Rebinder::follow` takes out those that the profile has now.
+            for file in offered {
+                self.unknown.remove(&file);
+                self.rejected.insert(file);
+            }
+            return;
+        };
+        let earlier = self.failure.as_ref();
+        let pause = earlier.map_or(FIRST_PAUSE, |earlier| LONGEST_PAUSE.min(2 * earlier.pause));
+        self.failure = Some(Failure { cause, at: now, pause });
     }
 }
 
@@ -83,7 +102,7 @@ impl Rebinder {
         let profile = self.profiles.entry(name.to_owned()).or_default();
         if profile.changed != paths {
             profile.changed = paths;
-            profile.note_news();
+            profile.note_news(Instant::now());
         }
     }
 
@@ -97,7 +116,7 @@ impl Rebinder {
                 && !profile.rejected.contains(file)
                 && profile.unknown.insert(file.clone())
             {
-                profile.note_news();
+                profile.note_news(Instant::now());
             }
         }
     }
@@ -107,7 +126,7 @@ impl Rebinder {
         for file in files {
             if profile.hints.len() < FILES && profile.hints.insert(file) {
                 profile.has_new_hint = true;
-                profile.note_news();
+                profile.note_news(Instant::now());
             }
         }
     }
@@ -135,26 +154,14 @@ impl Rebinder {
     pub fn start(&mut self, policies: &PolicySet) -> Option<(String, Vec<String>)> {
         let may = |name: &str| policies.get(name).is_some_and(|entry| rebinds(entry));
         let mut all = self.profiles.iter_mut();
-        let (name, profile) = all.find(|(name, profile)| profile.is_due() && may(name))?;
-        profile.news = None;
-        profile.has_new_hint = false;
-        Some((name.clone(), profile.unknown.iter().cloned().collect()))
+        let now = Instant::now();
+        let (name, profile) = all.find(|(name, profile)| profile.is_due(now) && may(name))?;
+        Some((name.clone(), profile.start()))
     }
 
     pub fn finish(&mut self, name: &str, offered: Vec<String>, failure: Option<String>) {
         let profile = self.profiles.entry(name.to_owned()).or_default();
-        let Some(cause) = failure else {
-            profile.failure = None;
-            // `follow` takes out those that the profile has now.
-            for file in offered {
-                profile.unknown.remove(&file);
-                profile.rejected.insert(file);
-            }
-            return;
-        };
-        let earlier = profile.failure.as_ref();
-        let pause = earlier.map_or(FIRST_PAUSE, |earlier| LONGEST_PAUSE.min(2 * earlier.pause));
-        profile.failure = Some(Failure { cause, at: Instant::now(), pause });
+        profile.finish(offered, failure, Instant::now());
     }
 
     pub fn report(&self, policies: &PolicySet, status: &mut Status) {
@@ -177,6 +184,46 @@ impl Rebinder {
             status
                 .problems
                 .push(format!("policy {name}: its profile is stale, since {cause}; {remedy}"));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        /// Each step takes some seconds, may bring a file, and says whether a rebind would fail.
+        #[test]
+        fn a_stale_profile_is_tried_soon_and_not_in_a_loop(
+            steps in prop::collection::vec((0..40_u64, any::<bool>(), any::<bool>()), 1..200),
+        ) {
+            let mut profile = Staleness::default();
+            let mut now = Instant::now();
+            let mut untried_since = None;
+            let mut tried_at = None;
+            for (index, (seconds, brings_file, fails)) in steps.into_iter().enumerate() {
+                now += Duration::from_secs(seconds);
+                if brings_file {
+                    profile.unknown.insert(index.to_string());
+                    profile.note_news(now);
+                    untried_since.get_or_insert(now);
+                }
+                if !profile.is_due(now) {
+                    prop_assert!(untried_since.is_none_or(|since| now - since < LONGEST_WAIT));
+                    prop_assert!(!profile.is_stale() || profile.is_due(now + LONGEST_PAUSE));
+                    continue;
+                }
+                prop_assert!(profile.is_stale());
+                let has_paused = tried_at.is_none_or(|at| now - at >= FIRST_PAUSE);
+                prop_assert!(untried_since.take().is_some() || has_paused);
+                tried_at = Some(now);
+                let offered = profile.start();
+                profile.finish(offered, fails.then(String::new), now);
+                prop_assert_eq!(profile.is_stale(), fails);
+            }
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::FileType;
 use sxn_common::tx::{STORES, aspect, keys};
 
 use super::trace::{Visit, Written};
@@ -63,12 +64,17 @@ impl Scan<'_> {
         if let Some(key) = key {
             self.relies_on(key, aspect::RIGHTS);
         }
-        for name in upper.node.names()? {
+        for (name, kind) in upper.node.entries()? {
             (self.stepped)();
             if name == STORES && upper.path.as_os_str().is_empty() {
                 continue;
             }
-            let Some(node) = upper.node.child(&name)? else { continue };
+            let found = if self.scope.keeps_undo && kind == FileType::RegularFile {
+                Some(upper.node.readable_child(&name)?)
+            } else {
+                upper.node.child(&name)?
+            };
+            let Some(node) = found else { continue };
             let path = upper.path.join(&name);
             let mut child = Upper::new(node, path, upper.stored.join(&name), real.is_none())?;
             child.lost_flags = upper.lost_flags;

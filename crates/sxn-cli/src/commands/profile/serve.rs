@@ -1,7 +1,7 @@
 //! Rebinds one profile for the daemon, which talks to it on standard input. It parses files that
 //! anyone may have built, so it has no privileges.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
@@ -26,6 +26,10 @@ fn drop_privileges() -> nix::Result<()> {
     setresuid(NOBODY.into(), NOBODY.into(), NOBODY.into())
 }
 
+fn is_denied(error: io::Error) -> bool {
+    error.kind() == io::ErrorKind::PermissionDenied
+}
+
 fn answer(request: Request) -> Result<String> {
     drop_privileges().context("the helper cannot give up its privileges")?;
     let policy = sxn_policy::parse(&request.text).map_err(|_| anyhow!("it is no valid policy"))?;
@@ -33,12 +37,12 @@ fn answer(request: Request) -> Result<String> {
     let root = Root::open("/".as_ref())?;
     let mut seen: Vec<_> =
         request.seen.iter().map(|path| from_bytes(&unescape(path)).to_owned()).collect();
+    // A file that the helper cannot even look at may be root's.
+    seen.retain(|path| root.is_roots(path) || fs::metadata(path).is_err_and(is_denied));
     for path in &seen {
-        let is_denied = |error: io::Error| error.kind() == io::ErrorKind::PermissionDenied;
         let opened = File::options().read(true).custom_flags(O_NONBLOCK).open(path);
         ensure!(!opened.is_err_and(is_denied), "its helper may not read {}", shown(path));
     }
-    seen.retain(|path| root.is_roots(path));
     Ok(rebind(&root, &request.text, &calls, &Options { seen, is_unattended: true })?.text)
 }
 

@@ -9,11 +9,10 @@ use anyhow::{Context, Result, bail, ensure};
 use sxn_api::text::printable;
 use sxn_proc::Fields;
 use sxn_profile::elf::root::{Root, from_bytes};
-use sxn_profile::running::{files_mapped_by, program_of, runs_replaced_code};
+use sxn_profile::running::{code_of, program_of};
 
 /// What these do is up to a script or a user, and not to the service.
 const LEFT_OUT: [&str; 6] = ["systemd-executor", "systemd", "sh", "dash", "bash", "sleep"];
-const NO_LOGIN: &str = "4294967295";
 
 #[derive(Default)]
 pub struct Service {
@@ -52,8 +51,7 @@ fn processes_in(cgroup: &Path) -> Vec<i32> {
 /// A login and a job each have a user or a session of their own.
 fn is_services(pid: i32, main: i32) -> bool {
     let session = |pid: i32| Fields::status(pid).and_then(|status| status.ids("NSsid")).ok();
-    let login = fs::read_to_string(format!("/proc/{pid}/loginuid"));
-    login.ok().is_none_or(|uid| uid == NO_LOGIN) && session(pid) == session(main)
+    sxn_proc::login_of(pid).is_none() && session(pid) == session(main)
 }
 
 /// The programs that are named after one and in it, as `sshd-session` is in `sshd`. They need not
@@ -84,8 +82,9 @@ impl Service {
             let is_own = pid == main || self.programs.contains(&program) || is_services(pid, main);
             if is_own && !LEFT_OUT.iter().any(|name| program.ends_with(name)) {
                 self.programs.push(program);
-                self.files.extend(files_mapped_by(pid));
-                self.needs_restart |= runs_replaced_code(pid);
+                let code = code_of(pid);
+                self.files.extend(code.files);
+                self.needs_restart |= code.is_replaced;
             }
         }
         if self.programs.len() != before {
