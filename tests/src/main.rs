@@ -40,10 +40,16 @@ fn main() -> ExitCode {
         return machine::run(&suite, &arguments);
     }
     let trials = match suite.as_str() {
-        "main" => [races::trials(), kernels::gaps::trials(), daemon::trials()]
-            .into_iter()
-            .flatten()
-            .collect(),
+        "main" => [
+            races::trials(),
+            races::hinted_trials(),
+            races::flaw_trials(),
+            kernels::gaps::trials(),
+            daemon::trials(),
+        ]
+        .into_iter()
+        .flatten()
+        .collect(),
         "calls" => calls::trials(),
         "tx" => tx::trials(),
         "secrets" => secrets::trials(),
@@ -64,7 +70,8 @@ fn main() -> ExitCode {
             harness::btf::hide(kernels::HINTS);
         }
         races::play_unprotected(|name| {
-            trials.iter().any(|trial| trial.name() == name && !arguments.is_filtered_out(trial))
+            let runs = |trial| !arguments.is_filtered_out(trial) && !arguments.is_ignored(trial);
+            trials.iter().any(|trial| trial.name() == name && runs(trial))
         });
     }
     libtest_mimic::run(&arguments, trials).exit_code()

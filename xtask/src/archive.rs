@@ -11,6 +11,8 @@ pub const MIRROR: &str = "http://deb.debian.org/debian";
 pub const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 const SUITES: [&str; 3] = ["bookworm", "trixie", "trixie-backports"];
 
+const SOURCES: &str = "bookworm-security";
+
 pub struct Archive {
     options: Vec<String>,
 }
@@ -18,10 +20,15 @@ pub struct Archive {
 impl Archive {
     /// With today's lists of packages.
     pub fn open(sh: &Shell) -> Result<Self> {
-        let directory = cache::entry(sh, &cache::keyed("apt", SUITES), |directory| {
+        let directory = cache::entry(sh, &cache::keyed("apt", (SUITES, SOURCES)), |directory| {
             sh.create_dir(directory.join("lists/partial"))?;
             let source = |suite| format!("deb [signed-by={KEYRING}] {MIRROR} {suite} main\n");
-            Ok(sh.write_file(directory.join("sources.list"), SUITES.map(source).concat())?)
+            let sources =
+                format!("deb-src [signed-by={KEYRING}] {MIRROR}-security {SOURCES} main\n");
+            Ok(sh.write_file(
+                directory.join("sources.list"),
+                SUITES.map(source).concat() + &sources,
+            )?)
         })?;
         let directory = directory.display();
         let options = vec![
@@ -41,6 +48,12 @@ impl Archive {
     pub fn names(&self, sh: &Shell, prefix: &str) -> Result<Vec<String>> {
         let names = cmd!(sh, "apt-cache pkgnames {prefix}").args(&self.options).read()?;
         Ok(names.lines().map(str::to_owned).collect())
+    }
+
+    /// Into the working directory.
+    pub fn download_source(&self, sh: &Shell, package: &str) -> Result<()> {
+        let download = cmd!(sh, "apt-get -qq source --download-only {package}");
+        Ok(download.args(&self.options).quiet().run()?)
     }
 
     /// Unpacks the packages, without what they depend on.

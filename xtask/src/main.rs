@@ -6,6 +6,7 @@ mod build;
 mod cache;
 mod conformance;
 mod deb;
+mod flawed;
 mod fleet;
 mod fuzz;
 mod guest;

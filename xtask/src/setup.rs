@@ -10,7 +10,7 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::kernel::{self, Kernel};
 use crate::timing::timed;
-use crate::{archive, cache, conformance, fleet, machine};
+use crate::{archive, cache, conformance, flawed, fleet, machine};
 
 const LINKER: &str = "bpf-linker@0.10.3";
 const VIRTME: &str = "virtme-ng==1.42";
@@ -71,6 +71,7 @@ pub fn ahead(sh: &Shell) -> Result<()> {
     }
     fleet::collector(sh)?;
     conformance::programs(sh)?;
+    flawed::fetch(sh)?;
     recent_qemu(sh)?;
     machine::image::root(sh, true).map(drop)
 }

@@ -12,7 +12,7 @@ use xshell::{Shell, cmd};
 use crate::guest::{Guest, quote};
 use crate::kernel::{self, Kernel};
 use crate::timing::timed;
-use crate::{build, conformance, fleet, machine, setup};
+use crate::{build, conformance, flawed, fleet, machine, setup};
 
 /// Guests that run side by side.
 const AT_ONCE: usize = 2;
@@ -141,6 +141,9 @@ fn jobs_of(
         for program in conformance::programs(sh)? {
             sh.copy_file(program, programs)?;
         }
+    }
+    if selection.full && (tests.contains("advisories") || tests.contains("races::rsync")) {
+        flawed::add(sh, programs)?;
     }
     if suite == "upgrade" {
         build::add_released(sh, programs)?;

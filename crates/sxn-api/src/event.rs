@@ -66,6 +66,12 @@ pub struct Event {
     pub target: Option<String>,
     pub process: Option<Process>,
     pub culprit: Option<User>,
+    /// For a race: how the culprit had a hand in it, unless that was by their own link or file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub route: Option<String>,
+    /// For a race: the directory that the link leads to, if the target is known to lie beneath it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leads_to: Option<String>,
     /// The system call that broke a call rule.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub call: Option<CallDetails>,
@@ -141,6 +147,9 @@ pub struct Container {
 pub struct User {
     pub uid: u32,
     pub user: Option<String>,
+    /// The user whose rootless containers have this id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub subordinate_of: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -164,13 +173,17 @@ fn microseconds<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok,
 impl User {
     /// The name, or else the number.
     pub fn label(&self) -> String {
-        self.user.clone().unwrap_or_else(|| format!("uid {}", self.uid))
+        match (&self.user, &self.subordinate_of) {
+            (Some(name), _) => name.clone(),
+            (None, Some(owner)) => format!("{owner}'s subordinate uid {}", self.uid),
+            (None, None) => format!("uid {}", self.uid),
+        }
     }
 }
 
 impl Process {
     pub fn effective_user(&self) -> User {
-        User { uid: self.euid, user: self.user.clone() }
+        User { uid: self.euid, user: self.user.clone(), subordinate_of: None }
     }
 
     /// The program's file name.

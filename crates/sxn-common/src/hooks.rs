@@ -107,6 +107,7 @@ pub const RACES: &[Hook] = &[
     function(Fexit, "path_openat", 3).or(Backstop),
     function(Fentry, "set_fs_pwd", 2).or(Backstop),
     function(Fentry, "io_fsetxattr", 2).or(Nothing),
+    function(Fexit, "vfs_readlink", 3).or(Lose("programs that resolve links themselves")),
     lsm("task_alloc"),
     lsm("inode_create"),
     lsm("inode_mknod"),

@@ -32,6 +32,12 @@ pub const LINEAGE: usize = 5;
 pub const PARENT_SECONDS: u32 = 600;
 /// For how long after a probe a new link at that name counts as planted.
 pub const PLANT_SECONDS: u32 = 60;
+/// For how long it counts that a process has resolved a link itself, and for how many links.
+pub const RESOLVED_SECONDS: u32 = 60;
+pub const RESOLVED_LINKS: usize = 32;
+/// Room for the links, and for the directories, that users have moved.
+pub const MOVES: usize = 1024;
+
 /// Links and swaps remembered for one path walk; a power of two.
 pub const SUSPECTS: usize = 8;
 /// Open files that carry a mark: for root, and again for all other users together.

@@ -66,6 +66,20 @@ pub struct RawCall {
     pub offset: u64,
 }
 
+/// A record about a race has no call, and keeps these in its place.
+impl Header {
+    /// The number of a [`crate::races::Route`], and as [`crate::races::charge::Charge::depth`].
+    pub const fn route_and_depth(&self) -> (u32, u32) {
+        (self.call.number, self.call.escaped)
+    }
+
+    #[inline(always)]
+    pub const fn set_route_and_depth(&mut self, route: u32, depth: u32) {
+        self.call.number = route;
+        self.call.escaped = depth;
+    }
+}
+
 /// Names a count of hits that have no record of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]

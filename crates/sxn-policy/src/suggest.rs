@@ -1,13 +1,16 @@
 //! Writes the narrowest exception that allows some events.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use sxn_api::event::{self, Event};
 use sxn_api::secrets::Trust;
 use sxn_api::text::ELLIPSIS;
 
-/// More paths than this are replaced by the directory that they share.
+/// More paths than this are replaced by the directory that they share, unless that is too wide.
 const LISTED_PATHS: usize = 4;
+/// Then so many are listed.
+const MOST_PATHS: usize = 32;
 
 /// What must be equal for events to share an exception.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -116,15 +119,23 @@ fn cover(paths: &BTreeSet<String>) -> Vec<String> {
     if paths.iter().any(|path| path.starts_with(ELLIPSIS) || !path.starts_with('/')) {
         return Vec::new();
     }
+    let is_listed = |above: &Path| above.to_str().is_some_and(|above| paths.contains(above));
     let mut cover: Vec<&str> = paths.iter().map(String::as_str).collect();
+    cover.retain(|path| !Path::new(path).ancestors().skip(1).any(is_listed));
     if cover.len() > LISTED_PATHS {
-        let holds_all = |above: &&std::path::Path| {
-            paths.iter().all(|path| std::path::Path::new(path).starts_with(above))
-        };
-        let shared = std::path::Path::new(cover[0]).ancestors().find(holds_all);
-        cover = vec![shared.and_then(|shared| shared.to_str()).unwrap_or("/")];
+        let holds_all = |above: &&Path| paths.iter().all(|path| Path::new(path).starts_with(above));
+        let shared = Path::new(cover[0]).ancestors().find(holds_all).and_then(Path::to_str);
+        match shared {
+            Some(shared) if !is_too_wide(shared) => cover = vec![shared],
+            _ => cover.truncate(MOST_PATHS),
+        }
     }
     cover.into_iter().map(spell).collect()
+}
+
+/// `/`, and directories such as `/etc`.
+pub fn is_too_wide(directory: &str) -> bool {
+    Path::new(directory).components().count() < 3
 }
 
 /// As it would stand in `[secrets]`.

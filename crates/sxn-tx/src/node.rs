@@ -122,7 +122,7 @@ impl Node {
         Ok(entries.into_iter().map(|(name, _)| name).collect())
     }
 
-/// Only for a regular file or a directory.
+    /// Only for a regular file or a directory.
     pub fn open(&self, access: OFlags) -> io::Result<File> {
         Ok(rustix::fs::open(
             self.link(),

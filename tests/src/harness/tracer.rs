@@ -1,5 +1,8 @@
 //! Stops a process just before one of the calls with which it changes files.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
 use nix::libc::*;
 use nix::sys::ptrace::{self, Options};
 use nix::sys::signal::{Signal, kill};
@@ -43,6 +46,38 @@ impl Tracer {
                 made.push(call);
             }
         }
+    }
+
+    /// Lets it run until it is about to make one of `calls` on a path that contains `text`.
+    pub fn run_to(&self, calls: &[i64], text: &str) {
+        loop {
+            ptrace::syscall(self.0, None).unwrap();
+            match waitpid(self.0, None).unwrap() {
+                WaitStatus::Exited(..) => panic!("it has made no such call on {text}"),
+                WaitStatus::PtraceSyscall(_) => {}
+                _ => continue,
+            }
+            let registers = ptrace::getregs(self.0).unwrap();
+            let is_entry = registers.rax as i64 == -i64::from(ENOSYS);
+            let names_it = |address| self.string_at(address).contains(text);
+            if is_entry
+                && calls.contains(&(registers.orig_rax as i64))
+                && (names_it(registers.rdi) || names_it(registers.rsi))
+            {
+                return;
+            }
+        }
+    }
+
+    /// Empty if the address is none.
+    fn string_at(&self, address: u64) -> String {
+        let mut bytes = [0; 256];
+        _ = File::open(format!("/proc/{}/mem", self.0)).unwrap().read_at(&mut bytes, address);
+        String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap()).into_owned()
+    }
+
+    pub fn release(self) {
+        ptrace::detach(self.0, None).unwrap();
     }
 
     pub fn kill(self) {

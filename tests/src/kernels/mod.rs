@@ -46,6 +46,7 @@ fn in_turn(suites: impl IntoIterator<Item = Vec<Trial>>) -> Vec<Trial> {
 pub fn core() -> Vec<Trial> {
     in_turn([
         races::attack_trials(),
+        among(races::hinted_trials(), &["races::resolvers::a_scripts", "races::sources::bound_by"]),
         among(sandbox::trials(), &["sandbox::escapes"]),
         among(tx::trials(), &["tx::conflicts::an_update_is_not_lost"]),
         among(calls::trials(), &["calls::sites::no_foreign_route"]),

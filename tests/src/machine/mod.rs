@@ -8,6 +8,7 @@ mod profiles;
 mod secrets;
 mod servers;
 mod service;
+mod stock;
 mod system;
 mod tools;
 mod transactions;
@@ -30,6 +31,7 @@ pub fn run(suite: &str, arguments: &Arguments) -> ExitCode {
             profiles::trials(),
             service::trials(),
             twins::trials(),
+            stock::trials(),
             // Their policies stay, for the reboot.
             secrets::trials(),
         ],

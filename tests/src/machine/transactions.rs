@@ -9,6 +9,7 @@ use super::system::*;
 use crate::harness::prelude::*;
 use crate::harness::tracer::Tracer;
 use crate::harness::tree::Tree;
+use crate::tx::cuts::start_commit;
 use crate::tx::has_store;
 
 /// The host kills QEMU when it reads this line.
@@ -21,6 +22,8 @@ pub fn trials() -> Vec<Trial> {
         a_packages_service_waits_for_the_commit,
         a_scripts_own_systemctl_does_not_pretend,
         a_purges_logs_come_back,
+        a_part_without_dpkgs_database_starts_no_service,
+        a_dead_keepers_service_is_started,
         a_slow_service_is_not_waited_for_past_a_signal,
         concurrent_useradds_all_land,
         a_user_builds_against_the_library,
@@ -99,6 +102,34 @@ fn a_packages_service_waits_for_the_commit() {
     must(
         "sxnctl tx undo; ! systemctl is-active held; ! dpkg -s held; rm /etc/systemd/system/held.service",
     );
+}
+
+/// Leaves a transaction `t` open, in which a package is installed that starts its service.
+fn install_a_service(version: u32) {
+    fs::write("/etc/systemd/system/held.service", UNIT).unwrap();
+    build_package(version, "systemctl daemon-reload; systemctl start held.service");
+    must("rm -f /run/starts; sxnctl tx begin t; sxnctl tx exec t -- dpkg -i held.deb");
+}
+
+fn a_part_without_dpkgs_database_starts_no_service() {
+    install_a_service(8);
+    must("sxnctl tx commit t --only /usr/share/held; ! dpkg -s held");
+    assert!(holds("/usr/share/held/1", "8\n"));
+    assert_eq!(property("held", "ActiveState"), "inactive");
+    must("sxnctl tx undo; rm /etc/systemd/system/held.service");
+}
+
+fn a_dead_keepers_service_is_started() {
+    install_a_service(9);
+    let open = sxnd::call(ListTransactions {}).transactions.remove(0);
+    let (keeper, mut client) = start_commit();
+    while !exists(&format!("/var/lib/sxn/tx/{}/journal", open.id)) {
+        keeper.allow(0);
+    }
+    keeper.kill();
+    client.wait().unwrap();
+    eventually("it has started", || holds("/run/starts", "9\n"));
+    must("systemctl stop held; dpkg --purge held; rm /etc/systemd/system/held.service");
 }
 
 fn a_purges_logs_come_back() {

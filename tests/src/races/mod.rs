@@ -14,13 +14,20 @@ macro_rules! attacks {
     };
 }
 
+mod advice;
+mod advisories;
 mod honest;
 mod mounts;
+mod moves;
 mod namespaces;
 mod new_calls;
 mod operations;
 mod preemption;
+mod resolvers;
 mod routes;
+mod rsync;
+mod setgid;
+mod sources;
 mod swap;
 mod symlink;
 mod tempfile;
@@ -59,9 +66,26 @@ pub fn attacks() -> impl Iterator<Item = &'static Attack> + Clone {
         swap::ATTACKS,
         routes::ATTACKS,
         namespaces::ATTACKS,
+        moves::ATTACKS,
+        setgid::ATTACKS,
     ]
     .into_iter()
     .flatten()
+}
+
+/// These are stopped only with the hints of tracing programs.
+fn hinted_attacks() -> impl Iterator<Item = &'static Attack> {
+    resolvers::ATTACKS.iter().chain(sources::ATTACKS)
+}
+
+pub fn hinted_trials() -> Vec<Trial> {
+    let attacks = hinted_attacks().map(Attack::trial).collect();
+    [attacks, resolvers::trials(), sources::trials()].into_iter().flatten().collect()
+}
+
+/// Public flaws, on real programs and on stand-ins.
+pub fn flaw_trials() -> Vec<Trial> {
+    advisories::trials().into_iter().chain(rsync::trials()).collect()
 }
 
 pub fn attack_trials() -> Vec<Trial> {
@@ -73,13 +97,24 @@ pub fn new_call_trials() -> Vec<Trial> {
 }
 
 pub fn trials() -> Vec<Trial> {
-    let others = [honest::trials(), namespaces::trials(), preemption::trials(), verdicts::trials()];
+    let others = [
+        honest::trials(),
+        namespaces::trials(),
+        moves::trials(),
+        setgid::trials(),
+        preemption::trials(),
+        verdicts::trials(),
+        advice::trials(),
+    ];
     attack_trials().into_iter().chain(others.into_iter().flatten()).collect()
 }
 
 /// Runs before any daemon has.
 pub fn play_unprotected(selected: impl Fn(&str) -> bool) {
-    for attack in attacks().chain(new_calls::ATTACKS).filter(|attack| selected(&attack.name())) {
+    advisories::play_unprotected(&selected);
+    rsync::play_unprotected(&selected);
+    let all = attacks().chain(new_calls::ATTACKS).chain(hinted_attacks());
+    for attack in all.filter(|attack| selected(&attack.name())) {
         assert!(!exists("/sys/fs/bpf/sxn"));
         let harms = |base: &&str| {
             enter(base);

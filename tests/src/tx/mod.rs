@@ -4,7 +4,7 @@ mod choice;
 mod commands;
 mod conflicts;
 mod conformance;
-mod cuts;
+pub mod cuts;
 mod disks;
 mod effects;
 mod fence;

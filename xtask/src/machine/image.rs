@@ -18,8 +18,10 @@ const QUICK: &[&str] = &[
 #[rustfmt::skip]
 const SLOW: &[&str] = &[
     "postgresql", "prometheus", "python3-venv", "podman", "crun", "uidmap", "dbus-user-session",
-    "busybox-static", "login",
+    "busybox-static", "login", "restic",
 ];
+/// These are only downloaded, for a slow test to install.
+const SERVICES: &str = include_str!("services.txt");
 
 const OPTIONS: &[&str] = &[
     "--quiet",
@@ -36,27 +38,36 @@ const OPTIONS: &[&str] = &[
        echo 127.0.0.1 localhost machine > hosts && rm dpkg/dpkg.cfg.d/99mmdebstrap"#,
 ];
 
+/// They leave apt's lists in the image, and [`SERVICES`] in its cache.
+fn download_options() -> Vec<String> {
+    let services = SERVICES.replace('\n', " ");
+    let install = "apt-get -qq install --download-only --no-install-recommends";
+    let hook = format!("--customize-hook=APT_CONFIG=$MMDEBSTRAP_APT_CONFIG {install} {services}");
+    vec!["--skip=cleanup/apt".into(), hook]
+}
+
 /// The image, built on first use. Guests must not write to it.
 pub fn root(sh: &Shell, full: bool) -> Result<PathBuf> {
     let packages = [QUICK, if full { SLOW } else { &[] }].concat().join(",");
-    let directory =
-        cache::entry(sh, &cache::keyed("machine", (RELEASE, &packages, OPTIONS)), |directory| {
-            let tree = directory.join("tree");
-            let image = directory.join("root.img");
-            let as_root = || setup::as_root(sh).map(|command| command.quiet());
-            let bootstrap = as_root()?.arg("mmdebstrap").args(OPTIONS);
-            let built = bootstrap
-                .arg(format!("--include={packages}"))
-                .arg(RELEASE)
-                .arg(&tree)
-                .arg(archive::MIRROR)
-                .run();
-            cmd!(sh, "truncate --size=4G {image}").quiet().run()?;
-            let format = as_root()?.args(["/sbin/mkfs.ext4", "-q", "-d"]).arg(&tree).arg(&image);
-            let built = built.and_then(|()| format.run());
-            // The tree is root's, so the cache could not remove it after a failure.
-            as_root()?.args(["rm", "-rf", "--one-file-system"]).arg(&tree).run()?;
-            Ok(built?)
-        })?;
+    let download = if full { download_options() } else { Vec::new() };
+    let key = cache::keyed("machine", (RELEASE, &packages, OPTIONS, &download));
+    let directory = cache::entry(sh, &key, |directory| {
+        let tree = directory.join("tree");
+        let image = directory.join("root.img");
+        let as_root = || setup::as_root(sh).map(|command| command.quiet());
+        let bootstrap = as_root()?.arg("mmdebstrap").args(&download).args(OPTIONS);
+        let built = bootstrap
+            .arg(format!("--include={packages}"))
+            .arg(RELEASE)
+            .arg(&tree)
+            .arg(archive::MIRROR)
+            .run();
+        cmd!(sh, "truncate --size=4G {image}").quiet().run()?;
+        let format = as_root()?.args(["/sbin/mkfs.ext4", "-q", "-d"]).arg(&tree).arg(&image);
+        let built = built.and_then(|()| format.run());
+        // The tree is root's, so the cache could not remove it after a failure.
+        as_root()?.args(["rm", "-rf", "--one-file-system"]).arg(&tree).run()?;
+        Ok(built?)
+    })?;
     Ok(directory.join("root.img"))
 }

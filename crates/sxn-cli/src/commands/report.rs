@@ -39,6 +39,9 @@ struct Summary {
     message: String,
     paths: BTreeSet<String>,
     targets: BTreeSet<String>,
+    /// The paths and the targets that the exception names.
+    #[serde(skip)]
+    places: [BTreeSet<String>; 2],
     exception: String,
     /// What each policy with secrets would have to add.
     trust: BTreeMap<String, BTreeSet<Trust>>,
@@ -48,6 +51,9 @@ impl Summary {
     fn add(&mut self, event: Event) {
         if self.count == 0 {
             self.first = event.time;
+        }
+        for (all, place) in self.places.iter_mut().zip(super::allow::places(&event)) {
+            all.extend(place);
         }
         self.count += event.count;
         *self.actions.entry(event.outcome()).or_default() += event.count;
@@ -63,7 +69,7 @@ impl Summary {
 
     fn finish(self, group: Group) -> Self {
         let reason = format!("from sxnctl report, for event {}", self.event);
-        let exception = group.exception(&self.paths, &self.targets, &reason);
+        let exception = group.exception(&self.places[0], &self.places[1], &reason);
         let Group { rule, program, user, subject, service, .. } = group;
         let (culprit, call) = match subject {
             Subject::Culprit(culprit) => (Some(culprit), None),

@@ -1,6 +1,8 @@
 //! The race rules' vocabulary and their pure parts.
 
+pub mod charge;
 pub mod names;
+pub mod path_text;
 pub mod reach;
 
 crate::words! {
@@ -18,6 +20,16 @@ impl Rule {
     #[inline(always)]
     pub const fn bit(self) -> u32 {
         1 << self as u32
+    }
+}
+
+crate::words! {
+    /// How a culprit had a hand in where a path led.
+    Route {
+        Direct = 0 "direct",
+        Resolved = 1 "resolved",
+        MovedLink = 2 "moved_link",
+        MovedDirectory = 3 "moved_directory",
     }
 }
 
@@ -46,5 +58,6 @@ crate::words! {
         Chroot = 21 "chroot",
         Connect = 22 "connect",
         Watch = 23 "watch",
+        Bind = 24 "bind",
     }
 }

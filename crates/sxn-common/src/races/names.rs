@@ -107,8 +107,11 @@ pub struct Visit {
     /// Another user's process that has just seen the name missing.
     pub watcher_pid: u32,
     pub watcher_uid: u32,
+    /// Set when another user's process has lately looked at the same object there.
+    pub is_watched: u32,
     /// Set when the bucket holds any entry for the name.
     pub known: u32,
+    padding: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -170,6 +173,9 @@ impl Visit {
             return Change::Keep;
         }
         if entry.sight & !HANDED_OVER == self.own.sight {
+            if entry.user != self.own.user && seconds < PARENT_SECONDS {
+                self.is_watched = 1;
+            }
             if entry.process != self.own.process || self.step == step::USE {
                 return Change::Keep;
             }

@@ -38,7 +38,7 @@ pub struct Finding<'a> {
 }
 
 pub(super) fn user(uid: u32, facts: &Facts) -> User {
-    User { uid, user: facts.name(uid) }
+    User { uid, user: facts.name(uid), subordinate_of: facts.owner_of_subordinate(uid) }
 }
 
 fn outcome(action: u32) -> &'static str {

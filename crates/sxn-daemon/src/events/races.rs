@@ -1,9 +1,11 @@
 //! Findings of the race rules.
 
+use std::path::Path;
+
 use sxn_api::event::{self, Event, Planted, Victim};
 use sxn_api::text::ELLIPSIS;
 use sxn_common::NO_USER;
-use sxn_common::races::{Operation, Rule};
+use sxn_common::races::{Operation, Route, Rule};
 use sxn_common::record::Part;
 
 use super::finding::{Record, user};
@@ -12,8 +14,10 @@ use crate::machine::Facts;
 pub struct Race {
     pub rule: Rule,
     operation: Option<Operation>,
+    route: Route,
     pub path: String,
     pub target: String,
+    leads_to: Option<String>,
     pub culprit: u32,
     /// The pid and the uid of the process that saw the name missing.
     victim: Option<(u32, u32)>,
@@ -37,6 +41,7 @@ fn verb(operation: Option<Operation>) -> &'static str {
         Some(Setxattr | Removexattr | Chattr) => "change attributes of",
         Some(Getxattr) => "read attributes of",
         Some(Mount) => "mount on",
+        Some(Bind) => "bind-mount",
         Some(Umount) => "unmount",
         Some(Chroot) => "chroot to",
         Some(Connect) => "connect to",
@@ -54,8 +59,13 @@ impl Race {
         } else {
             record.path(Part::Target)
         };
+        let (route, depth) = header.route_and_depth();
+        let above = Path::new(&target).ancestors().nth(depth as usize);
+        let leads_to = above.filter(|above| depth != 0 && above.has_root());
         Self {
             rule,
+            route: Route::from_number(route).unwrap_or(Route::Direct),
+            leads_to: leads_to.and_then(Path::to_str).map(str::to_owned),
             operation: Operation::from_number(header.operation),
             path: record.path(Part::Path),
             target,
@@ -73,6 +83,8 @@ impl Race {
         event.operation = self.operation.map(|operation| operation.word().into());
         event.path = Some(self.path.clone());
         event.target = Some(self.target.clone());
+        event.route = (self.route != Route::Direct).then(|| self.route.word().into());
+        event.leads_to = self.leads_to.clone();
         event.culprit = Some(user(self.culprit, facts));
         event.victim = self.victim.map(|(pid, uid)| Victim { pid, user: user(uid, facts) });
         event.planted = self.planted.clone();
@@ -94,6 +106,22 @@ impl Race {
         match self.rule {
             Rule::Tempfile => format!(
                 "saw {path} missing and went to write it, but {culprit} had put {there} in its place"
+            ),
+            Rule::Symlink if path == target && self.route != Route::Resolved => format!(
+                "went to {verb} what {path} leads to, a link that {culprit} can point anywhere"
+            ),
+            Rule::Symlink if self.route == Route::Resolved => {
+                let link =
+                    if path == target { "a link".to_owned() } else { format!("{path}, a link") };
+                format!(
+                    "went to {verb} {target}, which {culprit} cannot do, just after it or its script had resolved {link} of {culprit}'s that leads there"
+                )
+            }
+            Rule::Symlink if self.route == Route::MovedLink => format!(
+                "followed {path}, a link that {culprit} has moved there, to {verb} {target}, which {culprit} cannot do"
+            ),
+            Rule::Swap if self.route == Route::MovedDirectory => format!(
+                "climbed out of {path} by `..` after {culprit} had moved it there, and went to {verb} {target}, which {culprit} cannot do"
             ),
             Rule::Symlink => format!(
                 "followed {path}, a link owned by {culprit}, to {verb} {target}, which {culprit} cannot do"

@@ -8,6 +8,8 @@ use sxn_common::table::KNOWN_USER;
 use sxn_policy::host::Host;
 use sxn_policy::model::{Account, Path};
 
+use super::subordinates;
+
 /// The users that the name service lists. The first entry for a name or a uid counts.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct UserList {
@@ -43,6 +45,7 @@ pub(super) struct GroupEntry {
 pub struct Facts {
     pub(super) users: UserList,
     pub(super) groups: GroupList,
+    pub(super) subordinates: Vec<subordinates::Range>,
     /// Those that events and clients have brought up, by uid.
     pub(super) unlisted: BTreeMap<u32, Unlisted>,
     /// The rest are answers to the policies' questions.
@@ -87,6 +90,13 @@ impl Facts {
         let unlisted = self.unlisted.get(&uid).map(|user| &user.name);
         let name = self.users.names.get(&uid).or(unlisted)?;
         Some(escape(name.as_bytes()))
+    }
+
+    /// The printable name of the user who has been given this id for containers.
+    pub fn owner_of_subordinate(&self, uid: u32) -> Option<String> {
+        let owner = &self.subordinates.iter().find(|range| range.contains(uid))?.owner;
+        let by_number = owner.parse().ok().and_then(|uid| self.name(uid));
+        Some(by_number.unwrap_or_else(|| escape(owner.as_bytes())))
     }
 
     pub fn is_known(&self, uid: u32) -> bool {

@@ -5,16 +5,17 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::{fs, io};
 
 use nix::unistd::{Group, User, getgrouplist};
 use sxn_policy::host::{self, Questions};
 use sxn_policy::model::Account;
 
 use super::facts::{Facts, GroupEntry, GroupList, Unlisted, UserList};
+use super::subordinates;
 use crate::stall::{self, RemoteMounts, TIMEOUT, lock};
 use crate::sys;
 
@@ -119,11 +120,20 @@ impl Lookups {
         }
     }
 
+    fn list_subordinates(self) {
+        // Most machines without the file have no such ids.
+        let ranges = subordinates::parse(&fs::read(subordinates::FILE).unwrap_or_default());
+        if self.facts().subordinates != ranges {
+            self.change(|facts| facts.subordinates = ranges);
+        }
+    }
+
     /// Reads all users and groups anew. Gives what has not answered.
     pub fn accounts(&self) -> Vec<io::Error> {
         let mut outcomes = vec![
             self.ask("the name service's list of users", Self::list_users),
             self.ask("the name service's list of groups", Self::list_groups),
+            self.ask(subordinates::FILE, Self::list_subordinates),
         ];
         let unlisted: Vec<_> = self.facts().unlisted.keys().copied().collect();
         outcomes.extend(unlisted.into_iter().map(|uid| self.user_by_id(uid)));

@@ -3,6 +3,7 @@
 
 mod facts;
 mod lookups;
+mod subordinates;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -65,12 +66,14 @@ impl Machine {
         self.inotify.as_fd().try_clone_to_owned()
     }
 
-    /// Whether `/etc/passwd` or `/etc/group` has changed since the last refresh began.
+    /// Whether `/etc/passwd`, `/etc/group` or `/etc/subuid` has changed since the last refresh began.
     pub fn has_news(&self) -> bool {
         while let Ok(events) = self.inotify.read_events() {
             // An event without a name says that some were lost.
             let mut names = events.into_iter().map(|event| event.name);
-            if names.any(|name| name.is_none_or(|name| name == "passwd" || name == "group")) {
+            if names.any(|name| {
+                name.is_none_or(|name| ["passwd", "group", "subuid"].iter().any(|one| name == *one))
+            }) {
                 self.accounts_have_changed.set(true);
             }
         }

@@ -78,21 +78,55 @@ const fn name_bytes(word: u64) -> u32 {
     (before.wrapping_mul(EACH_BYTE) >> 56) as u32
 }
 
+#[inline(always)]
+fn name_at(address: u64) -> Name {
+    let mut length = 0;
+    repeat(NAME_BYTES as u32 / 8, |index| {
+        let bytes = name_bytes(probe(address + 8 * u64::from(index)));
+        length = 8 * index + bytes;
+        bytes == 8
+    });
+    Name { address, length }
+}
+
 global! {
     /// Fills in `name`, and gives one of [`ahead`].
     pub fn next_name(name: &mut Name;) -> u32 {
-        let address = rest(Task::current().walk());
-        let mut length = 0;
-        repeat(NAME_BYTES as u32 / 8, |index| {
-            let bytes = name_bytes(probe(address + 8 * u64::from(index)));
-            length = 8 * index + bytes;
-            bytes == 8
-        });
-        *name = Name { address, length };
-        match length {
+        *name = name_at(rest(Task::current().walk()));
+        match name.length {
             0 => ahead::UNKNOWN,
             _ if name.is_final() => ahead::FINAL,
             _ => ahead::INNER,
         }
+    }
+}
+
+global! {
+    /// The address after the first name of `text`. Zero if it has none, and one if that is `.` or
+    /// `..`.
+    fn skip_name(; text: u64) -> u64 {
+        let name = name_at(after_slashes(text));
+        if name.length == 0 {
+            return 0;
+        }
+        if name.is(b".") || name.is(b"..") { 1 } else { name.address + u64::from(name.length) }
+    }
+}
+
+global! {
+    /// How many names follow the one that the walk is at. Zero unless they only lead down.
+    pub fn names_ahead(;) -> u32 {
+        const COUNTED: u32 = 16;
+        let last = Task::current().walk().last_of_any_type();
+        let mut text = last.address + u64::from(last.length);
+        for count in 0..COUNTED {
+            text = skip_name(text);
+            match text {
+                0 => return count,
+                1 => return 0,
+                _ => {}
+            }
+        }
+        0
     }
 }

@@ -72,6 +72,19 @@ impl<const TYPED: bool> Credentials<TYPED> {
         self.gid() == KEEPER_GROUP && self.fs_uid() == 0
     }
 
+    /// Whether a group is all that it has over the user who has started it.
+    #[inline(always)]
+    pub fn is_setgid(self) -> bool {
+        self.gid() != self.saved_gid() && self.uid() == self.saved_uid()
+    }
+
+    /// The user from whom it has nothing to fear, besides root. A setuid program that drops its
+    /// rights for a check keeps them in the saved id, and a setgid program has no such user.
+    #[inline(always)]
+    pub fn principal(self) -> u32 {
+        if self.is_setgid() { 0 } else { self.saved_uid() }
+    }
+
     /// Who answers for a change to a directory. What a commit does is its user's doing.
     #[inline(always)]
     pub fn author(self) -> u32 {

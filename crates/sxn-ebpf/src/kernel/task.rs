@@ -5,11 +5,14 @@ use sxn_common::layout::Field;
 use sxn_common::{NO_USER, calls};
 
 use super::code::Vdso;
-use super::fs::{File, Inode, Mount, Walk};
-use super::memory::{has, offset, probe, read};
+use super::fs::{Dentry, File, Inode, Mount, Place, Walk};
+use super::memory::{has, has_prefix, offset, probe, read};
 
 pub const CLONE_THREAD: u64 = 0x1_0000;
 const SIGCONT: u32 = 18;
+const OPEN_TREE: u64 = 428;
+const OPEN_TREE_ATTR: u64 = 467;
+const OPEN_TREE_CLONE: u64 = 1;
 const EXITING: u32 = 0x4;
 const KERNEL_THREAD: u32 = 0x20_0000;
 
@@ -48,6 +51,9 @@ structure! {
     /// An `fs_struct`.
     Root {
         mount: RootMount => Mount,
+        dentry: RootDentry => Dentry,
+        working_mount: WorkingMount => Mount,
+        working_dentry: WorkingDentry => Dentry,
     }
 }
 
@@ -59,6 +65,7 @@ structure! {
         fs_uid: CredFsUid as u32,
         gid: CredGid as u32,
         saved_gid: CredSavedGid as u32,
+        fs_gid: CredFsGid as u32,
         namespace: CredNamespace => UserNamespace,
     }
 }
@@ -187,6 +194,25 @@ impl Task {
         }
     }
 
+    #[inline(always)]
+    pub fn working_directory(self) -> Place {
+        let root = self.root();
+        Place { dentry: root.working_dentry(), mount: root.working_mount() }
+    }
+
+    /// Whether it still runs the program that it was forked from.
+    #[inline(always)]
+    pub fn is_mere_fork(self) -> bool {
+        const FORKED_WITHOUT_EXEC: u32 = 0x40;
+        self.flags() & FORKED_WITHOUT_EXEC != 0
+    }
+
+    /// Whether the name of its command starts with `text`, of which eight bytes count.
+    #[inline(always)]
+    pub fn is_named(self, text: &[u8]) -> bool {
+        has_prefix(self.0 + offset(Field::TaskName), text)
+    }
+
     /// The host's pid of its session's leader.
     #[inline(always)]
     pub fn session(self) -> u32 {
@@ -284,13 +310,38 @@ impl Task<true> {
         if self.in_32_bit_call() { call == 12 || call == 133 } else { call == 80 || call == 81 }
     }
 
+    #[inline(always)]
+    pub fn in_readlink_call(self) -> bool {
+        let call = self.registers().call();
+        if self.in_32_bit_call() { call == 85 || call == 305 } else { call == 89 || call == 267 }
+    }
+
+    /// Whether it is in a `mount` whose first argument is a path to bind or to move.
+    #[inline(always)]
+    pub fn mounts_a_path(self) -> bool {
+        const REMOUNT: u64 = 0x20;
+        const BIND_OR_MOVE: u64 = 0x3000;
+        let is_narrow = self.in_32_bit_call();
+        if self.registers().call() != if is_narrow { 21 } else { 165 } {
+            return false;
+        }
+        let flags = self.registers().arguments(is_narrow)[3];
+        flags & BIND_OR_MOVE != 0 && flags & REMOUNT == 0
+    }
+
+    /// Whether it is in a call that makes a bind mount, for `move_mount` to attach.
+    #[inline(always)]
+    pub fn clones_mount(self) -> bool {
+        let call = self.registers().call();
+        (call == OPEN_TREE || call == OPEN_TREE_ATTR)
+            && self.third_argument() & OPEN_TREE_CLONE != 0
+    }
+
     /// Whether it is in one of the calls that change an existing mount's settings by its path.
     #[inline(always)]
     pub fn reconfigures_mount(self) -> bool {
         const FSPICK: u64 = 433;
         const MOUNT_SETATTR: u64 = 442;
-        const OPEN_TREE_ATTR: u64 = 467;
-        const OPEN_TREE_CLONE: u64 = 1;
         match self.registers().call() {
             FSPICK | MOUNT_SETATTR => true,
             OPEN_TREE_ATTR => {

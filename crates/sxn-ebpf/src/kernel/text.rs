@@ -57,6 +57,14 @@ impl Text {
         self.free = TEXT_BYTES as u32;
     }
 
+    /// Frees the room of a path, if it was the last to be added.
+    #[inline(always)]
+    pub fn take_back(&mut self, span: Span) {
+        if u32::from(span.start) == self.free {
+            self.free += u32::from(span.length);
+        }
+    }
+
     /// Adds the path of `place`, from the root of its mount namespace.
     #[inline(always)]
     pub fn path(&mut self, place: Place) -> Span {

@@ -14,7 +14,7 @@ use sxn_common::races::Operation;
 
 use super::judge::{Attempt, keep_on_file, via};
 use super::walks::{NO_TRAIL, Walker, find_trail};
-use super::{held, looks, names};
+use super::{held, indirect, looks, names};
 use crate::control;
 use crate::kernel::fs::{File, Inode, Mount, Name, Place, Walk, flag};
 use crate::kernel::lookahead::{ahead, next_name};
@@ -155,6 +155,7 @@ pub fn start_walk(task: Task<true>, holds_no_locks: bool) {
     if !held::may_concern(task) {
         return;
     }
+    indirect::check_climb(task.walk().descriptor(), task.walk().filename().untyped().0);
     let origin = held::origin_of_walk();
     if origin != 0
         && let Some(walker) = Walker::needed()
@@ -235,7 +236,7 @@ fn key_if_shared(object: Place) -> Option<u64> {
     if !is_named || directory.is_procfs() || !is_shared_with(0) {
         return None;
     }
-    let user = Task::current_untyped().own().saved_uid();
+    let user = Task::current_untyped().own().principal();
     is_shared_with(user).then(|| names::key(directory, object.dentry.name()))
 }
 

@@ -10,7 +10,7 @@ use crate::control::{self, SEED};
 use crate::kernel::filter::TaskFilter;
 use crate::kernel::fs::{File, Filename};
 use crate::kernel::maps::{Array, Hash, TaskStorage};
-use crate::kernel::memory::{assign, fetch_add};
+use crate::kernel::memory::{assign, compare_and_swap, fetch_add, fetch_or, load};
 use crate::kernel::task::Task;
 
 map! {
@@ -29,7 +29,7 @@ map! {
 }
 
 map! {
-    /// Of the tasks with a walker or a marked working directory. It changes its version with
+    /// Of the tasks with a walker, a marked working directory or resolved links. It changes its version with
     /// `CWD_MARKS_V1`.
     pub static RACE_TASKS_V1: TaskFilter;
 }
@@ -43,9 +43,35 @@ const ALL_BUT_ROOT: u32 = 2;
 pub const WORKING_DIRECTORY: u64 = 1;
 pub const AT_FDCWD: u32 = -100i32 as u32;
 
+/// In the count of all marks: a walk that climbs may leave a directory that has been moved. It is
+/// kept there since every walk reads that count anyway.
+const HAS_MOVES: u64 = 1 << 62;
+
+/// Also true for a while after a directory has been moved under a walker.
 #[inline(always)]
 pub fn any_file() -> bool {
     MARK_COUNTS_V1.get(ALL).is_some_and(|count| *count != 0)
+}
+
+#[inline(always)]
+pub fn has_moves() -> bool {
+    MARK_COUNTS_V1.get(ALL).is_some_and(|count| *count & HAS_MOVES != 0)
+}
+
+#[inline(always)]
+pub fn note_moves() {
+    if let Some(count) = MARK_COUNTS_V1.get(ALL) {
+        fetch_or(count, HAS_MOVES);
+    }
+}
+
+/// If another CPU is in the way, a later walk does it.
+#[inline(always)]
+pub fn forget_moves() {
+    if let Some(count) = MARK_COUNTS_V1.get(ALL) {
+        let old = load(count);
+        compare_and_swap(count, old, old & !HAS_MOVES);
+    }
 }
 
 #[inline(always)]
@@ -93,6 +119,13 @@ global! {
         let from_root = descriptor == AT_FDCWD && Filename::<false>(filename).is_absolute();
         if origin == 0 || from_root { 0 } else { origin }
     }
+}
+
+/// The descriptor that a name in `/proc/self/fd` stands for.
+#[inline(always)]
+pub fn descriptor_named(text: [u8; 8]) -> u32 {
+    let digits = text.iter().take_while(|byte| byte.is_ascii_digit());
+    digits.fold(0u32, |number, digit| number.wrapping_mul(10).wrapping_add(u32::from(digit & 0xf)))
 }
 
 /// The origin that the walk under way starts from.

@@ -1,8 +1,10 @@
 //! Finds which rules an operation breaks.
 
 use sxn_common::limits::SUSPECTS;
+use sxn_common::permission::{OWN, WRITE};
+use sxn_common::races::charge::Charge;
 use sxn_common::races::reach::Reach;
-use sxn_common::races::{Operation, Rule};
+use sxn_common::races::{Operation, Route, Rule};
 use sxn_common::verdict::Action;
 
 use super::mark::LinkMark;
@@ -247,8 +249,11 @@ fn weigh<const ADDS_FINDINGS: bool>(walker: &mut Walker, mark: &mut LinkMark) ->
             break;
         }
         walker.survey.suspect = *mark.suspect(index);
-        let reach = Reach(survey::reach(&mut walker.survey, &mut walker.attempt, mark.base.0));
-        live |= reach.live(walker.survey.suspect.rules);
+        let charge = walker.survey.suspect.charge;
+        // A walker that has been led astray by `..` goes on climbing.
+        let base = if charge.route() == Route::MovedDirectory as u32 { 0 } else { mark.base.0 };
+        let reach = Reach(survey::reach(&mut walker.survey, &mut walker.attempt, base));
+        live |= reach.live(walker.survey.suspect.charge.rules());
         if ADDS_FINDINGS {
             add_suspect_finding(walker, mark, reach.0);
         }
@@ -260,18 +265,21 @@ global! {
     fn add_suspect_finding(walker: &mut Walker, mark: &mut LinkMark; reach: u32) -> u32 {
         let suspect = &walker.survey.suspect;
         let attempt = &mut walker.attempt;
-        let mut rules = Reach(reach).fired(suspect.rules);
+        let charge = suspect.charge;
+        let mut rules = Reach(reach).fired(charge.rules());
         if attempt.overwrites != 0 && mark.base.is_null() {
-            rules |= suspect.rules & Rule::Tempfile.bit();
+            rules |= charge.rules() & Rule::Tempfile.bit();
         }
-        if rules == 0 {
+        if rules == 0 || charge.has(Charge::ONLY_CHANGES) && attempt.need & (WRITE | OWN) == 0 {
             return 0;
         }
         let Some(scratch) = scratch::open(attempt) else { return 0 };
         scratch.name_link(mark.links.bytes(suspect.link), suspect.link_hash);
+        scratch.charge = charge.at_depth(charge.depth() + walker.survey.depth);
+        let ceiling = if charge.has(Charge::ONLY_AUDIT) { Action::Audit } else { Action::Kill };
         for rule in [Rule::Tempfile, Rule::Symlink, Rule::Swap] {
             if rules & rule.bit() != 0 {
-                scratch::add_finding(scratch, rule as u32, suspect.uid, Action::Kill as u32);
+                scratch::add_finding(scratch, rule as u32, suspect.uid, ceiling as u32);
             }
         }
         0

@@ -4,9 +4,10 @@
 use sxn_common::NO_USER;
 use sxn_common::control::Word;
 use sxn_common::races::Rule;
+use sxn_common::races::charge::Charge;
 use sxn_common::races::names::{Visit, step};
 
-use super::mark::is_foreign;
+use super::mark::could_gain;
 use super::names;
 use super::walks::{NO_TRAIL, Swap, Walker, begin_walk};
 use crate::control;
@@ -35,7 +36,7 @@ global! {
         let mut visit =
             Visit::new(key, if is_in_charge { step::SEE } else { step::USE }, sight, owner);
         names::consult(&mut visit);
-        if is_in_charge && owner != 0 && owner != Task::current().own().saved_uid() {
+        if is_in_charge && owner != 0 && owner != Task::current().own().principal() {
             names::remember(&mut visit);
         }
         visit.swapper
@@ -53,7 +54,7 @@ global! {
     /// thread last tried it. A walk that `looks` may be a new check, after which the swap is
     /// forgiven.
     pub fn suspect_swap(; key: u64, swapper: u32, looks: u32, index: u32) -> u32 {
-        let swapped = swapper != NO_USER && is_foreign(swapper) != 0;
+        let swapped = swapper != NO_USER && could_gain(swapper) != 0;
         let Some(walker) = (if swapped { Walker::needed() } else { Walker::existing() }) else {
             return 0;
         };
@@ -64,7 +65,7 @@ global! {
             let index = if index == NO_TRAIL { begin_walk(walker) } else { index };
             let trail = walker.trail(index);
             trail.swap = swap;
-            trail.mark.add(swap.swapper as u32, Rule::Swap.bit());
+            trail.mark.add(swap.swapper as u32, Charge(Rule::Swap.bit()));
         }
         if retried && looks != 0 {
             walker.refused.name = 0;

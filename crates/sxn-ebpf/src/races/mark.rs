@@ -2,10 +2,10 @@
 
 use sxn_common::control::Counter;
 use sxn_common::limits::SUSPECTS;
-use sxn_common::races::Rule;
+use sxn_common::races::charge::Charge;
 
 use crate::control;
-use crate::kernel::fs::Dentry;
+use crate::kernel::fs::{Dentry, Place};
 use crate::kernel::idmap;
 use crate::kernel::memory::at_most;
 use crate::kernel::task::Task;
@@ -17,8 +17,7 @@ pub struct Suspect {
     pub uid: u32,
     /// Stands in for the groups of a user whom the daemon does not know.
     pub gid: u32,
-    /// A bit for each rule that the suspect is under.
-    pub rules: u32,
+    pub charge: Charge,
     /// Tells this link from others when events fold.
     pub link_hash: u32,
     /// Where the suspect's link is; null when they swapped the object itself.
@@ -53,7 +52,7 @@ impl LinkMark {
 
     /// Adds a suspect who has no link, for the caller to give one.
     #[inline(always)]
-    pub fn add(&mut self, uid: u32, rules: u32) -> Option<&mut Suspect> {
+    pub fn add(&mut self, uid: u32, charge: Charge) -> Option<&mut Suspect> {
         if self.count >= SUSPECTS as u32 {
             control::count(Counter::TooManyLinks);
             return None;
@@ -63,21 +62,75 @@ impl LinkMark {
         let gid = sxn_common::NO_USER;
         let directory = Dentry(0);
         let link = Span::default();
-        *suspect = Suspect { uid, gid, rules, link_hash: 0, directory, link };
+        *suspect = Suspect { uid, gid, charge, link_hash: 0, directory, link };
         Some(suspect)
     }
 }
 
+/// A link, or a directory, through which a user has had a hand in where a path led.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Clue {
+    /// Nowhere if it has gone.
+    pub place: Place,
+    pub uid: u32,
+    pub gid: u32,
+}
+
 global! {
-    /// Whether the walk has already followed a link of `uid`'s.
-    pub fn has_link_of(mark: &mut LinkMark; uid: u32) -> u32 {
+    /// The index of the suspect whose link the walk has followed already, or [`SUSPECTS`].
+    fn find_earlier_link(mark: &mut LinkMark; uid: u32) -> u32 {
         for (index, suspect) in mark.suspects.iter().enumerate() {
-            let followed = suspect.uid == uid && suspect.rules & Rule::Symlink.bit() != 0;
-            if followed && (index as u32) < mark.count {
-                return 1;
+            if suspect.uid == uid && suspect.charge.is_plain_link() && (index as u32) < mark.count {
+                return index as u32;
             }
         }
+        SUSPECTS as u32
+    }
+}
+
+global! {
+    /// Of one user's links, the mark names the last, since that is the one that leads away.
+    pub fn add_clue(mark: &mut LinkMark, clue: &mut Clue; charge: u32) -> u32 {
+        let charge = Charge(charge);
+        let mut index = find_earlier_link(mark, clue.uid);
+        if charge.is_plain_link() && index < SUSPECTS as u32 {
+            mark.links.take_back(mark.suspect(index).link);
+        } else {
+            index = mark.count;
+            let Some(suspect) = mark.add(clue.uid, charge) else { return 0 };
+            suspect.gid = clue.gid;
+            suspect.directory = clue.place.dentry.parent();
+        }
+        let link =
+            if clue.place.dentry.is_null() { Span::default() } else { mark.links.path(clue.place) };
+        let suspect = &mut mark.suspects[at_most(index, SUSPECTS - 1)];
+        suspect.charge = charge;
+        suspect.link = link;
+        suspect.link_hash = clue.place.dentry.name_hash();
         0
+    }
+}
+
+global! {
+    /// After another link, nothing says how far beneath the earlier ones the walk ends.
+    pub fn forget_depths(mark: &mut LinkMark;) -> u32 {
+        for suspect in &mut mark.suspects {
+            suspect.charge.0 &= !Charge(0).at_depth(u32::MAX).0;
+        }
+        0
+    }
+}
+
+global! {
+    /// Whether `uid` could gain by misleading the current process: it is foreign, or has started
+    /// this setgid program.
+    pub fn could_gain(; uid: u32) -> u32 {
+        let acting = Task::current().acting();
+        if uid != acting.fs_uid() {
+            return is_foreign(uid);
+        }
+        u32::from(acting.fs_gid() != acting.gid() && uid != 0 && acting.is_setgid())
     }
 }
 

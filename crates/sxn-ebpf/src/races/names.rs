@@ -26,6 +26,20 @@ pub fn key<const TYPED: bool>(directory: Inode<TYPED>, name: Name) -> u64 {
     hash_name(directory.hash(SEED.load()), name.address, name.length)
 }
 
+/// A hash of a name's length and ends, which is never zero. It takes no loop.
+#[inline(always)]
+pub fn hash(name: Name) -> u64 {
+    let start = hash_chunk(SEED.load() ^ u64::from(name.length), name.address, name.length);
+    let skipped = name.length.saturating_sub(CHUNK);
+    hash_chunk(start, name.address + u64::from(skipped), name.length - skipped) | 1 << 63
+}
+
+/// A hash of a text's length, and of its first [`NAME_BYTES`].
+#[inline(always)]
+pub fn hash_text(text: Name) -> u64 {
+    hash_name(SEED.load() ^ u64::from(text.length), text.address, text.length)
+}
+
 /// The `sight` of an entry for this object.
 #[inline(always)]
 pub fn sight_of<const TYPED: bool>(inode: Inode<TYPED>) -> u32 {
@@ -76,18 +90,17 @@ global! {
     fn introduce(visit: &mut Visit;) -> u32 {
         let leader = Task::current().leader();
         let own = Task::current().own();
-        // A setuid program that drops its rights for a check keeps them in the saved id.
-        let saved = own.saved_uid();
+        let principal = own.principal();
         visit.own.user = if visit.step == step::PLACE {
             Task::current_untyped().acting().author()
         } else {
-            saved
+            principal
         };
         visit.own.account = account(visit.own.user, own.namespace().level() != 0);
         visit.own.process = names::process(leader.pid(), leader.start_time());
-        visit.setuid = own.uid() ^ saved;
+        visit.setuid = own.uid() ^ principal;
         let parent = leader.parent().leader();
-        visit.own.parent = if parent.own().saved_uid() == saved { identity(parent) } else { 0 };
+        visit.own.parent = if parent.own().principal() == principal { identity(parent) } else { 0 };
         visit.now = ticks();
         visit.ticks_per_second = TICKS_PER_SECOND.load() as u32;
         0

@@ -4,6 +4,7 @@ use aya_log_ebpf::debug;
 use sxn_common::control::{Counter, Word};
 use sxn_common::hash::mix;
 use sxn_common::races::Rule;
+use sxn_common::races::charge::Charge;
 use sxn_common::record::Part;
 use sxn_common::verdict::{Action, Verdict};
 use sxn_common::{NO_USER, PROOF_USER};
@@ -30,6 +31,8 @@ pub struct Scratch {
     verdict: Verdict,
     /// A hash of the link that the next finding is about.
     link_hash: u32,
+    /// What its culprit is under.
+    pub charge: Charge,
     /// A hash of the process, the operation and the object.
     dedup_key: u64,
     query: Query,
@@ -83,6 +86,7 @@ global! {
         scratch.query.target = scratch.object.bytes(span);
         scratch.query.path = scratch.query.target;
         scratch.link_hash = 0;
+        scratch.charge = Charge(0);
         let process = describe_process(&mut scratch.hit, &mut scratch.process);
         scratch.dedup_key = mix(
             mix(mix(process, attempt.operation.into()), dentry.parent().0),
@@ -143,6 +147,7 @@ global! {
         scratch.verdict = query.verdict;
         hit.header.rule = query.rule;
         hit.header.culprit = query.culprit;
+        hit.header.set_route_and_depth(scratch.charge.route(), scratch.charge.depth());
         hit.header.action = query.verdict.action;
         hit.header.would = query.verdict.would;
         hit.texts[Part::Path as usize] = query.path;

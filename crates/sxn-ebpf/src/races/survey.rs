@@ -19,6 +19,8 @@ pub struct Survey {
     pub suspect: Suspect,
     /// The directory that the object must lie beneath; null once it is found, or if there is none.
     base: Dentry,
+    /// How many names the object lies beneath that.
+    pub depth: u32,
     at: Place,
     ids: IdMap,
     /// The bits of a [`Reach`].
@@ -37,6 +39,7 @@ global! {
     /// Gives the bits of a [`Reach`] for `survey.suspect`.
     pub fn reach(survey: &mut Survey, attempt: &mut Attempt; base: u64) -> u32 {
         survey.base = Dentry(base);
+        survey.depth = u32::from(base != 0 && !attempt.entry.is_null());
         survey.at = attempt.object;
         survey.acl = Acl(0);
         survey.ids = IdMap::of(attempt.object.mount);
@@ -101,7 +104,7 @@ fn climb(survey: &mut Survey) -> bool {
         survey.base = Dentry(0);
     }
     let at_home = survey.found & (Reach::TERRITORY | Reach::HARD_LINKED) == Reach::TERRITORY;
-    if at_home && survey.base.is_null() && survey.suspect.rules & Rule::Swap.bit() == 0 {
+    if at_home && survey.base.is_null() && !survey.suspect.charge.has(Rule::Swap.bit()) {
         return false;
     }
     step_up(survey) != 0
@@ -121,6 +124,7 @@ global! {
             }
             Above::Parent(parent) => {
                 survey.at.dentry = parent;
+                survey.depth += u32::from(!survey.base.is_null());
                 let inode = parent.inode();
                 if survey.ids.uid(inode.uid()) == survey.suspect.uid {
                     survey.found |= Reach::TERRITORY * survey.on_first_mount;

@@ -45,6 +45,8 @@ pub struct Trail {
     /// The name of a final link in a world-writable directory, which looks missing if it dangles.
     pub final_link: u64,
     pub swap: Swap,
+    /// The identities of the last few suspects' links that it has followed.
+    pub links: [u32; 4],
     pub mark: LinkMark,
 }
 
@@ -73,6 +75,7 @@ impl Trail {
         self.origin = 0;
         self.final_link = 0;
         self.swap.name = 0;
+        self.links = [0; 4];
         self.mark.clear();
     }
 
@@ -121,6 +124,12 @@ impl Walker {
     pub fn walking(&mut self) -> &mut Trail {
         let index = begin_walk(self);
         self.trail(index)
+    }
+
+    /// The same without beginning one, so it may hold another walk's.
+    #[inline(always)]
+    pub fn latest(&mut self) -> &mut Trail {
+        self.trail(self.current)
     }
 
     /// Keeps the walk under way for the hooks that follow. A failed walk ends nowhere.

@@ -114,6 +114,8 @@ pub fn serve(mut daemon: Channel, programs: &Programs) -> Result<()> {
     let endings: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().collect();
     endings.thread_block()?;
     let signals = SignalFd::with_flags(&endings, SfdFlags::SFD_CLOEXEC)?;
+    // A member spins while it waits for an answer. Without this it only spins for longer.
+    _ = crate::sys::shorten_turns();
     let mut isolation = None;
     while first_ready([signals.as_fd(), daemon.stream().as_fd()], None)? != Some(0) {
         let Ok(Order { state_dir, run_dir, begin }) = daemon.receive() else { break };

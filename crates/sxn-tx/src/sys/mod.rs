@@ -39,6 +39,24 @@ impl Handle {
     }
 }
 
+/// Has the calling thread run soon after it wakes, in short turns. Kernels before 6.12 ignore this.
+pub fn shorten_turns() -> io::Result<()> {
+    const TURN_NANOSECONDS: u64 = 100_000;
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: libc::SCHED_OTHER as u32,
+        sched_flags: libc::SCHED_FLAG_RESET_ON_FORK as u64,
+        sched_nice: rustix::process::getpriority_process(None)?,
+        sched_priority: 0,
+        sched_runtime: TURN_NANOSECONDS,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the kernel only reads the structure, whose size is in it.
+    Errno::result(unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) })?;
+    Ok(())
+}
+
 /// What overlayfs's `origin` attribute would be for a copy of `file`, as far as [`open_origin`]
 /// reads it.
 pub fn origin_of(file: impl AsFd) -> io::Result<Vec<u8>> {

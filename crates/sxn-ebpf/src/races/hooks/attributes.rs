@@ -9,9 +9,10 @@ use crate::kernel::memory::{number, probe};
 use crate::kernel::net::{Sock, Socket};
 use crate::kernel::program::{ALLOW, Arguments, has_backstop};
 use crate::kernel::task::Task;
-use crate::races::judge::{Attempt, any_marked_file, guard, guard_both, via};
+use crate::races::judge::{Attempt, any_marked_file, examine, guard, guard_both, via};
+use crate::races::scratch::{self, Outcome};
 use crate::races::walks::{NO_TRAIL, Walker, find_trail};
-use crate::races::{backstop, held};
+use crate::races::{backstop, held, sources};
 
 #[inline(always)]
 fn guard_dentry(dentry: u64, what: impl FnOnce() -> (Operation, u32)) -> i32 {
@@ -148,9 +149,25 @@ program! {
     }
 }
 
+/// `recall` finds the source of a bind mount, if that has suspects.
+#[inline(always)]
+fn guard_source(recall: impl FnOnce() -> u32) -> i32 {
+    if !held::may_concern(Task::current()) || recall() == 0 {
+        return ALLOW;
+    }
+    match Walker::existing().map(examine::<true>) {
+        None | Some(0) => ALLOW,
+        Some(_) => Outcome(scratch::close(0)).result(),
+    }
+}
+
 program! {
     lsm lsm_sb_mount(arguments) {
-        guard_path(Operation::Mount, OWN, arguments.get::<1>())
+        let result = guard_path(Operation::Mount, OWN, arguments.get::<1>());
+        if result != ALLOW || !Task::current().mounts_a_path() {
+            return result;
+        }
+        guard_source(|| sources::recall_source(number(arguments.get::<0>())))
     }
 }
 
@@ -164,7 +181,16 @@ fn guard_move(from: u64, to: u64) -> i32 {
 
 program! {
     lsm lsm_move_mount(arguments) {
-        guard_move(arguments.get::<0>(), arguments.get::<1>())
+        let result = guard_move(arguments.get::<0>(), arguments.get::<1>());
+        if result != ALLOW {
+            return result;
+        }
+        let root = Path::<true>(arguments.get::<0>()).dentry().untyped();
+        let result = guard_source(|| sources::recall_cloned(root.0));
+        if result == ALLOW {
+            sources::forget_cloned(root);
+        }
+        result
     }
 }
 

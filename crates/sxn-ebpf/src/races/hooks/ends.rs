@@ -1,19 +1,23 @@
 //! The tracing programs that see where walks end. No LSM hook does.
 
+use sxn_common::NO_USER;
 use sxn_common::permission::is_shared;
 
 use super::in_shared_directory;
 use crate::kernel::fs::{
-    Component, Dentry, ECHILD, ENOENT, ESTALE, File, Mount, Name, Path, Place, Walk, flag,
+    Component, Dentry, ECHILD, ENOENT, ESTALE, FILE_TYPE, File, LINK, Mount, Name, Path, Place,
+    Walk, flag,
 };
 use crate::kernel::idmap::IdMap;
 use crate::kernel::memory::number;
 use crate::kernel::program::{ALLOW, Arguments};
 use crate::kernel::task::Task;
+use crate::races::indirect::{self, Spot, ending};
 use crate::races::judge::{Attempt, keep_on_file, via};
 use crate::races::looks::{key_of_result, miss_last, missed, see};
+use crate::races::mark::{Clue, could_gain};
 use crate::races::walks::Walker;
-use crate::races::{backstop, held, names};
+use crate::races::{backstop, held, moves, names, resolving, sources};
 
 program! {
     /// The end of every walk to an object, except an ordinary open's.
@@ -27,6 +31,10 @@ program! {
         backstop::end_walk(task);
         let end = Path::<true>(arguments.get::<2>());
         let result = arguments.get::<3>() as i32;
+        if held::may_concern(task) {
+            let end = end.place();
+            end_lookup(end.dentry.0, end.mount.0, result);
+        }
         if result == ENOENT {
             missed(shared.into());
         } else if result == 0 && shared {
@@ -35,10 +43,79 @@ program! {
                 && let Some(inode) = dentry.positive()
             {
                 see(key, names::sight_of(inode), inode.uid(), end.mount().untyped());
+                if inode.mode() & FILE_TYPE == LINK && task.in_readlink_call() {
+                    expect_reading(dentry.untyped().0, end.mount().untyped().0);
+                }
             }
         }
-        finish(arguments, task);
+        finish(arguments, task, walk.filename().untyped().0);
         ALLOW
+    }
+}
+
+global! {
+    fn end_lookup(; dentry: u64, mount: u64, result: i32) -> u32 {
+        let walk = Task::current().walk();
+        let name = walk.last_of_any_type();
+        let how = match result {
+            0 => ending::FOUND,
+            ENOENT if name.is_final() => ending::MISSING,
+            _ => return 0,
+        };
+        let spot = || match how {
+            ending::FOUND => Spot::of(Place { dentry: Dentry(dentry), mount: Mount(mount) }),
+            _ => {
+                let dentry = walk.inode().untyped().only_dentry();
+                Spot::named(Place { dentry, mount: Mount(0) }, name)
+            }
+        };
+        indirect::end_walk(how, walk.filename().untyped().0, spot);
+        0
+    }
+}
+
+global! {
+    /// The walk under way is to read a link in a shared directory.
+    fn expect_reading(; dentry: u64, mount: u64) -> u32 {
+        let walk = Task::current().walk();
+        // So do those who list a tree, and those who resolve a path with care.
+        if walk.descriptor() != held::AT_FDCWD && !walk.filename().untyped().is_absolute() {
+            return 0;
+        }
+        // It looks at one entry after another and opens none, so it can be made to look like any
+        // resolver. It leaves links to the kernel.
+        if Task::current_untyped().is_named(b"rsync\0") {
+            return 0;
+        }
+        let place = Place { dentry: Dentry(dentry), mount: Mount(mount) };
+        let inode = place.dentry.inode();
+        let ids = IdMap::of(place.mount);
+        let mut link = Clue { place, uid: moves::mover_of(inode.0), gid: NO_USER };
+        if link.uid == NO_USER {
+            link.uid = ids.uid(inode.uid());
+            link.gid = ids.gid(inode.gid());
+        }
+        if could_gain(link.uid) != 0 { resolving::begin_resolution(&mut link) } else { 0 }
+    }
+}
+
+program! {
+    /// The only place at which the text of every link can be read.
+    fexit fexit_vfs_readlink(arguments) {
+        let length = arguments.get::<3>() as i32;
+        if length > 0 && held::may_have_state(Task::current()) {
+            let link = Dentry::<true>(arguments.get::<0>()).untyped().inode();
+            resolving::read_link(link.0, number(arguments.get::<1>()), length as u32);
+        }
+        ALLOW
+    }
+}
+
+global! {
+    /// A walk has led to the directory of a name that is to be made or removed.
+    fn end_parent_walk(directory: &mut Place, name: &mut Name; filename: u64) -> u32 {
+        indirect::end_walk(ending::USED, filename, || Spot::named(*directory, *name));
+        0
     }
 }
 
@@ -56,7 +133,12 @@ program! {
         if arrived && task.in_unlink_call() && in_shared_directory(walk, task) {
             miss_last();
         }
-        finish(arguments, task);
+        if arrived && held::may_concern(task) {
+            let mut end = Path::<true>(arguments.get::<2>()).place();
+            let filename = walk.filename().untyped().0;
+            end_parent_walk(&mut end, &mut walk.last_of_any_type(), filename);
+        }
+        finish(arguments, task, 0);
         ALLOW
     }
 }
@@ -71,14 +153,21 @@ program! {
         }
         backstop::end_walk(task);
         let result = arguments.get::<7>() as i32;
-        let end = Path::<true>(arguments.get::<3>()).place();
+        let mut end = Path::<true>(arguments.get::<3>()).place();
         if result == 0 && task.in_unlink_call() {
             miss_name(end.dentry.0, end.mount.0, number(arguments.get::<4>()));
         }
         if held::may_concern(task) {
             let filename = number(arguments.get::<1>());
-            let origin = held::origin_of_path(arguments.get::<0>() as u32, filename);
-            finish_walk(end.dentry.0, end.mount.0, result, origin);
+            let descriptor = arguments.get::<0>() as u32;
+            if result == 0 {
+                let component = Component::<false>(number(arguments.get::<4>()));
+                let mut name = Name { address: component.text(), length: component.length() };
+                end_parent_walk(&mut end, &mut name, filename);
+                indirect::check_climb(descriptor, filename);
+            }
+            let origin = held::origin_of_path(descriptor, filename);
+            finish_walk(end.dentry.0, end.mount.0, result, origin, 0);
         }
         ALLOW
     }
@@ -90,7 +179,7 @@ global! {
         let directory = Dentry::<false>(directory).inode();
         let owner = IdMap::of(Mount(mount)).uid(directory.uid());
         let mode = directory.mode();
-        if !is_shared(owner, mode, 0) || !is_shared(owner, mode, Task::current().own().saved_uid())
+        if !is_shared(owner, mode, 0) || !is_shared(owner, mode, Task::current().own().principal())
         {
             return 0;
         }
@@ -100,17 +189,21 @@ global! {
     }
 }
 
+/// `filename` is zero unless the walk was to an object.
 #[inline(always)]
-fn finish(arguments: Arguments, task: Task<true>) {
+fn finish(arguments: Arguments, task: Task<true>, filename: u64) {
     if held::may_concern(task) {
         let end = Path::<true>(arguments.get::<2>()).place();
         let result = arguments.get::<3>() as i32;
-        finish_walk(end.dentry.0, end.mount.0, result, held::origin_of_walk());
+        if result == 0 {
+            indirect::check_climb(task.walk().descriptor(), task.walk().filename().untyped().0);
+        }
+        finish_walk(end.dentry.0, end.mount.0, result, held::origin_of_walk(), filename);
     }
 }
 
 global! {
-    fn finish_walk(; dentry: u64, mount: u64, result: i32, origin: u64) -> u32 {
+    fn finish_walk(; dentry: u64, mount: u64, result: i32, origin: u64, filename: u64) -> u32 {
         let inherits = origin != 0 && result == 0;
         let walker = if inherits { Walker::needed() } else { Walker::existing() };
         let Some(walker) = walker else { return 0 };
@@ -119,6 +212,9 @@ global! {
             return 0;
         }
         walker.walking().inherit(origin);
+        if result == 0 && filename != 0 {
+            sources::keep_look(walker, dentry, mount, filename);
+        }
         let end = Place { dentry: Dentry(dentry), mount: Mount(mount) };
         walker.finish((result == 0).then_some(end));
         0

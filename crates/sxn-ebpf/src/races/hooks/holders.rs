@@ -4,10 +4,10 @@ use super::open::settle_creation;
 use crate::kernel::fs::{File, Path, Place, Request};
 use crate::kernel::program::ALLOW;
 use crate::kernel::task::{CLONE_THREAD, Task};
-use crate::races::backstop;
 use crate::races::held::{self, WORKING_DIRECTORY};
 use crate::races::judge::{Attempt, examine, mark_to_keep, via, walker_for};
 use crate::races::walks::Walker;
+use crate::races::{backstop, resolved};
 
 program! {
     lsm lsm_file_free_security(arguments) {
@@ -60,11 +60,15 @@ pub fn change_directory(place: impl FnOnce() -> Place) {
 program! {
     lsm lsm_task_alloc(arguments) {
         backstop::settle_earlier_call(Task::current());
-        let inherits = arguments.get::<1>() & CLONE_THREAD == 0 && held::may_have_state(Task::current().leader());
-        if inherits && let Some(mark) = held::mark_at(WORKING_DIRECTORY) {
-            held::mark_working_directory(Task(arguments.get::<0>()), mark);
+        if arguments.get::<1>() & CLONE_THREAD != 0 || !held::may_have_state(Task::current().leader()) {
+            return ALLOW;
         }
-        ALLOW
+        let child = Task(arguments.get::<0>());
+        if let Some(mark) = held::mark_at(WORKING_DIRECTORY) {
+            held::mark_working_directory(child, mark);
+        }
+        resolved::hand_down(child);
+ALLOW
     }
 }
 

@@ -20,5 +20,5 @@ use crate::kernel::task::Task;
 fn in_shared_directory(walk: Walk<true>, task: Task<true>) -> bool {
     let owner = walk.directory_owner();
     let mode = walk.directory_mode().into();
-    is_shared(owner, mode, 0) && is_shared(owner, mode, task.own().saved_uid())
+    is_shared(owner, mode, 0) && is_shared(owner, mode, task.own().principal())
 }

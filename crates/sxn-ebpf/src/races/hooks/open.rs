@@ -7,10 +7,11 @@ use sxn_common::races::{Operation, Rule};
 use sxn_common::verdict::Action;
 
 use super::in_shared_directory;
-use crate::kernel::fs::{Dentry, FIFO, FILE_TYPE, File, Place, REGULAR, Walk, flag};
+use crate::kernel::fs::{Dentry, FIFO, FILE_TYPE, File, Mount, Place, REGULAR, Walk, flag};
 use crate::kernel::idmap::IdMap;
 use crate::kernel::program::ALLOW;
 use crate::kernel::task::Task;
+use crate::races::indirect::{self, Spot, ending};
 use crate::races::judge::{Attempt, examine, mark_to_keep, via};
 use crate::races::looks::{key_of_result, see, suspect_swap};
 use crate::races::mark::is_foreign;
@@ -122,6 +123,7 @@ global! {
 
 #[inline(always)]
 fn judge_open(opened: &mut Opened) -> Outcome {
+    end_open_walk(opened.file.dentry().0, opened.file.mount().0, 0);
     let Some(walker) = open_walker(opened.has_culprit().into()) else {
         return Outcome::PASSED;
     };
@@ -136,9 +138,25 @@ fn judge_open(opened: &mut Opened) -> Outcome {
     outcome
 }
 
+global! {
+    /// `entry` is zero unless the open is to create that name in the directory `dentry`.
+    fn end_open_walk(; dentry: u64, mount: u64, entry: u64) -> u32 {
+        let walk = Task::current().walk();
+        let place = Place { dentry: Dentry(dentry), mount: Mount(mount) };
+        let spot = || match entry {
+            0 => Spot::of(place),
+            _ => Spot::named(place, Dentry::<false>(entry).name()),
+        };
+        indirect::end_walk(ending::USED, walk.filename().untyped().0, spot);
+        0
+    }
+}
+
 /// The task's state, if this open gives it anything to judge.
 #[inline(always)]
 fn open_walker(needed: u64) -> Option<&'static mut Walker> {
+    let walk = Task::current().walk();
+    indirect::check_climb(walk.descriptor(), walk.filename().untyped().0);
     let origin = held::origin_of_walk();
     let walker = if origin | needed != 0 { Walker::needed() } else { Walker::existing() }?;
     walker.undecided = 0;
@@ -188,6 +206,7 @@ global! {
 /// Prepares to judge the creation of `entry` by the open under way.
 #[inline(always)]
 pub fn creation_walker(directory: Place, entry: Dentry) -> Option<&'static mut Walker> {
+    end_open_walk(directory.dentry.0, directory.mount.0, entry.0);
     let walker = open_walker(0)?;
     let attempt = Attempt::new(Operation::Create, WRITE | EXECUTE, directory, via::OPEN);
     walker.attempt = Attempt { entry, overwrites: 1, ..attempt };

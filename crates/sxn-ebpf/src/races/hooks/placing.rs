@@ -7,14 +7,14 @@ use sxn_common::races::names::{MISSING, Visit, step};
 use sxn_common::races::{Operation, Rule};
 use sxn_common::verdict::Action;
 
-use crate::kernel::fs::{Dentry, Inode, Path, Place};
+use crate::kernel::fs::{DIRECTORY, Dentry, FILE_TYPE, Inode, LINK, Path, Place};
 use crate::kernel::memory::number;
 use crate::kernel::program::{ALLOW, Arguments};
 use crate::kernel::task::Task;
 use crate::races::judge::{Attempt, via};
-use crate::races::names;
 use crate::races::scratch::{self, Outcome};
 use crate::races::walks::Walker;
+use crate::races::{moves, names};
 
 /// The key of a new name, unless only root could be making it there.
 #[inline(always)]
@@ -36,11 +36,17 @@ fn made(arguments: Arguments) -> i32 {
 #[inline(always)]
 fn moved(source: u64, directory: u64, entry: u64) -> i32 {
     if let Some(key) = key_if_shared(Inode(directory), Dentry(entry)) {
+        let source = Dentry::<true>(source).untyped();
+        let inode = source.inode();
         let actor = Task::current().acting().author();
-        names::place(
-            key,
-            u32::from(actor != 0 && actor != Dentry::<true>(source).untyped().inode().uid()),
-        );
+        match inode.mode() & FILE_TYPE {
+            LINK => _ = moves::note_moved_link(inode.0, actor),
+            DIRECTORY if actor != 0 => {
+                moves::note_moved_directory(source.0, number(directory), actor);
+            }
+            _ => {}
+        }
+        names::place(key, u32::from(actor != 0 && actor != inode.uid()));
     }
     ALLOW
 }

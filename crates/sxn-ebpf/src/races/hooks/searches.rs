@@ -26,7 +26,7 @@ program! {
             return ALLOW;
         }
         let is_shared_with = |user| is_shared(inode.uid(), inode.mode(), user);
-        let is_shared = is_shared_with(0) && is_shared_with(task.own().saved_uid());
+        let is_shared = is_shared_with(0) && is_shared_with(task.own().principal());
         let is_starting = walk.is_starting();
         if !is_shared && task.storage() == 0 && !(is_starting && held::may_concern(task)) {
             return ALLOW;

@@ -2,20 +2,22 @@
 
 use sxn_common::NO_USER;
 use sxn_common::permission::{OWN, is_shared};
+use sxn_common::races::charge::Charge;
 use sxn_common::races::names::{IS_LINK, Visit, step};
-use sxn_common::races::{Operation, Rule};
+use sxn_common::races::{Operation, Route, Rule};
 use sxn_common::verdict::Action;
 
 use crate::kernel::fs::{Dentry, Inode, Name, Place};
 use crate::kernel::idmap::IdMap;
+use crate::kernel::lookahead::names_ahead;
 use crate::kernel::memory::copy_bytes;
 use crate::kernel::program::ALLOW;
 use crate::kernel::task::Task;
 use crate::races::judge::{Attempt, via};
-use crate::races::mark::{has_link_of, is_foreign};
+use crate::races::mark::{Clue, add_clue, could_gain, forget_depths};
 use crate::races::scratch::{self, Outcome};
 use crate::races::walks::Walker;
-use crate::races::{backstop, held, names};
+use crate::races::{backstop, held, moves, names, sources};
 
 program! {
     lsm lsm_inode_follow_link(arguments) {
@@ -29,6 +31,7 @@ program! {
         if held::may_have_state(task) && let Some(walker) = Walker::existing() {
             // What looked like a name to create has turned out to be a link.
             walker.undecided = 0;
+            forget_depths(&mut walker.latest().mark);
         }
         if inode.is_procfs() {
             if held::may_concern(task) {
@@ -41,14 +44,16 @@ program! {
         let ids = IdMap::of(mount);
         let directory = link.parent().inode();
         let owner = ids.uid(inode.uid());
-        let shared = is_shared(ids.uid(directory.uid()), directory.mode(), task.own().saved_uid());
+        let shared = is_shared(ids.uid(directory.uid()), directory.mode(), task.own().principal());
         if shared || owner != 0 {
             let mut link = Link {
-                place: Place { dentry: link.untyped(), mount },
+                clue: Clue {
+                    place: Place { dentry: link.untyped(), mount },
+                    uid: owner,
+                    gid: ids.gid(inode.gid()),
+                },
                 key: 0,
                 sight: 0,
-                owner,
-                group: ids.gid(inode.gid()),
                 world_writable: directory.mode() & 0o002,
             };
             if shared && let Some(name) = walk.last() {
@@ -58,8 +63,8 @@ program! {
             backstop::end_look(task);
             let is_suspect = follow(&mut link) != 0;
             backstop::watch_trail(task);
-            if is_suspect && task.reconfigures_mount() {
-                return Outcome(refuse_link(&mut link)).result();
+            if is_suspect {
+                return Outcome(judge_link(&mut link.clue)).result();
             }
         }
         ALLOW
@@ -68,36 +73,54 @@ program! {
 
 #[repr(C)]
 struct Link {
-    place: Place,
+    clue: Clue,
     /// Zero unless the directory is shared.
     key: u64,
     sight: u32,
-    owner: u32,
-    group: u32,
     world_writable: u32,
 }
 
 global! {
-    /// Gives the rules that the link's owner is under.
+    /// Gives nonzero if the link has a suspect, who is then its clue's user.
     fn follow(link: &mut Link;) -> u32 {
-        let foreign = is_foreign(link.owner) != 0;
-        let mut rules = if foreign { Rule::Symlink.bit() } else { 0 };
+        let foreign = could_gain(link.clue.uid);
+        let mut rules = if foreign != 0 { Rule::Symlink.bit() } else { 0 };
+        let mut mover = NO_USER;
         if link.key != 0 {
-            rules |= recall(link, foreign.into());
+            rules |= recall(link, foreign);
+            mover = moves::mover_of(link.clue.place.dentry.inode().0);
         }
         if rules != 0 {
             add_suspect(link, rules);
         }
-        rules
+        if mover == NO_USER || could_gain(mover) == 0 {
+            return rules;
+        }
+        link.clue.uid = mover;
+        link.clue.gid = NO_USER;
+        // A swap or a probe that has been charged to the mover says more.
+        if foreign != 0 || rules & Rule::Swap.bit() == 0 {
+            add_suspect(link, Charge::new(Rule::Symlink.bit(), Route::MovedLink).0);
+        }
+        1
     }
 }
 
 global! {
-    /// For a call that shows its object to no hook. It takes root's rights wherever the link leads.
-    fn refuse_link(link: &mut Link;) -> u32 {
-        let mut attempt = Attempt::new(Operation::Mount, OWN, link.place, via::LAST_WALK);
+    /// For the calls that show their object to no hook. They take root's rights wherever the link
+    /// leads.
+    fn judge_link(link: &mut Clue;) -> u32 {
+        let task = Task::current();
+        let operation = if task.reconfigures_mount() {
+            Operation::Mount
+        } else if task.mounts_a_path() && sources::is_unvouched(link) != 0 {
+            Operation::Bind
+        } else {
+            return Outcome::PASSED.0;
+        };
+        let mut attempt = Attempt::new(operation, OWN, link.place, via::LAST_WALK);
         let Some(scratch) = scratch::open(&mut attempt) else { return Outcome::PASSED.0 };
-        scratch::add_finding(scratch, Rule::Symlink as u32, link.owner, Action::Kill as u32);
+        scratch::add_finding(scratch, Rule::Symlink as u32, link.uid, Action::Kill as u32);
         scratch::close(0)
     }
 }
@@ -107,11 +130,11 @@ global! {
     fn recall(link: &mut Link; foreign: u32) -> u32 {
         let walk = Task::current().walk();
         let is_final = walk.depth() == 1 && walk.last().is_some_and(Name::is_final);
-        let mut visit = Visit::new(link.key, step::USE, link.sight, link.owner);
+        let mut visit = Visit::new(link.key, step::USE, link.sight, link.clue.uid);
         names::consult(&mut visit);
         if foreign == 0 {
-            link.owner = if visit.placer != NO_USER { visit.placer } else { visit.swapper };
-            if link.owner == NO_USER || is_foreign(link.owner) == 0 {
+            link.clue.uid = if visit.placer != NO_USER { visit.placer } else { visit.swapper };
+            if link.clue.uid == NO_USER || could_gain(link.clue.uid) == 0 {
                 return 0;
             }
         }
@@ -139,20 +162,13 @@ global! {
 }
 
 global! {
-    fn add_suspect(link: &mut Link; rules: u32) -> u32 {
+    fn add_suspect(link: &mut Link; charge: u32) -> u32 {
         let Some(walker) = Walker::needed() else { return 0 };
-        let mark = &mut walker.walking().mark;
-        if rules == Rule::Symlink.bit() && has_link_of(mark, link.owner) != 0 {
-            return 0;
-        }
-        let span = mark.links.path(link.place);
-        if let Some(suspect) = mark.add(link.owner, rules) {
-            suspect.gid = link.group;
-            suspect.link = span;
-            suspect.directory = link.place.dentry.parent();
-            suspect.link_hash = link.place.dentry.name_hash();
-        }
-        0
+        let charge = Charge(charge).at_depth(names_ahead());
+        let trail = walker.walking();
+        let [first, second, third, _] = trail.links;
+        trail.links = [sources::identity(link.clue.place.dentry.inode()), first, second, third];
+        add_clue(&mut trail.mark, &mut link.clue, charge.0)
     }
 }
 
@@ -165,11 +181,8 @@ global! {
         let descriptor = if text == *b"cwd\0\0\0\0\0" {
             held::AT_FDCWD
         } else if text[0].is_ascii_digit() {
-            let digits = text.iter().take_while(|byte| **byte != 0);
-            digits.fold(0u32, |number, digit| {
-                number.wrapping_mul(10).wrapping_add(u32::from(digit & 0xf))
-            })
-        } else {
+            held::descriptor_named(text)
+} else {
             return 0;
         };
         let origin = held::origin_of(descriptor);
