@@ -16,9 +16,10 @@ pub const CULPRIT: u32 = 1000;
 const MOUNTS: &str = "
     mkdir /run/disk; mount /dev/vda /run/disk; cd /run/disk
     mountpoint -q /sys/kernel/security || mount -t securityfs none /sys/kernel/security
-    mkdir -p proc sys dev run tmp srv var/lib/nginx var/log/nginx
+    mkdir -p proc sys dev run tmp srv var/tmp var/lib/nginx var/log/nginx
     for directory in proc sys dev; do mount --rbind /$directory $directory; done
     mount -t tmpfs -o mode=755 none run; mount -t tmpfs -o mode=755 none srv; mount -t tmpfs none tmp
+    mount -t tmpfs none var/tmp
     # While a guest waits for its disk, a clock that counts instructions jumps to the next timeout.
     for directory in etc/sxn var/lib/sxn; do mkdir -p $directory; mount -t tmpfs -o mode=755 none $directory; done
     mkdir -p var/lib/journals var/lib/sxn/tx; mount --bind var/lib/journals var/lib/sxn/tx
@@ -39,8 +40,8 @@ pub fn sh(script: &str) -> Result<()> {
     Ok(())
 }
 
-/// Moves into the ext4 disk.
-pub fn prepare() -> Result<()> {
+/// Moves into the ext4 disk. `peers` are the directories of nono and sandbox-runtime, if wanted.
+pub fn prepare(peers: &[String]) -> Result<()> {
     ensure!(
         fs::read_to_string("/proc/cmdline")?.contains("virtme"),
         "this runs in a guest: use `cargo xtask bench`"
@@ -51,6 +52,11 @@ pub fn prepare() -> Result<()> {
             env::current_exe()?.with_file_name(program),
             format!("/run/disk/usr/bin/{program}"),
         )?;
+    }
+    for (directory, name) in peers.iter().zip(["nono", "runtime"]) {
+        sh(&format!(
+            "mkdir -p /run/disk/opt/peers; cp -a '{directory}' /run/disk/opt/peers/{name}"
+        ))?;
     }
     // Transactions refuse a chroot.
     unshare(CloneFlags::CLONE_NEWNS)?;

@@ -4,6 +4,7 @@
 mod machine;
 mod nginx;
 mod profiles;
+mod run;
 mod sandbox;
 mod scale;
 mod secrets;
@@ -27,7 +28,13 @@ fn main() -> Result<()> {
     if let ("opener", [calls]) = (unit.as_str(), parts) {
         return sandbox::opener(calls.parse()?);
     }
-    machine::prepare()?;
+    if let [part, peers @ ..] = parts
+        && part == "run"
+    {
+        machine::prepare(peers)?;
+        return run::run();
+    }
+    machine::prepare(&[])?;
     let (compared, own): (Vec<_>, Vec<_>) =
         parts.iter().map(String::as_str).partition(|part| ["calls", "programs"].contains(part));
     // It needs no daemon, so it comes before one is started.

@@ -10,6 +10,7 @@ mod demo;
 mod kernels;
 mod machine;
 mod races;
+mod run;
 mod sandbox;
 mod secrets;
 mod together;
@@ -55,6 +56,8 @@ fn main() -> ExitCode {
         "secrets" => secrets::trials(),
         "twins" => secrets::twins::trials(),
         "sandbox" => sandbox::trials(),
+        "run" => run::trials(),
+        "workstation" => run::workstation::trials(),
         "together" => together::trials(),
         "no-lsm" => daemon::start::without_lsm(),
         "no-ima" => kernels::gaps::without_ima(),
@@ -64,7 +67,9 @@ fn main() -> ExitCode {
         "upgrade" => kernels::upgrade::trials(),
         _ => panic!("there is no suite {suite}; see docs/development.md"),
     };
-    if !arguments.list {
+    if !arguments.list && suite == "workstation" {
+        run::workstation::enter_disk();
+    } else if !arguments.list {
         harness::guest::prepare();
         if suite == "backstop" {
             harness::btf::hide(kernels::HINTS);

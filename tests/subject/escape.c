@@ -3,6 +3,7 @@
  * PID is a process of the same user, and PORT has a TCP and a UDP listener on 127.0.0.1. KEY is
  * that of some shared memory. */
 #define _GNU_SOURCE
+#include <linux/netlink.h>
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -134,7 +135,7 @@ int main(int count, char **arguments) {
     TRY("fast_open", four(SOCK_STREAM, MSG_FASTOPEN, "127.0.0.1"));
     TRY("mapped", mapped());
     TRY("listen", listen(socket(AF_INET, SOCK_STREAM, 0), 1) == 0);
-    TRY("netlink", socket(AF_NETLINK, SOCK_RAW, 0) >= 0);
+    TRY("netlink", socket(AF_NETLINK, SOCK_RAW, NETLINK_USERSOCK) >= 0);
     TRY("memfd", memory_exec());
     TRY("kill", kill(victim, 0) == 0 || syscall(SYS_tgkill, victim, victim, 0) == 0);
     TRY("pidfd", syscall(SYS_pidfd_send_signal, syscall(SYS_pidfd_open, victim, 0), 0, NULL, 0) == 0);

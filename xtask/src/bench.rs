@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 use crate::guest::{Guest, kvm_works, quote};
 use crate::kernel::Kernel;
 use crate::setup::unpack;
-use crate::{build, cache, setup};
+use crate::{build, cache, setup, workstation};
 
 /// The workloads run from an ext4 disk with these on it: the host's files, over 9p, would make
 /// every baseline slow and sxn's share small.
@@ -26,7 +26,7 @@ pub struct Options {
     parts: Vec<String>,
 }
 
-const PARTS: [&str; 11] = [
+const PARTS: [&str; 12] = [
     "calls",
     "programs",
     "profiles",
@@ -34,6 +34,7 @@ const PARTS: [&str; 11] = [
     "secrets",
     "twins",
     "sandbox",
+    "run",
     "together",
     "scale",
     "analysis",
@@ -46,6 +47,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         .parts
         .iter()
         .map(String::as_str)
+        .filter(|part| *part != "run")
         .partition(|part| ["analysis", "daemon"].contains(part));
     let programs = build::for_guests(sh)?;
     let files = cache::entry(sh, &cache::keyed("bench", PACKAGES), |directory| {
@@ -59,6 +61,15 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         if options.wall || kvm_works() {
             guest()?.run(&script("nanoseconds"), |line| println!("{line}"))?;
         }
+    }
+    if options.parts.iter().any(|part| part == "run") {
+        let [nono, runtime] = workstation::peers(sh)?.map(quote);
+        let guest = Guest::new(sh, &options.kernel, "bench-run".into(), 90)?;
+        let guest = guest.with_disk(sh, &workstation::disk(sh)?)?.counting_instructions();
+        let program = quote(programs.join("guest-bench"));
+        guest.run(&format!("{program} instructions run {nono} {runtime}"), |line| {
+            println!("{line}")
+        })?;
     }
     if on_host.contains(&"analysis") {
         let sxnctl = programs.join("sxnctl");

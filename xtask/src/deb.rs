@@ -42,6 +42,7 @@ const DOCUMENTS: &[(&str, &str, &str)] = &[
     ("packaging/prometheus", "yml", "examples/prometheus"),
     ("policies", "toml", "examples/built-in"),
     ("policies/found", "toml", "examples/found"),
+    ("policies/presets", "toml", "examples/presets"),
     ("policies/examples", "toml", "examples"),
 ];
 

@@ -87,6 +87,13 @@ impl Guest {
         Ok(self)
     }
 
+    /// Gives it a copy of an image as its disk.
+    pub fn with_disk(self, sh: &Shell, image: &Path) -> Result<Self> {
+        let disk = self.directory.join("disk.img");
+        cmd!(sh, "cp --reflink=auto {image} {disk}").quiet().run()?;
+        Ok(self)
+    }
+
     /// One nanosecond of the guest's clock becomes one instruction.
     pub fn counting_instructions(self) -> Self {
         Self { counts_instructions: true, ..self }

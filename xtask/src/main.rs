@@ -16,6 +16,7 @@ mod setup;
 mod suites;
 mod survey;
 mod timing;
+mod workstation;
 
 use std::path::Path;
 use std::process::ExitCode;

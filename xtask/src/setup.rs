@@ -29,7 +29,8 @@ const PACKAGES: &[&str] = &[
     // Programs that the guest suites run.
     "acl", "attr", "passwd", "util-linux", "mount", "logrotate", "rsync", "git", "bubblewrap",
     "strace", "openssh-client", "curl", "age", "ripgrep", "xfsprogs", "btrfs-progs", "libcap2-bin",
-    "netcat-openbsd", "openssl", "python3", "stress-ng", "bindfs",
+    "netcat-openbsd", "openssl", "python3", "stress-ng", "bindfs", "tmux", "ca-certificates", "perl",
+    "procps",
 ];
 
 pub fn all(sh: &Shell) -> Result<()> {
@@ -73,6 +74,7 @@ pub fn ahead(sh: &Shell) -> Result<()> {
     conformance::programs(sh)?;
     flawed::fetch(sh)?;
     recent_qemu(sh)?;
+    crate::workstation::disk(sh)?;
     machine::image::root(sh, true).map(drop)
 }
 

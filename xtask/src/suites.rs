@@ -12,16 +12,30 @@ use xshell::{Shell, cmd};
 use crate::guest::{Guest, quote};
 use crate::kernel::{self, Kernel};
 use crate::timing::timed;
-use crate::{build, conformance, flawed, fleet, machine, setup};
+use crate::{build, conformance, flawed, fleet, machine, setup, workstation};
 
 /// Guests that run side by side.
 const AT_ONCE: usize = 2;
 /// The security modules of a kernel that leaves BPF out, as Ubuntu's does.
 pub const WITHOUT_BPF: &str = "lsm=landlock,lockdown,yama,apparmor";
 /// The longest come first, so that both guests stay busy until the end.
-const SUITES: [&str; 14] = [
-    "machine", "tx", "main", "together", "calls", "sandbox", "secrets", "twins", "backstop",
-    "newest", "core", "upgrade", "no-ima", "no-lsm",
+const SUITES: [&str; 16] = [
+    "machine",
+    "tx",
+    "main",
+    "together",
+    "calls",
+    "run",
+    "workstation",
+    "sandbox",
+    "secrets",
+    "twins",
+    "backstop",
+    "newest",
+    "core",
+    "upgrade",
+    "no-ima",
+    "no-lsm",
 ];
 /// `--full` runs these once more, with a thread for each CPU.
 const IN_PARALLEL: [&str; 5] = ["tx", "main", "together", "calls", "secrets"];
@@ -97,6 +111,8 @@ impl Selection {
                 "core" => is_asked_for,
                 // The last release starts on no other.
                 "upgrade" => is_older && (self.full || is_asked_for),
+                // It takes an hour, and little in it depends on the kernel.
+                "workstation" if self.kernel.is_empty() => name == kernel::OLDER[0],
                 _ if is_quick_run => name == kernel::NEWEST,
                 "newest" => kernel.is_at_least(kernel::NEWEST),
                 _ => true,
@@ -131,7 +147,8 @@ fn jobs_of(
     let arguments = &selection.arguments();
     let kernels = selection.kernels(suite);
     let tests = cmd!(sh, "{program} {suite} --list {arguments...}").read()?;
-    if tests.is_empty() || kernels.is_empty() {
+    let has_tests = tests.lines().any(|test| selection.full || !test.contains("::slow_"));
+    if !has_tests || kernels.is_empty() {
         return Ok(Vec::new());
     }
     if selection.full && tests.contains("collector") {
@@ -166,6 +183,7 @@ fn jobs_of(
             "no-lsm" => guest = guest.with_kernel_argument(WITHOUT_BPF),
             // IMA cannot be left out at boot, but this makes it as useless.
             "no-ima" => guest = guest.with_kernel_argument("ima_hash=sha1"),
+            "workstation" => guest = guest.with_disk(sh, &workstation::disk(sh)?)?,
             _ => {}
         }
         if is_parallel {

@@ -41,7 +41,7 @@ const EXIT_CODES: &str = "Exit codes:
   4  something that a policy asks for is not enforced
  75  a transaction met a change from outside; trying again may work
  76  a transaction committed, but an --after command failed
-`record`, `tx run`, `tx exec` and `sandbox run` exit as their command does, or with:
+`run`, `record`, `tx run`, `tx exec` and `sandbox run` exit as their command does, or with:
 124  it timed out
 125  they failed themselves
 126  it cannot be run

@@ -192,29 +192,32 @@ fn expression(value: Value) -> Result<Regex> {
     })
 }
 
+/// Reads a number of bytes, such as `64 MiB` or `1.5G`.
+pub fn bytes(text: &str) -> Option<u64> {
+    let text = text.trim().to_lowercase();
+    let is_digit = |character: char| character.is_ascii_digit() || character == '.';
+    let unit = text.trim_start_matches(is_digit);
+    let number: f64 = text[..text.len() - unit.len()].parse().ok()?;
+    let unit = match unit.trim() {
+        "" | "b" => 1,
+        "k" | "kib" => 1 << 10,
+        "m" | "mib" => 1 << 20,
+        "g" | "gib" => 1 << 30,
+        "kb" => 1_000,
+        "mb" => 1_000_000,
+        "gb" => 1_000_000_000,
+        _ => return None,
+    };
+    Some((number * f64::from(unit)) as u64)
+}
+
 fn size(value: Value) -> Result<u64> {
     let text = if value.raw().is_integer() {
         value.integer()?.to_string()
     } else {
-        value.text()?.to_lowercase()
+        value.text()?.to_owned()
     };
-    let is_digit = |character: char| character.is_ascii_digit() || character == '.';
-    let unit = text.trim_start_matches(is_digit);
-    let number = &text[..text.len() - unit.len()];
-    let unit = match unit.trim() {
-        "" | "b" => Some(1),
-        "k" | "kib" => Some(1 << 10),
-        "m" | "mib" => Some(1 << 20),
-        "g" | "gib" => Some(1 << 30),
-        "kb" => Some(1_000),
-        "mb" => Some(1_000_000),
-        "gb" => Some(1_000_000_000),
-        _ => None,
-    };
-    let (Ok(number), Some(unit)) = (number.parse::<f64>(), unit) else {
-        return Err(value.error("this is not a size").help("write it as \"64 MiB\""));
-    };
-    Ok((number * f64::from(unit)) as u64)
+    bytes(&text).ok_or_else(|| value.error("this is not a size").help("write it as \"64 MiB\""))
 }
 
 fn days(value: Value) -> Result<u64> {

@@ -1,4 +1,4 @@
-//! Writes the narrowest exception that allows some events.
+//! Writes an exception that allows some events.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -133,9 +133,16 @@ fn cover(paths: &BTreeSet<String>) -> Vec<String> {
     cover.into_iter().map(spell).collect()
 }
 
-/// `/`, and directories such as `/etc`.
+/// Whether a directory holds the files of many programs, or the system's own.
 pub fn is_too_wide(directory: &str) -> bool {
-    Path::new(directory).components().count() < 3
+    let names: Vec<_> = directory.split('/').filter(|name| !name.is_empty()).collect();
+    matches!(
+        names[..],
+        [] | [_]
+            | ["var" | "home", _]
+            | ["etc" | "usr" | "root" | "boot", ..]
+            | ["var", "spool", _]
+    )
 }
 
 /// As it would stand in `[secrets]`.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde::Serialize;
 use sxn_policy::model::Account;
-use sxn_policy::sandbox::{Endpoint, Host, Inet, Pattern, Protocol, Rights, Sandbox};
+use sxn_policy::sandbox::{Endpoint, Inet, Pattern, Protocol, Rights, Sandbox};
 
 use crate::Engine;
 use crate::launch::{self, Way};
@@ -49,7 +49,13 @@ fn grant(plan: &Plan, way: &Way, key: &str, pattern: &Pattern) -> String {
 
 fn endpoint(rule: &Endpoint, verb: &str) -> String {
     match rule {
-        Endpoint::Inet(Inet { host: Host::Name(name), .. }) if name != "localhost" => {
+        Endpoint::Inet(rule) if rule.is_limited() => {
+            "the agent ends TLS, and checks the host, method and path of each request".into()
+        }
+        Endpoint::Inet(rule) if rule.host.is_named() && rule.protocol == Protocol::Tcp => {
+            "the agent answers DNS for the name, and checks the TLS server name or HTTP host".into()
+        }
+        Endpoint::Inet(rule) if rule.host.is_named() => {
             format!("the agent answers DNS for the name, and {verb} the addresses that it gave out")
         }
         _ => format!("the agent {verb} it, on its own copy of the socket"),
@@ -69,10 +75,12 @@ fn rules(plan: &Plan, way: &Way, is_root: bool) -> Vec<Rule> {
             .keys()
             .for_each(|key| add(key, pattern.to_string(), &grant(plan, way, key, pattern)));
     }
-    let cover = "left out of the view, or covered by an empty mount";
+    let cover =
+        "left out of the view, or covered by an empty mount while the agent performs each open";
     for (key, limits, mechanism) in [
         ("readonly", &given.readonly, either("a read-only mount", "the agent refuses each change")),
         ("hide", &given.hide, either(cover, "the agent refuses each call")),
+        ("shadow", &given.shadow, "the agent opens a shadow in its place, and refuses each change"),
     ] {
         for limit in limits {
             let is_missing = names::kind(&plan.rules.host(&limit.root)).is_none();
@@ -138,7 +146,7 @@ pub fn explain(sandbox: &Sandbox, engine: Option<Engine>) -> Result<Explanation>
     let always = only(&[
         (
             true,
-            "It gets /dev/null, zero, full, random, urandom and tty, and reads its own part of /proc.",
+            "It gets /dev/null, zero, full, random, urandom, tty and new terminals, and reads its own part of /proc.",
         ),
         (plan.has_own_shm(), "It has a /dev/shm of its own."),
         (is_view, "Signals and System V IPC stay inside: it has PID and IPC namespaces."),
@@ -165,7 +173,7 @@ pub fn explain(sandbox: &Sandbox, engine: Option<Engine>) -> Result<Explanation>
         (true, "Whatever can be read can be loaded as code, by the loader or an interpreter."),
         (
             true,
-            "The addresses of this machine. A UDP socket receives from anyone who finds its port.",
+            "The addresses and routes of this machine. A UDP socket receives from anyone who finds its port.",
         ),
         (
             !is_view,
@@ -176,10 +184,9 @@ pub fn explain(sandbox: &Sandbox, engine: Option<Engine>) -> Result<Explanation>
             "The numbers of other processes, and this machine's mounts and connections in /proc.",
         ),
         (
-            is_view && !(given.hide.is_empty() && given.readonly.is_empty()),
-            "A hidden or read-only path that is replaced from outside during the run loses its cover.",
+            plan.network.has_names(),
+            "Another site that a server gives out inside TLS, after an allowed server name.",
         ),
-        (plan.network.has_names(), "Other sites that share an address with an allowed name."),
         (
             plan.network.has_names() && has_udp,
             "With a host name in the policy, the agent answers every query to UDP port 53.",

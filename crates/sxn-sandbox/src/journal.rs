@@ -1,6 +1,6 @@
 //! What a run was refused or, while learning, what it used.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Mutex;
 
@@ -8,6 +8,7 @@ use sxn_policy::sandbox::{Endpoint, Pattern, Rights, Sandbox};
 
 use crate::locked;
 use crate::plan::names::{self, Name};
+use crate::plan::protections::{Protection, Protections};
 
 /// Different refusals that are kept.
 const REFUSALS: usize = 1000;
@@ -22,6 +23,8 @@ pub enum Need {
     Listen(Endpoint),
     Accept(IpAddr),
     Resolve(String),
+    /// A request or a connection that no rule could allow, with the cause.
+    Malformed(&'static str),
 }
 
 impl Need {
@@ -31,7 +34,7 @@ impl Need {
             Self::Path(_, rights) if rights.has(Rights::EXEC) => "exec",
             Self::Path(_, rights) if !(*rights & Rights::CHANGE).is_empty() => "write",
             Self::Path(..) => "read",
-            Self::Connect(_) | Self::Resolve(_) => "connect",
+            Self::Connect(_) | Self::Resolve(_) | Self::Malformed(_) => "connect",
             Self::Listen(_) => "listen",
             Self::Accept(_) => "accept",
         }
@@ -43,19 +46,34 @@ impl Need {
             Self::Connect(endpoint) | Self::Listen(endpoint) => endpoint.to_string(),
             Self::Accept(address) => address.to_string(),
             Self::Resolve(name) => name.clone(),
+            Self::Malformed(_) => "a connection".into(),
         }
     }
 
-    /// The rule that takes it away on purpose.
-    pub fn limit(&self, given: &Sandbox) -> Option<String> {
-        let Self::Path(name, _) = self else { return None };
-        let hide = given.hide.iter().map(|limit| ("hide", limit));
-        let mut limits: Vec<_> = hide.collect();
-        if self.key() == "write" {
+    /// What takes it away on purpose.
+    pub fn limit(&self, given: &Sandbox, protections: &Protections) -> Option<String> {
+        let name = match self {
+            Self::Path(name, _) => name,
+            Self::Malformed(cause) => return Some(format!("its form: {cause}")),
+            _ => return None,
+        };
+        let is_change = self.key() == "write";
+        let mut limits: Vec<_> = given.hide.iter().map(|limit| ("hide", limit)).collect();
+        if is_change {
             limits.extend(given.readonly.iter().map(|limit| ("readonly", limit)));
+            limits.extend(given.shadow.iter().map(|limit| ("shadow", limit)));
         }
-        let mut limits = limits.into_iter();
-        limits.find(|(_, limit)| limit.matches(name)).map(|(key, limit)| format!("{key} {limit}"))
+        if let Some((key, limit)) = limits.iter().find(|(_, limit)| limit.matches(name)) {
+            return Some(format!("{key} {limit}"));
+        }
+        let is_kept = is_change && !protections.taken(name).is_empty();
+        let cause = match protections.disguise(name) {
+            Some(Protection::Shadow | Protection::Values) if is_kept => "the secrets in it",
+            _ if is_kept => "what it could run later",
+            None if !is_change && protections.must_be_public(name) => "the secrets it may hold",
+            _ => return None,
+        };
+        Some(cause.into())
     }
 
     /// The narrowest entry under [`Self::key`].
@@ -96,6 +114,12 @@ pub struct Notes {
     pub uses: BTreeMap<Need, bool>,
     /// What found no room.
     pub lost: u64,
+    /// The files whose shadows it has read.
+    pub shadows: BTreeSet<Name>,
+    /// Whether the agent has made a symbolic link.
+    pub has_link: bool,
+    /// Whether it has made a file setuid or setgid.
+    pub has_set_id: bool,
 }
 
 pub struct Journal {
@@ -137,6 +161,21 @@ impl Journal {
                 notes.lost += 1;
             }
         }
+    }
+
+    pub fn gave_shadow(&self, name: &[u8]) {
+        let shadows = &mut locked(&self.notes).shadows;
+        if shadows.len() < REFUSALS {
+            shadows.insert(name.to_vec());
+        }
+    }
+
+    pub fn made_link(&self) {
+        locked(&self.notes).has_link = true;
+    }
+
+    pub fn made_set_id(&self) {
+        locked(&self.notes).has_set_id = true;
     }
 
     pub fn has_used(&self, need: &Need) -> bool {

@@ -10,7 +10,7 @@ use sxn_policy::suggest::quote;
 
 use crate::journal::Need;
 use crate::plan::names::{self, Name, is_beneath, split, within};
-use crate::plan::{DEVICE_LINKS, DEVICES, PROC, SHM, TOP_LINKS};
+use crate::plan::{DEVICE_LINKS, DEVICES, PROC, PTMX, PTS, SHM, TOP_LINKS};
 
 /// With more rules than this in one directory, the directory gets one.
 const CROWD: usize = 8;
@@ -37,7 +37,7 @@ pub fn everything() -> Sandbox {
     sandbox.grant(Pattern::tree(""), Rights::ALL);
     sandbox.grant(Pattern::tree("/dev"), Rights::READ | Rights::CHANGE);
     let inet = [Protocol::Tcp, Protocol::Udp]
-        .map(|protocol| Endpoint::Inet(Inet { protocol, host: Host::Any, ports: (0, u16::MAX) }));
+        .map(|protocol| Endpoint::Inet(Inet::new(protocol, Host::Any, (0, u16::MAX))));
     sandbox.connect = inet
         .into_iter()
         .chain([Endpoint::Unix(Pattern::tree("")), Endpoint::Abstract(b"*".into())])
@@ -122,7 +122,7 @@ impl Setting {
 
 fn is_built_in(name: &[u8]) -> bool {
     let links = DEVICE_LINKS.iter().map(|(link, _)| link);
-    [PROC, SHM].iter().any(|directory| within(name, directory).is_some())
+    [PROC, SHM, PTS, PTMX].iter().any(|directory| within(name, directory).is_some())
         || DEVICES.iter().chain(links).chain(&TOP_LINKS).any(|known| known.as_bytes() == name)
 }
 

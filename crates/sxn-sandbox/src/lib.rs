@@ -4,6 +4,7 @@
 //! calling process, carries the call out on its own copy of the arguments.
 
 mod agent;
+pub mod consent;
 pub mod explain;
 mod filter;
 pub mod journal;

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod credentials;
 mod csv;
 mod env;
 mod ini;
@@ -13,6 +14,10 @@ mod mail;
 mod pem;
 mod setting;
 mod text;
+mod values;
+
+pub use self::credentials::credentials;
+pub use self::values::{Encoding, Form, Value, values};
 
 /// What stands in for a private byte.
 pub const FILLER: u8 = b'x';

@@ -39,13 +39,16 @@ const SETUP: &str = r#"
     printf 'sudo:x:27:admin\nteam:x:60010:service,peer\nsxn:x:60011:\n' >> /etc/group
 "#;
 
-/// Refuses to run anywhere but in a guest.
-pub fn prepare() {
+pub fn refuse_other_machines() {
     let command_line = fs::read_to_string("/proc/cmdline").unwrap();
     assert!(
         command_line.contains("virtme"),
         "this changes users, mounts and the kernel: use `cargo xtask vm-test`"
     );
+}
+
+pub fn prepare() {
+    refuse_other_machines();
     must(SETUP);
     let own = env::current_exe().unwrap();
     for program in [

@@ -22,6 +22,8 @@ pub fn trials() -> Vec<Trial> {
         a_resolved_link_that_lends_nothing,
         a_scripts_caller_is_left_alone,
         the_next_resolution_is_another,
+        a_command_that_was_not_given_the_result,
+        a_script_reads_the_place_by_its_own_path,
     ]
 }
 
@@ -178,4 +180,15 @@ fn the_next_resolution_is_another() {
         fs::canonicalize("home/config")?;
         fs::write(fs::canonicalize(full("etc/secret"))?, SECRET)
     }));
+}
+
+fn a_script_reads_the_place_by_its_own_path() {
+    plant("etc", "home/dir");
+    assert_eq!(must("place=$(readlink -f home/dir); cat etc/secret"), SECRET);
+}
+
+fn a_command_that_was_not_given_the_result() {
+    plant("etc", "home/dir");
+    fs::write("job", format!("echo more >> {}", full("etc/secret"))).unwrap();
+    must("place=$(readlink -f home/dir); sh job");
 }

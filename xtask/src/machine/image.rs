@@ -46,16 +46,13 @@ fn download_options() -> Vec<String> {
     vec!["--skip=cleanup/apt".into(), hook]
 }
 
-/// The image, built on first use. Guests must not write to it.
-pub fn root(sh: &Shell, full: bool) -> Result<PathBuf> {
-    let packages = [QUICK, if full { SLOW } else { &[] }].concat().join(",");
-    let download = if full { download_options() } else { Vec::new() };
-    let key = cache::keyed("machine", (RELEASE, &packages, OPTIONS, &download));
-    let directory = cache::entry(sh, &key, |directory| {
+/// An ext4 image of Debian 13, built on first use. Guests must not write to it.
+pub fn build(sh: &Shell, key: &str, packages: &str, options: &[String]) -> Result<PathBuf> {
+    let directory = cache::entry(sh, key, |directory| {
         let tree = directory.join("tree");
         let image = directory.join("root.img");
         let as_root = || setup::as_root(sh).map(|command| command.quiet());
-        let bootstrap = as_root()?.arg("mmdebstrap").args(&download).args(OPTIONS);
+        let bootstrap = as_root()?.arg("mmdebstrap").args(options).args(OPTIONS);
         let built = bootstrap
             .arg(format!("--include={packages}"))
             .arg(RELEASE)
@@ -70,4 +67,11 @@ pub fn root(sh: &Shell, full: bool) -> Result<PathBuf> {
         Ok(built?)
     })?;
     Ok(directory.join("root.img"))
+}
+
+pub fn root(sh: &Shell, full: bool) -> Result<PathBuf> {
+    let packages = [QUICK, if full { SLOW } else { &[] }].concat().join(",");
+    let download = if full { download_options() } else { Vec::new() };
+    let key = cache::keyed("machine", (RELEASE, &packages, OPTIONS, &download));
+    build(sh, &key, &packages, &download)
 }

@@ -50,8 +50,19 @@ pub fn places(event: &Event) -> [Option<String>; 2] {
     [tree_of(link, culprit.uid), Some(directory.unwrap_or(target).clone())]
 }
 
+/// Why no exception fits an event. One for a directory holds for all that is in it.
+pub fn obstacle(event: &Event) -> Option<String> {
+    let target = event.target.as_ref().filter(|_| event.rule == Rule::Symlink.word())?;
+    let is_directory = Path::new(OsStr::from_bytes(&unescape(target))).is_dir();
+    (is_directory && is_too_wide(target))
+        .then(|| format!("an exception would let that user's links lead to all of {target}"))
+}
+
 /// The `[[except]]` table for one event.
 pub fn exception(event: &Event) -> Option<String> {
+    if obstacle(event).is_some() {
+        return None;
+    }
     let [paths, targets] = places(event).map(|path| path.into_iter().collect());
     Some(Group::of(event)?.exception(
         &paths,
@@ -68,6 +79,9 @@ pub fn run(Arguments { event_id, seconds }: Arguments, context: &Context) -> Res
         event.id,
         event.rule
     );
+    if let Some(obstacle) = obstacle(&event) {
+        anyhow::bail!("event {} is not allowed: {obstacle}", event.id);
+    }
     let exception = exception(&event).with_context(|| {
         format!("event {} is sxnd's own, so there is nothing to allow", event.id)
     })?;

@@ -2,12 +2,12 @@ use anyhow::Result;
 use serde_json::json;
 use sxn_api::event::{Event, User};
 use sxn_api::methods::GetEvent;
-use sxn_common::races::Rule;
+use sxn_common::races::{Route, Rule};
 use sxn_common::{calls, secrets};
 
 use super::{allow, tail};
 use crate::context::{Context, Exit};
-use crate::output;
+use crate::output::{self, shell_word};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -46,6 +46,28 @@ fn advice(rule: Rule) -> [&'static str; 2] {
     }
 }
 
+/// For a link that the kernel has not followed itself.
+fn route_advice(route: Route) -> Option<[&'static str; 2]> {
+    Some(match route {
+        Route::Resolved => [
+            "The program, or its script, had just resolved another user's symbolic link, and then went to \
+             where that leads. For a minute, that place counts as reached through the link.",
+            "If the link is meant, give it to root (chown -h root). If it is only to be listed or checked, \
+             do that in a command of its own, or as the link's owner.",
+        ],
+        Route::MovedLink => [
+            "The link is root's, but another user has moved it to this place, and so chose where the path \
+             leads.",
+            "If it is meant to be there, make it anew as root.",
+        ],
+        Route::MovedDirectory => [
+            "Another user moved a directory while the program was in it, so `..` led somewhere else.",
+            "Run the job again when nothing is being moved, or as the directory's owner.",
+        ],
+        _ => return None,
+    })
+}
+
 /// The command that mends a profile, or what else to do.
 fn call_remedy(rule: calls::Rule, event: &Event) -> String {
     let name = event.policy.as_deref().unwrap_or_default();
@@ -77,14 +99,6 @@ fn call_remedy(rule: calls::Rule, event: &Event) -> String {
             format!("If this is honest work, widen the rule in {file}, or learn the profile again.")
         }
     }
-}
-
-/// A path may hold anything, and is going to be pasted.
-fn shell_word(text: &str) -> String {
-    if text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+@".contains(&byte)) {
-        return text.to_owned();
-    }
-    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 fn call_advice(rule: calls::Rule, event: &Event) -> [String; 2] {
@@ -165,6 +179,8 @@ fn facts(event: &Event) -> Vec<(&'static str, Option<String>)> {
         ("operation", event.operation.clone()),
         ("path", event.path.clone()),
         ("target", event.target.clone()),
+        ("route", event.route.clone()),
+        ("leads to", event.leads_to.clone()),
         ("trust", event.trust.as_ref().map(sxn_policy::suggest::trust_entry)),
         (
             "call",
@@ -212,7 +228,8 @@ fn facts(event: &Event) -> Vec<(&'static str, Option<String>)> {
 
 pub fn run(Arguments { event_id }: Arguments, context: &Context) -> Result<Exit> {
     let event = context.call(&GetEvent { id: event_id })?.event;
-    let advice = Rule::from_word(&event.rule).map(advice);
+    let by_route = event.route.as_deref().and_then(Route::from_word).and_then(route_advice);
+    let advice = by_route.or(Rule::from_word(&event.rule).map(advice));
     let advice = advice.or(secrets::Rule::from_word(&event.rule).map(secret_advice));
     let advice = match calls::Rule::from_word(&event.rule) {
         Some(rule) => Some(call_advice(rule, &event)),
@@ -232,8 +249,10 @@ pub fn run(Arguments { event_id }: Arguments, context: &Context) -> Result<Exit>
             say!("  {name:10} {value}");
         }
     }
-    if let Some(([why, remedy], exception)) = advice.zip(exception) {
+    if let Some([why, remedy]) = advice {
         say!("\n{why}\n{remedy}\n");
+    }
+    if let Some(exception) = exception {
         say!(
             "If this is honest work that cannot change, `sxnctl allow {}` loads this:\n",
             event.id

@@ -8,6 +8,7 @@ mod policy;
 mod profile;
 mod record;
 mod report;
+mod run;
 mod sandbox;
 mod secret;
 mod status;
@@ -32,11 +33,11 @@ pub enum Command {
     Tail(Box<tail::Arguments>),
     /// Watch hits, transactions, twins and what sxn costs
     Top(top::Arguments),
-    /// Group what was hit, with the narrowest exception for each group
+    /// Group what was hit, with an exception for each group
     Report(report::Arguments),
     /// Show one event in full, and what to do about it
     Explain(explain::Arguments),
-    /// Load the narrowest exception that allows an event
+    /// Load an exception that allows an event
     Allow(allow::Arguments),
     /// Check, load and inspect policies
     #[command(subcommand)]
@@ -55,6 +56,8 @@ pub enum Command {
     /// Find, label and trace what must stay on this machine
     #[command(subcommand)]
     Secret(secret::Command),
+    /// Run a tool that you do not trust on this project; needs no policy, root or sxnd
+    Run(Box<run::Arguments>),
     /// Run a command with only the paths and addresses that it is given; needs neither root nor
     /// sxnd
     #[command(subcommand)]
@@ -83,6 +86,7 @@ impl Command {
             Self::Profile(command) => command.run(context),
             Self::Tx(command) => command.run(context),
             Self::Secret(command) => command.run(context),
+            Self::Run(arguments) => run::run(&arguments, context),
             Self::Sandbox(command) => command.run(context),
             Self::Unload => unload::run(context),
             Self::Manuals(arguments) => manuals::run(arguments),

@@ -42,6 +42,9 @@ struct Summary {
     /// The paths and the targets that the exception names.
     #[serde(skip)]
     places: [BTreeSet<String>; 2],
+    /// Why the exception leaves some of the events out.
+    #[serde(skip)]
+    obstacle: Option<String>,
     exception: String,
     /// What each policy with secrets would have to add.
     trust: BTreeMap<String, BTreeSet<Trust>>,
@@ -52,8 +55,12 @@ impl Summary {
         if self.count == 0 {
             self.first = event.time;
         }
-        for (all, place) in self.places.iter_mut().zip(super::allow::places(&event)) {
-            all.extend(place);
+        if let Some(obstacle) = super::allow::obstacle(&event) {
+            self.obstacle = Some(obstacle);
+        } else {
+            for (all, place) in self.places.iter_mut().zip(super::allow::places(&event)) {
+                all.extend(place);
+            }
         }
         self.count += event.count;
         *self.actions.entry(event.outcome()).or_default() += event.count;
@@ -69,7 +76,11 @@ impl Summary {
 
     fn finish(self, group: Group) -> Self {
         let reason = format!("from sxnctl report, for event {}", self.event);
-        let exception = group.exception(&self.places[0], &self.places[1], &reason);
+        let [paths, targets] = &self.places;
+        let exception = match &self.obstacle {
+            Some(obstacle) if targets.is_empty() => format!("# None is offered: {obstacle}.\n"),
+            _ => group.exception(paths, targets, &reason),
+        };
         let Group { rule, program, user, subject, service, .. } = group;
         let (culprit, call) = match subject {
             Subject::Culprit(culprit) => (Some(culprit), None),

@@ -5,7 +5,8 @@ use sxn_common::limits::DEPTH;
 
 use super::{held, moves, names, resolved, resolving};
 use crate::control::SEED;
-use crate::kernel::fs::{Above, Inode, Name, Place};
+use crate::kernel::fs::{Above, Filename, Inode, Name, Place};
+use crate::kernel::memory::probe;
 use crate::kernel::program::repeat;
 use crate::kernel::task::Task;
 
@@ -100,8 +101,9 @@ pub fn end_walk(how: u32, filename: u64, spot: impl FnOnce() -> Spot) {
         return;
     }
     let mut spot = spot();
-    resolving::note_look(&mut spot, how, filename);
+    let is_absolute = u32::from(probe::<u8>(Filename::<false>(filename).text()) == b'/');
+    resolving::note_look(&mut spot, how, filename, is_absolute);
     if how != ending::MISSING {
-        resolved::suspect_resolved(&mut spot);
+        resolved::suspect_resolved(&mut spot, is_absolute);
     }
 }

@@ -12,7 +12,7 @@ use crate::kernel::task::Task;
 use crate::kernel::text::read_string;
 use sxn_common::control::Counter;
 
-const PATH_MAX: usize = 4096;
+pub const PATH_MAX: usize = 4096;
 
 map! {
     static PATH_TEXTS: TaskStorage<PathText>;
@@ -82,5 +82,37 @@ global! {
         text.shape = Shape::default();
         repeat(text.length + 1, move |index| take_byte(text, index) == 0);
         0
+    }
+}
+
+/// A search for one name in a text.
+#[repr(C)]
+struct Search {
+    name: u64,
+    /// Where the name at hand starts.
+    start: u32,
+    has_found: u32,
+}
+
+global! {
+    fn search_byte(text: &mut PathText, search: &mut Search; index: u32) -> u32 {
+        let byte = text.byte(index);
+        if matches!(byte, 0 | b'/' | b' ' | b'"' | b'\'' | b':' | b',' | b';') {
+            let name = text.name(Extent { start: search.start, length: index - search.start });
+            search.has_found = (names::hash(name) == search.name).into();
+        }
+        if matches!(byte, 0 | b'/') {
+            search.start = index + 1;
+        }
+        search.has_found
+    }
+}
+
+global! {
+    /// Whether a path among a program's arguments has the name with this hash in it.
+    pub fn has_name(text: &mut PathText; name: u64) -> u32 {
+        let mut search = Search { name, start: 0, has_found: 0 };
+        repeat(text.length, |index| search_byte(text, &mut search, index) == 0);
+        search.has_found
     }
 }

@@ -9,9 +9,10 @@ use sxn_common::races::charge::Charge;
 use super::held::{self, RACE_TASKS_V1};
 use super::indirect::{Spot, step_out};
 use super::mark::{Clue, add_clue, could_gain};
+use super::path_text::{PATH_MAX, PathText, has_name};
 use super::walks::Walker;
 use crate::control::{self, SEED};
-use crate::kernel::fs::{FIFO, FILE_TYPE, File, Inode, Place, SOCKET};
+use crate::kernel::fs::{Above, FIFO, FILE_TYPE, File, Inode, Place, SOCKET};
 use crate::kernel::maps::TaskStorage;
 use crate::kernel::memory::{assign, at_most, probe};
 use crate::kernel::program::repeat;
@@ -19,6 +20,8 @@ use crate::kernel::task::{Task, monotonic};
 
 /// How far up a result is handed, as in `$(dirname $(realpath link))`.
 const GENERATIONS: usize = 3;
+/// A process that is older counts as a daemon.
+const DAEMON_AGE: u64 = 60_000_000_000;
 
 map! {
     /// Kept with the first thread.
@@ -37,8 +40,17 @@ pub struct Target {
     pub link: Clue,
     /// Of the link's inode. Nothing keeps the link in the kernel's memory.
     pub identity: u64,
+    /// The topmost directory of the owner's above the link, which stands in once that has gone.
+    pub tree: Place,
+    pub tree_identity: u64,
+    /// The hash of the last name of the place.
+    pub name: u64,
+    /// Where the arguments are of the program that has got the result.
+    pub arguments: u64,
     pub charge: Charge,
-    pub is_daemons: u32,
+    pub is_daemons: u16,
+    /// Set if the program has come to an absolute path.
+    pub is_absolute: u16,
 }
 
 #[derive(Clone, Copy)]
@@ -131,6 +143,55 @@ global! {
 }
 
 global! {
+    fn note_holder(target: &mut Target; process: u64) -> u32 {
+        let process = Task::<false>(process);
+        target.is_daemons = (monotonic() - process.start_time() > DAEMON_AGE).into();
+        target.arguments = process.memory().arguments_start();
+        0
+    }
+}
+
+global! {
+    /// Fills in [`Target::tree`].
+    pub fn find_tree(target: &mut Target;) -> u32 {
+        target.tree = target.link.place;
+        repeat(DEPTH, |depth| climb_tree(target, depth) != 0);
+        target.tree_identity = target.tree.dentry.inode().hash(SEED.load());
+        0
+    }
+}
+
+global! {
+    fn climb_tree(target: &mut Target; depth: u32) -> u32 {
+        let Above::Parent(parent) = target.tree.above() else { return 0 };
+        if depth != 0 && parent.inode().uid() != target.link.uid {
+            return 0;
+        }
+        target.tree.dentry = parent;
+        1
+    }
+}
+
+global! {
+    /// Whether the current program can have the result. One that was started later needs it in
+    /// its arguments.
+    fn has_result(target: &mut Target;) -> u32 {
+        let memory = Task::current_untyped().memory();
+        let start = memory.arguments_start();
+        if start == target.arguments {
+            return 1;
+        }
+        let Some(arguments) = PathText::room() else { return 1 };
+        let length = (memory.arguments_end() - start) as u32;
+        arguments.read_users_bytes(start, length);
+        if length > PATH_MAX as u32 || arguments.length == 0 {
+            return 1;
+        }
+        has_name(arguments, target.name)
+    }
+}
+
+global! {
     /// For the current process, and for the script that reads its output, as in `$(realpath link)`.
     pub fn remember_target(target: &mut Target;) -> u32 {
         let mut process = Task::current().leader();
@@ -138,6 +199,7 @@ global! {
         for _ in 0..=GENERATIONS {
             let targets = if target.until == 0 { RESOLVED.of(process) } else { make(process) };
             if let Some(targets) = targets {
+                note_holder(target, process.untyped().0);
                 store_target(targets, target);
             }
             // A daemon's output is its log.
@@ -151,20 +213,28 @@ global! {
 }
 
 global! {
-    fn suspect_owner(target: &mut Target; depth: u32) -> u32 {
+    fn suspect_owner(target: &mut Target; depth: u32, is_absolute: u32) -> u32 {
         if monotonic() >= target.until || could_gain(target.link.uid) == 0 {
+            return 0;
+        }
+        if has_result(target) == 0 {
             return 0;
         }
         let Some(walker) = Walker::needed() else { return 0 };
         let mut link = target.link;
         if link.place.dentry.inode().hash(SEED.load()) != target.identity {
-            link.place = Place::NOWHERE;
+            let is_there = target.tree.dentry.inode().hash(SEED.load()) == target.tree_identity;
+            link.place = if is_there { target.tree } else { Place::NOWHERE };
         }
         let mut charge = target.charge.at_depth(depth);
-        // A daemon may have resolved a link only to reject it. Anyone could then keep it from all
-        // its own files, with a link to `/var`.
-        if target.is_daemons != 0 && depth != 0 {
+        // A program may have resolved a link only to reject it, or to list it. Anyone could then keep
+        // it from all its own files, with a link to `/var`.
+        if depth > 1 || target.is_daemons != 0 && depth != 0 {
             charge.0 |= Charge::ONLY_AUDIT;
+        }
+        // The program may have its own way there, as a script that checks its work has.
+        if target.is_absolute != 0 && is_absolute == 0 {
+            charge.0 |= Charge::ONLY_CHANGES;
         }
         add_clue(&mut walker.walking().mark, &mut link, charge.0)
     }
@@ -201,13 +271,13 @@ global! {
 
 global! {
     /// The walk under way has ended at `spot`.
-    pub fn suspect_resolved(spot: &mut Spot;) -> u32 {
+    pub fn suspect_resolved(spot: &mut Spot; is_absolute: u32) -> u32 {
         let Some(targets) = of(Task::current()) else { return 0 };
         let mut search = Search { spot: *spot, keys: [u64::MAX; 2], depth: 0 };
         repeat(DEPTH, |depth| search.spot.name != 0 && search_step(&mut search, targets, depth) == 0);
         for target in &mut targets.all {
             if search.has_found(target) {
-                suspect_owner(target, search.depth);
+                suspect_owner(target, search.depth, is_absolute);
             }
         }
         0

@@ -28,8 +28,6 @@ use crate::kernel::task::{Task, monotonic};
 const SECOND: u64 = 1_000_000_000;
 /// From the reading of a link to the look at where it leads.
 const LONGEST_RESOLUTION: u64 = 10 * SECOND;
-/// A process that is older counts as a daemon.
-const DAEMON_AGE: u64 = 60 * SECOND;
 /// Links within links whose last names are awaited at once.
 const AWAITED: usize = 4;
 
@@ -76,6 +74,8 @@ struct Resolution {
     looks: u32,
     /// Set once the thread has done what no backup would.
     is_sure: u32,
+    /// Set if the path that the thread has built so far starts at the root.
+    is_result_absolute: u32,
 }
 
 #[inline(always)]
@@ -113,6 +113,7 @@ global! {
         let target = &mut resolution.targets[at_most((!is_first).into(), 1)];
         target.link = *link;
         target.identity = identity;
+        resolved::find_tree(target);
         resolution.until = now + LONGEST_RESOLUTION;
         resolution.spot = Spot::of(link.place);
         resolution.is_on_the_way = 1;
@@ -140,6 +141,7 @@ global! {
         resolution.has_arrived = 0;
         resolution.is_on_the_way = 0;
         resolution.looks = 0;
+        resolution.is_result_absolute = text.shape.is_absolute;
         if text.shape.is_absolute != 0 {
             resolution.spot.object = Task::current_untyped().root().dentry().inode();
             resolution.spot.name = 0;
@@ -151,8 +153,8 @@ global! {
             // The root would cover everything, so only what is resolved beneath it counts.
             return if resolution.spot.name == 0 { 0 } else { arrive(resolution) };
         }
-await_text(resolution, text);
-if Task::current_untyped().is_named(b"readlink") {
+        await_text(resolution, text);
+        if Task::current_untyped().is_named(b"readlink") {
             remember_by_names(resolution, text);
         }
         0
@@ -185,7 +187,8 @@ global! {
         } else {
             resolution.spot.name
         };
-remember_result(resolution, mix(directory, names::hash(text.name(shape.last))), 0)
+        let name = names::hash(text.name(shape.last));
+        remember_result(resolution, mix(directory, name), name, 0)
     }
 }
 
@@ -206,7 +209,7 @@ global! {
 
 global! {
     /// A walk along `filename` has ended at `spot`, in one of the ways of [`ending`].
-    pub fn note_look(spot: &mut Spot; how: u32, filename: u64) -> u32 {
+    pub fn note_look(spot: &mut Spot; how: u32, filename: u64, is_absolute: u32) -> u32 {
         let Some(resolution) = under_way(Task::current()) else { return 0 };
         if monotonic() >= resolution.until {
             resolution.until = 0;
@@ -214,6 +217,7 @@ global! {
         }
         let is_same = !spot.object.is_null() && spot.object == resolution.spot.object;
         if !is_same {
+            resolution.is_result_absolute = is_absolute;
             let names_text = if resolution.looks == 0 { is_text(resolution, filename) } else { 0 };
             take_look(resolution, spot, how, names_text);
         }
@@ -245,7 +249,10 @@ global! {
         let starts = is_first && directory == resolution.start && spot.name == resolution.first_name;
         let goes_on = descends || was_on_the_way && awaits_a_winding_text(resolution);
         let is_on_the_way = starts || goes_on || names_text != 0;
-        let is_resolvers = Task::current().in_readlink_call() || is_first && how == ending::USED;
+        // PHP looks at a link's target once, as a backup might, and then opens it.
+        let is_resolvers = Task::current().in_readlink_call()
+            || is_first && how == ending::USED
+            || Task::current_untyped().is_named(b"php");
         resolution.is_on_the_way = is_on_the_way.into();
         resolution.is_sure |= u32::from(is_on_the_way && (descends || is_resolvers));
         resolution.looks += 1;
@@ -279,13 +286,12 @@ global! {
 fn arrive(resolution: &mut Resolution) -> u32 {
     resolution.has_arrived = 1;
     let flags = if resolution.is_sure == 0 { Charge::ONLY_CHANGES } else { 0 };
-    remember_result(resolution, resolution.spot.key(), flags)
+    remember_result(resolution, resolution.spot.key(), resolution.spot.name, flags)
 }
 
 global! {
-    fn remember_result(resolution: &mut Resolution; key: u64, flags: u32) -> u32 {
+    fn remember_result(resolution: &mut Resolution; key: u64, name: u64, flags: u32) -> u32 {
         let now = monotonic();
-        let is_daemon = now - Task::current_untyped().leader().start_time() > DAEMON_AGE;
         let Place { dentry, mount } = resolution.spot.directory;
         let host = IdMap::of(mount).uid(dentry.inode().uid());
         for (index, target) in resolution.targets.iter_mut().enumerate() {
@@ -298,7 +304,8 @@ global! {
             target.key = key;
             target.until = if is_at_home { 0 } else { now + u64::from(RESOLVED_SECONDS) * SECOND };
             target.charge = Charge::new(Rule::Symlink.bit() | flags, Route::Resolved);
-            target.is_daemons = is_daemon.into();
+            target.name = name;
+            target.is_absolute = resolution.is_result_absolute as u16;
             resolved::remember_target(target);
         }
         0

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use sxn_api::text::{escape, unescape};
 
 use super::Pattern;
+use super::web::{self, Web};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protocol {
@@ -30,6 +31,8 @@ pub struct Inet {
     pub host: Host,
     /// The first and the last.
     pub ports: (u16, u16),
+    /// Set if the connection has to be HTTP, to that host.
+    pub web: Option<Web>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,6 +82,11 @@ impl Host {
         }
     }
 
+    /// Whether it is known by a name that has to be looked up.
+    pub fn is_named(&self) -> bool {
+        matches!(self, Self::Name(name) if name != "localhost")
+    }
+
     /// `name` is in lower case.
     pub fn is_called(&self, name: &str) -> bool {
         let Self::Name(own) = self else { return false };
@@ -105,32 +113,93 @@ pub(super) fn ports(text: &str) -> Result<(u16, u16), String> {
     })
 }
 
+/// Reads `host:port`.
+fn host_and_ports(text: &str, usual_port: Option<&str>) -> Result<(Host, (u16, u16)), String> {
+    if text.contains('@') {
+        return Err("a rule takes no user name or password".into());
+    }
+    let (host, port) = match text.rsplit_once(':').filter(|(_, port)| !port.contains(']')) {
+        Some(parts) => parts,
+        None => (text, usual_port.ok_or("end it with a port, or with :* for any")?),
+    };
+    if host.contains(':') && !host.starts_with('[') {
+        return Err("an IPv6 address goes in brackets, as in tcp://[2001:db8::]/32:443".into());
+    }
+    Ok((Host::parse(host)?, ports(port)?))
+}
+
+impl Inet {
+    pub fn new(protocol: Protocol, host: Host, ports: (u16, u16)) -> Self {
+        Self { protocol, host, ports, web: None }
+    }
+
+    /// Reads what follows `tcp://` or `udp://`.
+    fn parse(protocol: Protocol, rest: &str) -> Result<Self, String> {
+        let rest = rest.trim_end_matches('/');
+        let is_path = |end: &str| !end.starts_with(|first: char| first.is_ascii_digit());
+        if rest.split_once('/').is_some_and(|(_, end)| is_path(end)) {
+            return Err("only http:// and https:// take a path".into());
+        }
+        let (host, ports) = host_and_ports(rest, None)?;
+        Ok(Self::new(protocol, host, ports))
+    }
+
+    /// Reads an `http://` or `https://` address, which methods may precede.
+    pub fn parse_web(text: &str) -> Result<Self, String> {
+        let (start, rest) = text.split_once(':').unwrap_or_default();
+        let (methods, scheme) = start.rsplit_once([' ', '\t']).unwrap_or(("", start));
+        let (is_tls, usual_port) = match scheme.to_ascii_lowercase().as_str() {
+            "http" => (false, "80"),
+            "https" => (true, "443"),
+            _ => return Err("start it with http:// or https://".into()),
+        };
+        let rest = rest.strip_prefix("//").unwrap_or(rest);
+        let mut web = Web { is_tls, methods: web::methods(methods)?, path: None };
+        // In 192.0.2.0/24 the slash starts no path.
+        let (host, ports) = match host_and_ports(rest, Some(usual_port)) {
+            Ok(whole) => whole,
+            Err(_) => {
+                let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+                web.path = web::path(path)?;
+                host_and_ports(authority, Some(usual_port))?
+            }
+        };
+        Ok(Self { protocol: Protocol::Tcp, host, ports, web: Some(web) })
+    }
+
+    pub fn has_port(&self, port: u16) -> bool {
+        (self.ports.0..=self.ports.1).contains(&port)
+    }
+
+    /// Whether it names methods or a path.
+    pub fn is_limited(&self) -> bool {
+        self.web.as_ref().is_some_and(Web::is_limited)
+    }
+}
+
+impl From<Inet> for Endpoint {
+    /// A whole host that is given by its address has no name to check.
+    fn from(mut inet: Inet) -> Self {
+        if !inet.is_limited() && !inet.host.is_named() {
+            inet.web = None;
+        }
+        Self::Inet(inet)
+    }
+}
+
 impl Endpoint {
     pub fn parse(url: &str) -> Result<Self, String> {
-        let (scheme, rest) = url.split_once(':').unwrap_or_default();
+        let (start, rest) = url.split_once(':').unwrap_or_default();
         let rest = rest.strip_prefix("//").unwrap_or(rest);
-        let (protocol, usual) = match scheme.to_ascii_lowercase().as_str() {
-            "unix" => return Self::unix(rest, Pattern::parse),
-            "tcp" => (Protocol::Tcp, None),
-            "udp" => (Protocol::Udp, None),
-            "http" => (Protocol::Tcp, Some("80")),
-            "https" => (Protocol::Tcp, Some("443")),
-            _ => return Err("start it with tcp://, udp://, unix://, http:// or https://".into()),
-        };
-        let rest = rest.trim_end_matches('/');
-        let has_path =
-            |(_, end): (&str, &str)| !end.starts_with(|first: char| first.is_ascii_digit());
-        if rest.split_once('/').is_some_and(has_path) {
-            return Err("a rule is for a whole host, so leave the path out".into());
+        match start.to_ascii_lowercase().as_str() {
+            "unix" => Self::unix(rest, Pattern::parse),
+            "tcp" => Inet::parse(Protocol::Tcp, rest).map(Self::Inet),
+            "udp" => Inet::parse(Protocol::Udp, rest).map(Self::Inet),
+            start if start.ends_with("http") || start.ends_with("https") => {
+                Inet::parse_web(url).map(Self::from)
+            }
+            _ => Err("start it with tcp://, udp://, unix://, http:// or https://".into()),
         }
-        let (host, port) = match rest.rsplit_once(':').filter(|(_, port)| !port.contains(']')) {
-            Some(parts) => parts,
-            None => (rest, usual.ok_or("end it with a port, or with :* for any")?),
-        };
-        if host.contains(':') && !host.starts_with('[') {
-            return Err("an IPv6 address goes in brackets, as in tcp://[2001:db8::]/32:443".into());
-        }
-        Ok(Self::Inet(Inet { protocol, host: Host::parse(host)?, ports: ports(port)? }))
     }
 
     pub(super) fn unix(
@@ -151,8 +220,11 @@ impl Endpoint {
     /// Refuses what can only be connected to.
     pub fn for_listening(self) -> Result<Self, String> {
         match &self {
-            Self::Inet(Inet { host: Host::Name(name), .. }) if name != "localhost" => {
+            Self::Inet(inet) if inet.host.is_named() => {
                 Err("a sandbox listens at an address of this machine, not at a name".into())
+            }
+            Self::Inet(inet) if inet.is_limited() => {
+                Err("methods and paths are only for `connect`".into())
             }
             _ => Ok(self),
         }
@@ -161,12 +233,20 @@ impl Endpoint {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Inet { protocol, host, ports } = match self {
+        let Inet { protocol, host, ports, web } = match self {
             Self::Unix(pattern) => return write!(f, "unix://{pattern}"),
             Self::Abstract(name) => return write!(f, "unix://@{}", escape(name)),
             Self::Inet(inet) => inet,
         };
-        f.write_str(if *protocol == Protocol::Tcp { "tcp://" } else { "udp://" })?;
+        match web {
+            Some(web) if web.methods.is_empty() => write!(f, "{}://", web.scheme())?,
+            Some(web) => {
+                let methods: Vec<_> = web.methods.iter().map(String::as_str).collect();
+                write!(f, "{} {}://", methods.join(","), web.scheme())?;
+            }
+            None if *protocol == Protocol::Tcp => f.write_str("tcp://")?,
+            None => f.write_str("udp://")?,
+        }
         match host {
             Host::Any => f.write_str("*")?,
             Host::Own => f.write_str("self")?,
@@ -182,9 +262,14 @@ impl fmt::Display for Endpoint {
             }
         }
         match *ports {
-            ANY_PORT => f.write_str(":*"),
-            (first, last) if first == last => write!(f, ":{first}"),
-            (first, last) => write!(f, ":{first}-{last}"),
+            ANY_PORT => f.write_str(":*")?,
+            (first, last) if first == last => write!(f, ":{first}")?,
+            (first, last) => write!(f, ":{first}-{last}")?,
+        }
+        match web.as_ref().and_then(|web| web.path.as_ref()) {
+            // The last slash tells a path such as /8 from the length of a prefix.
+            Some(path) => write!(f, "{path}/"),
+            None => Ok(()),
         }
     }
 }

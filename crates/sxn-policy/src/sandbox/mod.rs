@@ -5,6 +5,7 @@ mod endpoint;
 mod ostia;
 pub(crate) mod parse;
 mod pattern;
+mod web;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{BitAnd, BitOr, Sub};
@@ -15,6 +16,7 @@ use sxn_api::methods::Mode;
 pub use self::endpoint::{Endpoint, Host, Inet, Protocol};
 pub use self::parse::{peers, place, variable};
 pub use self::pattern::{Anchor, Pattern, Reach};
+pub use self::web::{READ, Web};
 use crate::diagnostic::Diagnostic;
 use crate::model::Account;
 
@@ -83,6 +85,8 @@ pub struct Sandbox {
     pub grants: BTreeMap<Pattern, Rights>,
     pub readonly: BTreeSet<Pattern>,
     pub hide: BTreeSet<Pattern>,
+    /// Files that read as their shadows, and cannot be changed.
+    pub shadow: BTreeSet<Pattern>,
     /// From the name inside to the real one. Neither has wildcards.
     pub remap: BTreeMap<Pattern, Pattern>,
     pub connect: BTreeSet<Endpoint>,

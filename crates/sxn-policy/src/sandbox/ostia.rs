@@ -121,7 +121,7 @@ impl<'a> Reader<'a> {
             "myhostaddr" => Host::Own,
             _ => self.last.read(host)?,
         };
-        Ok(Endpoint::Inet(Inet { protocol, host, ports: self.next("a port")?.read(ports)? }))
+        Ok(Endpoint::Inet(Inet::new(protocol, host, self.next("a port")?.read(ports)?)))
     }
 
     fn network(&mut self, sandbox: &mut Sandbox) -> Result<()> {

@@ -10,8 +10,8 @@ use crate::reader::{Result, Shape, Table, Value};
 pub const SANDBOX: Shape = Shape {
     place: "in [sandbox]",
     keys: &[
-        "read", "write", "modify", "unlink", "exec", "readonly", "hide", "remap", "tmpdir",
-        "connect", "listen", "accept", "env", "user", "group", "dir",
+        "read", "write", "modify", "unlink", "exec", "readonly", "hide", "shadow", "remap",
+        "tmpdir", "connect", "listen", "accept", "env", "user", "group", "dir",
     ],
 };
 
@@ -57,6 +57,7 @@ pub fn sandbox(value: Value) -> Result<Sandbox> {
     let mut sandbox = Sandbox {
         readonly: list(&table, "readonly", Pattern::parse)?,
         hide: list(&table, "hide", Pattern::parse)?,
+        shadow: list(&table, "shadow", Pattern::parse)?,
         connect: list(&table, "connect", Endpoint::parse)?,
         listen: list(&table, "listen", |url| Endpoint::parse(url)?.for_listening())?,
         accept: list(&table, "accept", peers)?,

@@ -89,9 +89,9 @@ impl Pattern {
 
     fn read(text: &str, star: Token, beneath: bool) -> Result<Self, String> {
         let (anchor, rest) = match text.split('/').next().unwrap_or_default() {
-            "" | "**" if !text.is_empty() => (Anchor::Root, text),
+            "" if !text.is_empty() => (Anchor::Root, text),
             "~" => (Anchor::Home, &text[1..]),
-            "." | ".." => (Anchor::Here, text),
+            "." | ".." | "**" => (Anchor::Here, text),
             _ => {
                 return Err("a path starts with /, with ~/ for your home or with ./ for the \
                             current directory"
@@ -135,6 +135,19 @@ impl Pattern {
 
     pub fn has_wildcards(&self) -> bool {
         !self.tail.is_empty()
+    }
+
+    /// Whether its wildcards start with `**`.
+    pub fn is_at_any_depth(&self) -> bool {
+        self.tail.get(1) == Some(&Token::Directories)
+    }
+
+    /// The longest run of bytes that every match has after the root.
+    pub fn literal(&self) -> Vec<u8> {
+        let byte = |token: &Token| if let Token::Byte(byte) = token { Some(*byte) } else { None };
+        let runs = self.tail.split(|token| byte(token).is_none());
+        let longest = runs.max_by_key(|run| run.len()).unwrap_or_default();
+        longest.iter().filter_map(byte).collect()
     }
 
     /// The same wildcards, beneath another name.

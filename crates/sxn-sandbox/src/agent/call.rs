@@ -13,6 +13,7 @@ use sxn_proc::Fields;
 use super::Agent;
 use super::retrace::Trail;
 use crate::journal::Need;
+use crate::plan::protections::Protections;
 use crate::plan::rules::Rules;
 
 const PAGE: u64 = 4096;
@@ -22,6 +23,8 @@ pub enum Reply {
     Value(i64),
     /// With whether it closes at `execve`.
     File(OwnedFd, bool),
+    /// The same, at this number if that can be.
+    FileAt(OwnedFd, bool, i32),
     /// The kernel is to run the call. No verdict on the caller's memory may lead to this.
     Run,
 }
@@ -80,8 +83,19 @@ impl Notification<'_> {
         self.arguments[at] as i32
     }
 
+    /// Sockets and programs are judged by their real paths, which a view need not show.
     pub fn rules(&self) -> &Rules {
-        &self.agent.brief.rules
+        let brief = &self.agent.brief;
+        let is_for_real_path = matches!(self.number, libc::SYS_execve | libc::SYS_execveat)
+            || super::net::handler(self.number, &brief.duties).is_some();
+        match &brief.view_rules {
+            Some(rules) if !is_for_real_path => rules,
+            _ => &brief.rules,
+        }
+    }
+
+    pub fn protections(&self) -> &Protections {
+        &self.agent.brief.protections
     }
 
     /// Whatever has been learned through the thread's id was the caller's, if this succeeds
@@ -169,6 +183,19 @@ impl Notification<'_> {
         }
     }
 
+    /// The ids of the caller's process and thread, as the /proc in which the agent opens has them.
+    pub fn ids_in_proc(&self) -> Result<[i32; 2]> {
+        if !self.rules().is_in_view {
+            return Ok([self.process()?, self.thread]);
+        }
+        let status = Fields::status(self.thread).map_err(|_| Errno::SRCH)?;
+        let innermost = |name| {
+            let ids = status.ids(name).map_err(|_| Errno::SRCH)?;
+            ids.last().map(|id| *id as i32).ok_or(Errno::SRCH)
+        };
+        Ok([innermost("NStgid")?, innermost("NSpid")?])
+    }
+
     /// A copy of one of the caller's descriptors, which no other thread can swap.
     pub fn descriptor(&self, number: i32) -> Result<OwnedFd> {
         // Before 6.9 only a process's first thread has a pidfd.
@@ -189,6 +216,13 @@ impl Notification<'_> {
             rustix::process::umask(Mode::from_bits_truncate(self.status("Umask", 8)? as u32));
         }
         Ok(())
+    }
+
+    /// For a mode that a file is about to get.
+    pub fn note_mode(&self, mode: u32) {
+        if mode & (libc::S_ISUID | libc::S_ISGID) != 0 {
+            self.agent.brief.journal.made_set_id();
+        }
     }
 
     pub fn used(&self, need: impl FnOnce() -> Need) {

@@ -9,28 +9,59 @@ mod processes;
 pub mod resolve;
 mod retrace;
 
+use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use libc::c_long;
 use rustix::io::Errno;
+use sxn_policy::sandbox::Endpoint;
+use sxn_proxy::{Proxy, Vault};
 
-use self::call::{Notification, Reply, Result};
+use self::call::{Failure, Notification, Reply, Result};
+pub use self::files::shadows::FIRST_SLOT;
+use self::files::shadows::Shadows;
+use self::files::terminals::Terminals;
 use self::ids::Emulation;
 pub use self::net::dns::Resolver;
+use self::net::loopback::OwnSockets;
 use crate::Engine;
-use crate::journal::Journal;
+use crate::consent::Consent;
+use crate::journal::{Journal, Need};
+use crate::launch::Keyboard;
 use crate::plan::Plan;
 use crate::plan::names::Name;
+use crate::plan::protections::Protections;
 use crate::plan::rules::Rules;
 use crate::sys::seccomp::Listener;
 
+/// The most questions that one call can lead to.
+const QUESTIONS: usize = 8;
+
 type Handler = fn(&Notification) -> Result<Reply>;
+
+/// Which of the calls on files the agent performs. Each level has those before it too.
+///
+/// A mount covers a file only until that is replaced from outside. So a view in which a limit or a
+/// protection lies within a grant has the agent judge the name at each use.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Watch {
+    Nothing,
+    Changes,
+    Opens,
+    /// As the delegate engine does.
+    Everything,
+}
 
 /// What the agent does beyond the network calls, which it always has.
 #[derive(Clone, Copy, Debug)]
 pub struct Duties {
     pub engine: Engine,
+    pub watch: Watch,
+    /// Some files read as their shadows.
+    pub disguises: bool,
+    /// The sandbox may run servers on the loopback interface, and reach those.
+    pub has_loopback: bool,
     /// There is an `accept` list.
     pub accepts: bool,
     /// It answers DNS queries.
@@ -47,7 +78,7 @@ impl Duties {
     pub fn handler(&self, number: c_long) -> Option<Handler> {
         let is_delegate = self.engine == Engine::Delegate;
         (self.emulates_ids.then(|| ids::handler(number)).flatten())
-            .or_else(|| is_delegate.then(|| files::handler(number, self)).flatten())
+            .or_else(|| files::handler(number, self))
             .or_else(|| net::handler(number, self))
             .or_else(|| is_delegate.then(|| processes::handler(number, self)).flatten())
             .or((number == libc::SYS_memfd_create).then_some(files::memory_file))
@@ -59,6 +90,13 @@ pub struct Brief {
     pub plan: Arc<Plan>,
     /// The plan's, and those that the engine adds.
     pub rules: Rules,
+    /// The same, for calls on files that the agent performs in a view.
+    pub view_rules: Option<Rules>,
+    pub protections: Arc<Protections>,
+    pub vault: Arc<Vault>,
+    pub proxy: OnceLock<Proxy>,
+    /// Set if the user can be asked.
+    pub consent: Option<(Arc<Consent>, Keyboard)>,
     pub duties: Duties,
     pub journal: Arc<Journal>,
     pub ids: Option<Emulation>,
@@ -79,20 +117,53 @@ pub struct Agent {
     moving: Mutex<()>,
     /// Held from the verdict on a socket's own address to the call that depends on it.
     binding: Mutex<()>,
+    /// The root of a view whose files it opens.
+    root: Option<OwnedFd>,
+    shadows: Shadows,
+    terminals: Terminals,
+    own_sockets: OwnSockets,
 }
 
 impl Agent {
-    pub fn new(brief: Arc<Brief>, listener: Listener, reaper: i32) -> Self {
+    pub fn new(brief: Arc<Brief>, listener: Listener, reaper: i32, root: Option<OwnedFd>) -> Self {
         _ = listener.hand_over();
-        let has_other_umask = AtomicBool::new(brief.duties.engine == Engine::View);
         Self {
+            has_other_umask: AtomicBool::new(brief.duties.watch == Watch::Nothing),
+            terminals: Terminals::new(&brief),
             brief,
             listener,
             reaper,
-            has_other_umask,
-            moving: Default::default(),
-            binding: Default::default(),
+            root,
+            moving: Mutex::default(),
+            binding: Mutex::default(),
+            shadows: Shadows::default(),
+            own_sockets: OwnSockets::default(),
         }
+    }
+
+    /// For a thread that has a working directory of its own.
+    fn enter_view(&self) -> Result<(), Errno> {
+        self.root.as_ref().map_or(Ok(()), rustix::process::fchdir)
+    }
+
+    /// Whether the user allows what a call lacks. What a limit or a shadow keeps is not up to them.
+    fn asks_for(&self, need: &Need, thread: i32) -> Result<bool, Errno> {
+        let Brief { consent, plan, protections, .. } = &*self.brief;
+        let Some((consent, keyboard)) = consent else { return Ok(false) };
+        let can_be_given = match need {
+            Need::Path(name, _) => {
+                let is_limited = need.limit(&plan.given, &Protections::default()).is_some();
+                // A view cannot grow.
+                let is_in_sight = self.root.is_none() || plan.rules.is_visible(name);
+                is_in_sight && !is_limited && protections.disguise(name).is_none()
+            }
+            Need::Connect(endpoint) => matches!(endpoint, Endpoint::Inet(_)),
+            _ => false,
+        };
+        if !can_be_given {
+            return Ok(false);
+        }
+        consent.seek(need, thread, keyboard, &plan.network).ok_or(Errno::INTR)
     }
 
     fn perform(&self, call: &Notification) -> Result<Reply, Errno> {
@@ -103,6 +174,16 @@ impl Agent {
         if takes_nothing {
             call.knock()?;
         }
-        handler(call).map_err(|failure| call.note(failure))
+        let mut result = handler(call);
+        // A call that was refused has had no effect.
+        for _ in 0..QUESTIONS {
+            match &result {
+                Err(Failure::Refused(need, _)) if self.asks_for(need, call.thread)? => {
+                    result = handler(call)
+                }
+                _ => break,
+            }
+        }
+        result.map_err(|failure| call.note(failure))
     }
 }

@@ -72,7 +72,11 @@ impl Pool {
                 listener.answer(call.id, 0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32)
             }
             Ok(Reply::File(file, closes)) => listener
-                .give(call.id, file.as_fd(), closes)
+                .give(call.id, file.as_fd(), closes, None)
+                .or_else(|errno| fail(errno.raw_os_error())),
+            Ok(Reply::FileAt(file, closes, number)) => listener
+                .give(call.id, file.as_fd(), closes, Some(number))
+                .or_else(|_| listener.give(call.id, file.as_fd(), closes, None))
                 .or_else(|errno| fail(errno.raw_os_error())),
             Err(Errno::INTR) if was_interrupted => fail(ERESTARTSYS),
             Err(errno) => fail(errno.raw_os_error()),
@@ -118,9 +122,12 @@ impl Pool {
         let seat = Arc::<Mutex<Worker>>::default();
         locked(&self.workers).push(seat.clone());
         self.idle.fetch_add(1, SeqCst);
-        let work = move || match unshare(CloneFlags::CLONE_FS) {
-            Ok(()) => pool.work(&seat),
-            Err(_) => _ = pool.idle.fetch_sub(1, SeqCst),
+        let work = move || {
+            if unshare(CloneFlags::CLONE_FS).is_ok() && pool.agent.enter_view().is_ok() {
+                pool.work(&seat);
+            } else {
+                pool.idle.fetch_sub(1, SeqCst);
+            }
         };
         // The next tick tries again.
         if thread::Builder::new().stack_size(256 << 10).spawn(work).is_err() {

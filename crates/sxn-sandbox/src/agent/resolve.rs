@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
-use sxn_policy::sandbox::Rights;
+use sxn_policy::sandbox::{Pattern, Rights};
 use sxn_proc::link_to;
 
 use super::call::{Failure, Notification, Result, fail};
@@ -52,6 +52,10 @@ impl Path {
 
     pub fn held(descriptor: i32) -> Self {
         Self { directory: descriptor, text: None, follows: true }
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.text.is_none()
     }
 
     pub fn wants_directory(&self) -> bool {
@@ -109,31 +113,62 @@ impl Notification<'_> {
             libc::AT_FDCWD => format!("/proc/{}/cwd", self.thread),
             _ => format!("/proc/{}/fd/{directory}", self.thread),
         };
-        let text = names::read_link(link.as_bytes()).map_err(|_| Errno::BADF)?;
+        let text = match names::read_link(link.as_bytes()) {
+            // Root owns that directory for a process that is not dumpable.
+            Err(Errno::ACCESS) if directory != libc::AT_FDCWD => names::read_link(
+                link_to(&self.descriptor(directory)?).as_os_str().as_encoded_bytes(),
+            )?,
+            text => text.map_err(|_| Errno::BADF)?,
+        };
         let name = text.filter(|text| text.starts_with(b"/")).and_then(|text| names::plain(&text));
         Ok(self.rules().inside(name.ok_or(Errno::NOTDIR)?))
     }
 
     pub fn is_foreign(&self, name: &[u8]) -> bool {
-        process_of(name).is_some_and(|pid| !self.agent.is_inside(pid))
+        match process_of(name) {
+            // The reaper, which is a copy of the agent, is the first process of a view.
+            Some(pid) if self.rules().is_in_view => pid == 1,
+            Some(pid) => !self.agent.is_inside(pid),
+            None => false,
+        }
     }
 
     /// Without `rights`, the name only has to be visible.
+    pub fn permits(&self, name: &[u8], rights: Rights) -> bool {
+        let rules = self.rules();
+        let changes = rights & Rights::CHANGE;
+        let is_granted =
+            if rights.is_empty() { rules.is_visible(name) } else { rules.rights(name).has(rights) };
+        if is_granted
+            && (changes.is_empty() || (changes & self.protections().taken(name)).is_empty())
+        {
+            return true;
+        }
+        self.has_consent(name, rights) || self.agent.terminals.permits(name, rights)
+    }
+
+    /// The user's answer about a directory lifts no limit and no shadow in it.
+    pub fn has_consent(&self, name: &[u8], rights: Rights) -> bool {
+        let Some((consent, _)) = &self.agent.brief.consent else { return false };
+        let is_limited =
+            || !(self.rules().taken(&Pattern::tree(""), name) & (rights | Rights::READ)).is_empty();
+        let changes_secret =
+            || !(rights & Rights::CHANGE).is_empty() && self.protections().disguise(name).is_some();
+        consent.covers(name, rights) && !is_limited() && !changes_secret()
+    }
+
     pub fn judge(&self, name: &[u8], rights: Rights) -> Result<()> {
         let rules = self.rules();
         if self.is_foreign(name) {
             return fail(Errno::NOENT);
-        } else if if rights.is_empty() {
-            rules.is_visible(name)
-        } else {
-            rules.rights(name).has(rights)
-        } {
+        }
+        if self.permits(name, rights) {
             return Ok(());
         }
         // As in a view, what was not given is not there.
         let is_change = !(rights & Rights::CHANGE).is_empty();
         let errno = if is_change || rules.is_visible(name) { Errno::ACCESS } else { Errno::NOENT };
-        let would_help = rights.has(Rights::WRITE) || names::kind(&rules.host(name)).is_some();
+        let would_help = rights.has(Rights::WRITE) || names::kind(&rules.real(name)).is_some();
         if would_help && within(name, PROC).is_none() {
             Err(Failure::Refused(Need::Path(name.to_vec(), rights), errno))
         } else {
@@ -148,9 +183,10 @@ impl Notification<'_> {
     /// The text of a link as the caller would see it. `None` for what is no link.
     pub fn link(&self, name: &[u8]) -> Result<Option<Vec<u8>>> {
         let text = match within(name, PROC) {
-            Some(b"/self") => format!("{}", self.process()?).into_bytes(),
+            Some(b"/self") => self.ids_in_proc()?[0].to_string().into_bytes(),
             Some(b"/thread-self") => {
-                format!("{}/task/{}", self.process()?, self.thread).into_bytes()
+                let [process, thread] = self.ids_in_proc()?;
+                format!("{process}/task/{thread}").into_bytes()
             }
             _ => match names::read_link(&self.rules().host(name)) {
                 Ok(Some(text)) => text,
@@ -165,7 +201,8 @@ impl Notification<'_> {
     /// Which of the caller's own descriptors a name in /proc stands for.
     fn own_descriptor(&self, name: &[u8]) -> Option<i32> {
         let (directory, last) = names::split(name);
-        let is_own = directory.ends_with(b"/fd") && process_of(name)? == self.process().ok()?;
+        let is_own =
+            directory.ends_with(b"/fd") && process_of(name)? == self.ids_in_proc().ok()?[0];
         if is_own { number(last) } else { None }
     }
 
@@ -197,15 +234,19 @@ impl Notification<'_> {
     /// of those.
     fn climb(&self, path: &[u8]) -> Option<Name> {
         let end = path.windows(4).rposition(|part| part == b"/../")? + 4;
+        let rules = self.rules();
         // The real directories on the way must be those that the caller sees.
-        let is_real =
-            |name: &[u8]| self.rules().remaps.keys().all(|inside| within(name, inside).is_none());
-        let name = names::walk(path, |name, _, _| match self.agent.brief.duties.engine {
-            Engine::Delegate if is_real(name) => Ok(None),
-            _ => Err(Errno::XDEV),
-        });
+        let is_as_seen = |name: &[u8]| {
+            rules.is_in_view
+                || self.agent.brief.duties.engine == Engine::Delegate && rules.host(name) == name
+        };
+        let name = names::walk(
+            path,
+            |name, _, _| if is_as_seen(name) { Ok(None) } else { Err(Errno::XDEV) },
+        );
         let name = name.ok()?;
-        let is_whole = names::plain(&path[end..]).is_some() && names::pin(&path[..end]).is_ok();
+        let way = if rules.is_in_view { rules.host(&path[..end]) } else { path[..end].to_vec() };
+        let is_whole = names::plain(&path[end..]).is_some() && names::pin(&way).is_ok();
         is_whole.then_some(name)
     }
 
@@ -256,13 +297,13 @@ impl Notification<'_> {
         let text = names::read_link(link_to(file).as_os_str().as_encoded_bytes())
             .ok()?
             .filter(|text| text.starts_with(b"/"))?;
-        let real = names::plain(&text)?;
-        let named = names::open(&real, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty()).ok()?;
+        let name = self.rules().inside(names::plain(&text)?);
+        // A descriptor of what a remap covers has no name inside.
+        let how = OFlags::PATH | OFlags::NOFOLLOW;
+        let named = names::open(&self.rules().host(&name), how, Mode::empty()).ok()?;
         let [one, other] = [fs::fstat(file).ok()?, fs::fstat(named).ok()?]
             .map(|status| (status.st_dev, status.st_ino));
-        // A descriptor of what a remap covers has no name inside.
-        let name = self.rules().inside(real.clone());
-        (one == other && self.rules().host(&name) == real).then_some(name)
+        (one == other).then_some(name)
     }
 
     /// Holds what the path leads to, if the caller has these rights to it.

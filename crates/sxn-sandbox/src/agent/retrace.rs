@@ -22,7 +22,10 @@ pub struct Trail {
 
 /// What `path` leads to, which has to be `wanted`.
 fn retrace(path: &[u8], wanted: &OwnedFd, how: OFlags) -> Result<OwnedFd> {
-    let found = fs::open(names::path(path), how | OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    // A relative path starts at the root of a view.
+    let root = if path.starts_with(b".") { ResolveFlags::IN_ROOT } else { ResolveFlags::empty() };
+    let how = how | OFlags::PATH | OFlags::CLOEXEC;
+    let found = fs::openat2(fs::CWD, names::path(path), how, Mode::empty(), root)?;
     let identity = |file| fs::fstat(file).map(|status| (status.st_dev, status.st_ino));
     if identity(&found)? == identity(wanted)? { Ok(found) } else { Err(Errno::ACCESS) }
 }

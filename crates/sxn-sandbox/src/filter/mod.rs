@@ -11,7 +11,7 @@ use libc::*;
 use self::bpf::Action::{Allow, Delegate, Fail};
 use self::bpf::{Action, Rule, Test, is, is_null, masked};
 use crate::Engine;
-use crate::agent::Duties;
+use crate::agent::{Duties, FIRST_SLOT, Watch};
 
 /// The calls about which somebody has decided. Any other fails as on a kernel that lacks it.
 const REVIEWED: [RangeInclusive<c_long>; 2] = [0..=336, 424..=FCHROOT];
@@ -39,7 +39,7 @@ const ABSENT: &[c_long] = &[
     OPEN_TREE_ATTR,
     LISTNS,
 ];
-/// The same for the delegate engine, which has no use for them either.
+/// The same where the agent performs calls on files, and has no use for them either.
 const ABSENT_IF_DELEGATED: &[c_long] =
     &[SYS_openat2, SYS_name_to_handle_at, 463, 464, 465, 466, 468, 469];
 const STATMOUNT: c_long = 457;
@@ -106,6 +106,29 @@ fn setsockopt() -> Rule {
     when(refused.into_iter().chain(others), Allow)
 }
 
+/// `at` is the argument that has the flags.
+fn open(at: u32, duties: &Duties) -> Rule {
+    // Such a descriptor cannot be handed over. It only shows a file's status, as `fstat` does.
+    let mut cases = vec![(vec![has(at, O_PATH)], Allow)];
+    if duties.watch == Watch::Changes {
+        cases.push((vec![masked(at, (O_ACCMODE | O_CREAT | O_TRUNC) as u32, 0)], Allow));
+    }
+    when(cases, Delegate)
+}
+
+/// The agent gives the status of a shadow, which has one of a few descriptor numbers.
+fn status(number: c_long, duties: &Duties) -> Rule {
+    let mut cases = Vec::new();
+    if duties.disguises {
+        cases.push((vec![masked(0, !63, FIRST_SLOT as u32)], Delegate));
+    }
+    if number == SYS_fstat || duties.engine == Engine::View {
+        return when(cases, Allow);
+    }
+    cases.push((vec![has(3, AT_EMPTY_PATH)], Allow));
+    when(cases, Delegate)
+}
+
 fn rule(number: c_long, duties: &Duties, reaper: i32) -> Rule {
     let is_delegate = duties.engine == Engine::Delegate;
     let unless = |tests: Vec<Test>, otherwise| when([(tests, Allow)], otherwise);
@@ -115,7 +138,8 @@ fn rule(number: c_long, duties: &Duties, reaper: i32) -> Rule {
         _ if FORBIDDEN.contains(&number) || is_delegate && IPC.contains(&number) => {
             Fail(EPERM).into()
         }
-        _ if ABSENT.contains(&number) || is_delegate && ABSENT_IF_DELEGATED.contains(&number) => {
+        _ if ABSENT.contains(&number) => Fail(ENOSYS).into(),
+        _ if duties.watch != Watch::Nothing && ABSENT_IF_DELEGATED.contains(&number) => {
             Fail(ENOSYS).into()
         }
         SYS_clone => unless(vec![masked(0, NAMESPACES as u32, 0)], Fail(EPERM)),
@@ -135,10 +159,11 @@ fn rule(number: c_long, duties: &Duties, reaper: i32) -> Rule {
         SYS_setpgid if is_delegate => when([(vec![is(1, reaper)], Fail(EPERM))], Allow),
         _ if !is_handled => Allow.into(),
         SYS_socket if !duties.has_abstract => unless(vec![is(0, AF_UNIX)], Delegate),
-        // Such a descriptor cannot be handed over. It only shows a file's status, as `fstat` does.
-        SYS_open => unless(vec![has(1, O_PATH)], Delegate),
-        SYS_openat => unless(vec![has(2, O_PATH)], Delegate),
-        SYS_newfstatat if !duties.emulates_ids => unless(vec![has(3, AT_EMPTY_PATH)], Delegate),
+        SYS_open => open(1, duties),
+        SYS_openat => open(2, duties),
+        SYS_fstat | SYS_newfstatat if !(is_delegate && duties.emulates_ids) => {
+            status(number, duties)
+        }
         SYS_statx if !duties.emulates_ids => unless(vec![has(2, AT_EMPTY_PATH)], Delegate),
         SYS_sendto | SYS_recvfrom => unless(is_null(4), Delegate),
         SYS_fcntl => when(
@@ -169,6 +194,9 @@ mod tests {
     fn duties(engine: Engine) -> Duties {
         Duties {
             engine,
+            watch: if engine == Engine::View { Watch::Nothing } else { Watch::Everything },
+            disguises: false,
+            has_loopback: false,
             accepts: false,
             resolves: false,
             emulates_ids: false,

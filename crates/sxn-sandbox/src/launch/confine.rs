@@ -12,7 +12,7 @@ use super::Way;
 use crate::Unenforceable;
 use crate::agent::Brief;
 use crate::agent::resolve::rights_of;
-use crate::plan::{SHM, names};
+use crate::plan::{PTS, SHM, names};
 use crate::sys::landlock::{self, *};
 
 /// Before it, Landlock refused every move between directories.
@@ -131,5 +131,10 @@ pub fn agent(brief: &Brief) -> Result<()> {
         around(&name, all)?;
     }
     allow_name(&ruleset, SHM, all)?;
+    allow_name(&ruleset, PTS, all)?;
+    // The user may allow any path.
+    if brief.consent.is_some() {
+        allow_name(&ruleset, b"", all)?;
+    }
     enforce(ruleset)
 }

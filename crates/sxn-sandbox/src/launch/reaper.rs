@@ -33,6 +33,8 @@ pub struct Orders {
     pub command: Vec<OsString>,
     pub environment: BTreeMap<OsString, OsString>,
     pub terminal: Option<Inner>,
+    /// The file through which the command joins its cgroup.
+    pub cgroup: Option<Arc<OwnedFd>>,
 }
 
 /// Kills and reaps every descendant of this process, which must be a subreaper. Only children are
@@ -68,8 +70,9 @@ impl Orders {
             terminal.adopt().context("cannot take the terminal")?;
         }
         let kept = self.terminal.as_ref().map(|terminal| terminal.file.as_raw_fd());
+        let cgroup = self.cgroup.as_ref().map(|cgroup| cgroup.as_raw_fd());
         close_all_but(
-            [Some(std::os::fd::AsFd::as_fd(channel).as_raw_fd()), kept]
+            [Some(std::os::fd::AsFd::as_fd(channel).as_raw_fd()), kept, cgroup]
                 .into_iter()
                 .flatten()
                 .collect(),
@@ -104,6 +107,10 @@ impl Orders {
     /// has to tell.
     fn become_command(&self, reaper: Pid, telling: &OwnedFd) -> Result<std::io::Error> {
         process::setpgid(None, None)?;
+        if let Some(cgroup) = &self.cgroup {
+            rustix::io::write(cgroup, b"0")
+                .context("cannot join the cgroup that has the limits")?;
+        }
         if let Some(terminal) = self.terminal.as_ref().filter(|terminal| terminal.is_interactive) {
             tcsetpgrp(&terminal.file, process::getpid())?;
         }

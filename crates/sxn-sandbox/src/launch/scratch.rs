@@ -24,6 +24,10 @@ impl Scratch {
         let name = directory.path().canonicalize()?.as_os_str().as_bytes().to_vec();
         Ok(Self { directory, name })
     }
+
+    pub fn path(&self) -> &Path {
+        Path::new(std::ffi::OsStr::from_bytes(&self.name))
+    }
 }
 
 impl Drop for Scratch {

@@ -4,27 +4,37 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::sys::signal::Signal::*;
 use nix::sys::signal::{SigSet, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Resource, Rlimit, getpid, getrlimit, set_child_subreaper, setrlimit};
+use rustix::thread::CapabilitySet;
 
 use super::channel::{Channel, Message};
 use super::reaper::{Orders, end_descendants};
 use super::terminal::Terminal;
-use super::{Way, confine, view};
+use super::{Way, confine, identity, view};
 use crate::Engine;
-use crate::agent::{Agent, Resolver, pool};
+use crate::agent::{Agent, Brief, pool};
 use crate::sys::process::{fork, prepare_signals, wait};
 use crate::sys::seccomp::Listener;
 
+/// From the SIGTERM at a timeout to the end of all that is left.
+const GRACE: Duration = Duration::from_secs(3);
+
+/// Starts the threads that must not be confined.
+pub type Services = Box<dyn FnOnce(&Arc<Brief>) -> Result<()>>;
+
 pub enum End {
     Ran(io::Result<ExitStatus>),
+    TimedOut,
     /// The sandbox could not be built, and nothing has run.
     Unbuilt(String),
 }
@@ -53,7 +63,7 @@ fn start_delegated(orders: Orders, channel: Channel) -> Result<(i32, Starter)> {
         let pid = reaper.as_ref().ok().copied();
         _ = forked.send(reaper);
         if let Some((pid, listener)) = pid.and_then(|pid| Some((pid, given.recv().ok()?))) {
-            pool::serve(Agent::new(brief, Listener(listener), pid));
+            pool::serve(Agent::new(brief, Listener(listener), pid, None));
         }
     })?;
     Ok((has_forked.recv()??, Box::new(move |listener| Ok(give.send(listener)?))))
@@ -63,8 +73,17 @@ fn start_in_view(orders: Orders, channel: Channel) -> Result<(i32, Starter), Str
     let brief = orders.brief.clone();
     let reaper = view::fork(move || orders.carry_out(&channel))?;
     let start = move |listener| {
+        let open_root = |_| {
+            rustix::fs::open(
+                format!("/proc/{reaper}/root"),
+                OFlags::PATH | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+        };
+        let root = brief.view_rules.as_ref().map(open_root).transpose()?;
+        identity::keep_only(CapabilitySet::NET_BIND_SERVICE)?;
         thread::Builder::new()
-            .spawn(move || pool::serve(Agent::new(brief, Listener(listener), reaper)))?;
+            .spawn(move || pool::serve(Agent::new(brief, Listener(listener), reaper, root)))?;
         Ok(())
     };
     Ok((reaper, Box::new(start)))
@@ -83,18 +102,31 @@ fn follow(
     channel: &Channel,
     terminal: Option<&Terminal>,
     signals: &SignalFd,
+    timeout: Option<Duration>,
     start: impl FnOnce(OwnedFd) -> Result<()>,
 ) -> Result<End> {
     let mut start = Some(start);
     let mut listener = None;
     let mut has_run = false;
     let mut was_told_to_stop = false;
+    let mut deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    let mut has_timed_out = false;
     loop {
         // Many commands in a view never call on the agent, so its threads wait for the first call.
         let mut waits =
             vec![PollFd::new(channel, PollFlags::IN), PollFd::new(signals, PollFlags::IN)];
         waits.extend(listener.as_ref().map(|listener| PollFd::new(listener, PollFlags::IN)));
-        rustix::io::retry_on_intr(|| poll(&mut waits, None))?;
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        if left == Some(Duration::ZERO) {
+            if std::mem::replace(&mut has_timed_out, true) {
+                return Ok(End::TimedOut);
+            }
+            channel.send(Message::Signal(libc::SIGTERM));
+            deadline = Some(Instant::now() + GRACE);
+            continue;
+        }
+        let left = left.and_then(|left| Timespec::try_from(left).ok());
+        rustix::io::retry_on_intr(|| poll(&mut waits, left.as_ref()))?;
         let ready = [0, 1, 2].map(|at| waits.get(at).map_or(PollFlags::empty(), PollFd::revents));
         if !ready[2].is_empty()
             && let Some(listener) = listener.take()
@@ -130,6 +162,7 @@ fn follow(
                 channel.send(Message::Signal(libc::SIGCONT));
             }
             Some(Message::Stopped | Message::Signal(_)) => {}
+            Some(Message::Ended(_)) if has_timed_out => return Ok(End::TimedOut),
             Some(Message::Ended(status)) => return Ok(End::Ran(Ok(ExitStatus::from_raw(status)))),
             Some(Message::NotRun(errno)) => {
                 return Ok(End::Ran(Err(io::Error::from_raw_os_error(errno))));
@@ -141,7 +174,14 @@ fn follow(
     }
 }
 
-pub fn run(orders: Orders, terminal: Option<Terminal>, signals: &SignalFd) -> Result<End> {
+/// `services` is left as it is if nothing has run.
+pub fn run(
+    orders: Orders,
+    terminal: Option<Terminal>,
+    signals: &SignalFd,
+    timeout: Option<Duration>,
+    services: &mut Option<Services>,
+) -> Result<End> {
     let (channel, theirs) = Channel::pair()?;
     let brief = orders.brief.clone();
     let (reaper, start) = match orders.way {
@@ -156,16 +196,13 @@ pub fn run(orders: Orders, terminal: Option<Terminal>, signals: &SignalFd) -> Re
         // Each blocked call holds some descriptors.
         let most = getrlimit(Resource::Nofile).maximum;
         _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-        if brief.duties.resolves {
-            Resolver::start(&brief)
-                .context("cannot answer DNS queries on the loopback interface")?;
-        }
+        services.take().map_or(Ok(()), |start| start(&brief))?;
         start(listener)
     };
     let relay = terminal.as_ref().map(Terminal::relay).transpose();
-    let end = relay
-        .map_err(anyhow::Error::from)
-        .and_then(|output| Ok((follow(&channel, terminal.as_ref(), signals, start)?, output)));
+    let end = relay.map_err(anyhow::Error::from).and_then(|output| {
+        Ok((follow(&channel, terminal.as_ref(), signals, timeout, start)?, output))
+    });
     drop(channel);
     _ = wait(reaper, 0);
     // The reaper has done this, unless it was killed.

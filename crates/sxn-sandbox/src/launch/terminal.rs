@@ -42,7 +42,7 @@ impl Inner {
 }
 
 #[derive(Default)]
-pub struct Keyboard {
+pub struct Modes {
     /// The user's modes, while their terminal is raw.
     saved: Option<Termios>,
     is_released: bool,
@@ -52,8 +52,19 @@ pub struct Keyboard {
 struct Ends {
     master: Arc<File>,
     input: BorrowedFd<'static>,
-    keyboard: Arc<Mutex<Keyboard>>,
+    keyboard: Arc<Mutex<Modes>>,
     is_interactive: bool,
+}
+
+/// The user's terminal, for a thread that has to ask them something.
+pub struct Keyboard(Ends);
+
+impl Keyboard {
+    /// Gives the user's terminal its modes back, and keeps the sandbox from it, for as long as the
+    /// result is held.
+    pub fn pause(&self) -> MutexGuard<'_, Modes> {
+        self.0.pause()
+    }
 }
 
 pub struct Terminal {
@@ -91,6 +102,14 @@ impl Ends {
     fn resize(&self) {
         _ = termios::tcgetwinsize(self.input)
             .and_then(|size| termios::tcsetwinsize(&*self.master, size));
+    }
+
+    fn pause(&self) -> MutexGuard<'_, Modes> {
+        let mut keyboard = locked(&self.keyboard);
+        if let Some(saved) = keyboard.saved.take() {
+            _ = tcsetattr(self.input, OptionalActions::Drain, &saved);
+        }
+        keyboard
     }
 
     /// Makes the user's terminal raw, if this job is in the foreground. `None` once the sandbox has
@@ -143,13 +162,15 @@ impl Terminal {
         if self.ends.is_interactive {
             self.relay_input()?;
         }
-        let master = self.ends.master.clone();
+        let Ends { master, keyboard, .. } = self.ends.clone();
         let mut output = File::from(self.output.try_clone_to_owned()?);
         thread::Builder::new().spawn(move || {
             let mut bytes = [0; 4096];
             while let Ok(length @ 1..) =
                 rustix::io::retry_on_intr(|| rustix::io::read(&*master, &mut bytes))
             {
+                // Nothing may overwrite a question to the user.
+                let _no_question = locked(&keyboard);
                 _ = io::Write::write_all(&mut output, &bytes[..length]);
             }
         })
@@ -162,12 +183,12 @@ impl Terminal {
     }
 
     /// Gives the user's terminal its modes back, for as long as the result is held.
-    pub fn pause(&self) -> MutexGuard<'_, Keyboard> {
-        let mut keyboard = locked(&self.ends.keyboard);
-        if let Some(saved) = keyboard.saved.take() {
-            _ = tcsetattr(self.ends.input, OptionalActions::Drain, &saved);
-        }
-        keyboard
+    pub fn pause(&self) -> MutexGuard<'_, Modes> {
+        self.ends.pause()
+    }
+
+    pub fn keyboard(&self) -> Keyboard {
+        Keyboard(self.ends.clone())
     }
 }
 

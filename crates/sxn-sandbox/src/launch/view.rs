@@ -14,9 +14,9 @@ use rustix::process::{DumpableBehavior, fchdir, pivot_root, set_dumpable_behavio
 
 use super::channel::{Channel, Message};
 use super::identity::Identity;
-use crate::plan::Plan;
-use crate::plan::layout::{Layout, Mount, PTS};
+use crate::plan::layout::{Layout, Mount};
 use crate::plan::names::{self, shown};
+use crate::plan::{PTMX, PTS, Plan};
 use crate::sys::{self, restrict_mount};
 
 const NAMESPACES: i32 = libc::CLONE_NEWUSER
@@ -119,6 +119,12 @@ impl Builder<'_> {
         self.provide(name, &|path| fs::mkdirat(&self.root, path, Mode::from_raw_mode(0o755)))
     }
 
+    fn write(&self, name: &[u8], content: &[u8]) -> std::io::Result<()> {
+        let how = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
+        let file = fs::openat(&self.root, &name[1..], how, Mode::from_raw_mode(0o644))?;
+        std::io::Write::write_all(&mut std::fs::File::from(file), content)
+    }
+
     fn mount(&self, name: &[u8], mount: &Mount) -> Result<OwnedFd, Errno> {
         match mount {
             Mount::Bind { kind, .. } if !kind.is_dir() => {
@@ -160,11 +166,14 @@ pub fn enter(plan: &Plan, layout: &Layout, ids: &Identity) -> Result<()> {
             builder.mount(name, mount).with_context(|| format!("cannot mount {}", shown(name)))?;
         skeletons.extend((*mount == Mount::Empty).then_some(made));
     }
+    for (name, content) in &layout.copies {
+        builder.write(name, content).with_context(|| format!("cannot copy {}", shown(name)))?;
+    }
     let ptmx = layout
         .mounts
         .get(PTS)
         .filter(|mount| **mount == Mount::Pts)
-        .map(|_| (&b"/dev/ptmx"[..], &b"pts/ptmx"[..]));
+        .map(|_| (PTMX, &b"pts/ptmx"[..]));
     for (name, text) in
         plan.rules.links.iter().map(|(name, text)| (&name[..], &text[..])).chain(ptmx)
     {

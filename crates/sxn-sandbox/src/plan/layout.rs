@@ -1,14 +1,18 @@
 //! The mounts and the Landlock rules of a view, or the reason why a view cannot express a policy.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::FileType;
 use sxn_policy::sandbox::Rights;
 
 use super::names::{self, Name, shown, within};
-use super::{DEV, DEVICES, PROC, Plan, SHM};
+use super::{DEV, DEVICES, PROC, PTS, Plan, SHM};
 
-pub const PTS: &[u8] = b"/dev/pts";
+/// In a view root's files seem to be nobody's, and ssh refuses those that it includes from here.
+const SSH_INCLUDES: &[u8] = b"/etc/ssh/ssh_config.d";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Mount {
@@ -32,6 +36,8 @@ pub struct Layout {
     pub access: BTreeMap<Name, Rights>,
     /// Files that the policy lets be replaced, which their mounts prevent.
     pub stuck: Vec<Name>,
+    /// Files that are shown as the user's own, with their contents.
+    pub copies: Vec<(Name, Vec<u8>)>,
 }
 
 /// What holds for the rules as they are written.
@@ -129,6 +135,30 @@ impl Layout {
         Ok(())
     }
 
+    fn copy_ssh_includes(&mut self, plan: &Plan) {
+        let rules = &plan.rules;
+        let is_only_read = |name: &[u8]| rules.rights(name) - Rights::EXEC == Rights::READ;
+        let has_rule_inside = self.mounts.keys().any(|name| names::is_beneath(name, SSH_INCLUDES));
+        if !is_only_read(SSH_INCLUDES)
+            || has_rule_inside
+            || rules.host(SSH_INCLUDES) != SSH_INCLUDES
+        {
+            return;
+        }
+        for (name, _) in names::entries(SSH_INCLUDES).unwrap_or_default() {
+            if let Ok(target) = std::fs::canonicalize(OsStr::from_bytes(&name))
+                && is_only_read(target.as_os_str().as_bytes())
+                && target.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o004 != 0)
+                && let Ok(content) = std::fs::read(target)
+            {
+                self.copies.push((name, content));
+            }
+        }
+        if !self.copies.is_empty() {
+            self.mounts.insert(SSH_INCLUDES.to_vec(), Mount::Empty);
+        }
+    }
+
     pub fn new(plan: &Plan) -> Result<Self, String> {
         check_rules(plan)?;
         let rules = &plan.rules;
@@ -145,6 +175,7 @@ impl Layout {
         for name in points.into_iter().filter(|name| within(name, PROC).is_none()) {
             layout.add(plan, name.to_vec(), pinned.contains(name))?;
         }
+        layout.copy_ssh_includes(plan);
         let mut own = |name: &[u8], mount, rights| {
             layout.mounts.insert(name.to_vec(), mount);
             layout.access.insert(name.to_vec(), rights);

@@ -1,10 +1,14 @@
 //! A policy as it applies on this machine, now: with `~`, `.` and links resolved.
 
+pub mod git;
+pub mod git_config;
 pub mod layout;
 mod links;
 pub mod names;
 pub mod network;
+mod private_tmp;
 pub mod programs;
+pub mod protections;
 pub mod rules;
 
 use std::collections::BTreeSet;
@@ -24,6 +28,9 @@ use crate::Unenforceable;
 pub const PROC: &[u8] = b"/proc";
 pub const DEV: &[u8] = b"/dev";
 pub const SHM: &[u8] = b"/dev/shm";
+pub const PTS: &[u8] = b"/dev/pts";
+pub const PTMX: &[u8] = b"/dev/ptmx";
+pub const TMP: &[u8] = b"/tmp";
 pub const DEVICES: [&str; 6] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 pub const DEVICE_LINKS: [(&str, &str); 4] = [
@@ -140,6 +147,7 @@ impl Planner {
             given.grant(self.resolve(pattern, Purpose::Grant(*rights))?, *rights);
         }
         given.readonly = self.limits(&sandbox.readonly)?;
+        given.shadow = self.limits(&sandbox.shadow)?;
         given.dir =
             sandbox.dir.as_ref().map(|dir| self.resolve(dir, Purpose::Place)).transpose()?;
         given.connect = self.endpoints(&sandbox.connect)?;
@@ -206,6 +214,7 @@ fn check(given: &Sandbox) -> Result<(), Unenforceable> {
         .hide
         .iter()
         .chain(&given.readonly)
+        .chain(&given.shadow)
         .flat_map(|limit| given.remap.values().map(move |real| (limit, real)))
     {
         if names::is_beneath(&limit.root, &real.root) {
@@ -231,7 +240,8 @@ impl Plan {
         check(&given)?;
         let rules = &mut resolver.rules;
         rules.grants.extend(given.grants.clone());
-        let readable = given.readonly.iter().chain(given.remap.keys());
+        let shadows = given.shadow.iter().filter(|shadow| !shadow.has_wildcards());
+        let readable = given.readonly.iter().chain(shadows).chain(given.remap.keys());
         rules.grants.extend(readable.map(|pattern| (pattern.clone(), Rights::READ)));
         rules.limits.extend(given.readonly.iter().map(|one| (one.clone(), Rights::CHANGE)));
         rules.limits.extend(given.hide.iter().map(|one| (one.clone(), Rights::ALL)));

@@ -1,14 +1,17 @@
 //! The verdicts on addresses.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{PoisonError, RwLock};
 
 use ipnet::IpNet;
 use sxn_policy::sandbox::{Endpoint, Host, Inet, Protocol};
+use sxn_proxy::{Ticket, Vault};
 
 /// Pairs of an address and a name that are remembered.
 const ANSWERS: usize = 65_536;
+/// The start of the addresses that are made up. RFC 2544 keeps 198.18.0.0/15 off the internet.
+const MADE_UP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 
 #[derive(Debug, Default)]
 pub struct Network {
@@ -21,6 +24,10 @@ pub struct Network {
     answers: RwLock<Names>,
     /// Those from /etc/hosts, which no query would bring back.
     listed: Names,
+    /// The rules that the user has added during the run.
+    granted: RwLock<Vec<Inet>>,
+    /// The names whose addresses the agent has made up, in the order of those.
+    made_up: RwLock<Vec<String>>,
 }
 
 type Names = BTreeMap<IpAddr, BTreeSet<String>>;
@@ -29,11 +36,13 @@ fn inet(rules: &[Endpoint]) -> impl Iterator<Item = &Inet> {
     rules.iter().filter_map(|rule| if let Endpoint::Inet(inet) = rule { Some(inet) } else { None })
 }
 
-fn hosts(rules: &[Endpoint], protocol: Protocol, port: u16) -> impl Iterator<Item = &Host> {
-    let fits = move |rule: &&Inet| {
-        rule.protocol == protocol && (rule.ports.0..=rule.ports.1).contains(&port)
-    };
-    inet(rules).filter(fits).map(|rule| &rule.host)
+fn at_port(rules: &[Endpoint], protocol: Protocol, port: u16) -> impl Iterator<Item = &Inet> {
+    inet(rules).filter(move |rule| rule.protocol == protocol && rule.has_port(port))
+}
+
+/// Whether a connection under this rule needs no look at what it carries.
+fn is_direct(rule: &Inet) -> bool {
+    rule.protocol == Protocol::Udp || rule.web.is_none() && !rule.host.is_named()
 }
 
 pub fn has_abstract(rules: &[Endpoint], name: &[u8]) -> bool {
@@ -79,8 +88,47 @@ impl Network {
     }
 
     pub fn has_names(&self) -> bool {
-        inet(&self.connect)
-            .any(|rule| matches!(&rule.host, Host::Name(name) if name != "localhost"))
+        inet(&self.connect).any(|rule| rule.host.is_named())
+    }
+
+    /// Whether some connection may have to go through the proxy.
+    pub fn needs_proxy(&self) -> bool {
+        !inet(&self.connect).all(is_direct)
+    }
+
+    /// Whether `name` is allowed for HTTP alone.
+    pub fn is_only_for_web(&self, name: &str) -> bool {
+        let mut rules = inet(&self.connect).filter(|rule| rule.host.is_called(name)).peekable();
+        rules.peek().is_some() && rules.all(|rule| rule.web.is_some())
+    }
+
+    pub fn grant(&self, rule: Inet) {
+        self.granted.write().unwrap_or_else(PoisonError::into_inner).push(rule);
+    }
+
+    fn connect_rules(&self, protocol: Protocol, port: u16) -> Vec<Inet> {
+        let granted = self.granted.read().unwrap_or_else(PoisonError::into_inner);
+        let granted =
+            granted.iter().filter(|rule| rule.protocol == protocol && rule.has_port(port));
+        at_port(&self.connect, protocol, port).chain(granted).cloned().collect()
+    }
+
+    /// An address for a name that is looked up only when a connection is made, if ever.
+    pub fn make_up(&self, name: &str) -> Option<IpAddr> {
+        let mut names = self.made_up.write().unwrap_or_else(PoisonError::into_inner);
+        let number = names.iter().position(|known| known == name).unwrap_or(names.len());
+        match number {
+            ANSWERS => return None,
+            _ if number == names.len() => names.push(name.into()),
+            _ => {}
+        }
+        Some(Ipv4Addr::from_bits(MADE_UP.to_bits() + number as u32).into())
+    }
+
+    fn is_made_up(&self, address: IpAddr) -> bool {
+        let IpAddr::V4(address) = address else { return false };
+        let count = self.made_up.read().unwrap_or_else(PoisonError::into_inner).len();
+        (address.to_bits().wrapping_sub(MADE_UP.to_bits()) as usize) < count
     }
 
     pub fn has_abstract(&self) -> bool {
@@ -121,24 +169,41 @@ impl Network {
         }
     }
 
+    /// Whether it may go straight there.
     pub fn may_connect(&self, protocol: Protocol, to: SocketAddr) -> bool {
-        hosts(&self.connect, protocol, to.port())
-            .any(|host| self.covers(host, to.ip().to_canonical()))
+        let rules = self.connect_rules(protocol, to.port());
+        rules.iter().any(|rule| is_direct(rule) && self.covers(&rule.host, to.ip().to_canonical()))
+    }
+
+    /// For a TCP connection that may be made, but only through the proxy.
+    pub fn ticket(&self, to: SocketAddr, vault: &Vault, thread: i32) -> Option<Ticket> {
+        let address = to.ip().to_canonical();
+        let covers = |rule: &Inet| rule.has_port(to.port()) && self.covers(&rule.host, address);
+        let mut rules = self.connect_rules(Protocol::Tcp, to.port());
+        rules.retain(|rule| rule.host.is_named() || covers(rule));
+        let is_made_up = self.is_made_up(address);
+        let needs_no_look =
+            rules.iter().any(is_direct) && !is_made_up && !vault.scopes().any(covers);
+        if needs_no_look || !rules.iter().any(covers) {
+            return None;
+        }
+        Some(Ticket { to, is_made_up, names: self.names_of(address), rules, thread })
     }
 
     /// A rule for every address of a family holds for each one too.
     pub fn may_listen(&self, protocol: Protocol, at: SocketAddr) -> bool {
         let address = at.ip().to_canonical();
         let every = if address.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0_u8; 16]) };
-        hosts(&self.listen, protocol, at.port())
-            .any(|host| self.covers(host, address) || *host == Host::Network(every.into()))
+        at_port(&self.listen, protocol, at.port()).any(|rule| {
+            self.covers(&rule.host, address) || rule.host == Host::Network(every.into())
+        })
     }
 
     pub fn may_accept(&self, from: IpAddr) -> bool {
         self.accept.iter().any(|network| network.contains(&from.to_canonical()))
     }
 
-    pub fn sends_datagrams(&self) -> bool {
-        self.has_names() || inet(&self.connect).any(|rule| rule.protocol == Protocol::Udp)
+    pub fn has_udp(&self) -> bool {
+        inet(&self.connect).any(|rule| rule.protocol == Protocol::Udp)
     }
 }

@@ -6,7 +6,7 @@ use sxn_policy::sandbox::{Pattern, Rights};
 
 use super::names::{self, Name, within};
 use super::rules::{Rules, overrides};
-use super::{DEV, PROC};
+use super::{DEV, PROC, TMP};
 
 /// Names that are looked at for one policy.
 const SEARCH: usize = 200_000;
@@ -68,8 +68,15 @@ pub fn find(rules: &Rules) -> Result<Vec<Name>, String> {
     let mut found = Vec::new();
     let mut left = SEARCH;
     for (grant, _) in rules.grants.iter().filter(|(_, rights)| rights.has(Rights::EXEC)) {
+        // A private /tmp runs programs under its real name, which has a grant of its own.
+        let is_private = |name: &[u8]| rules.has_private_tmp && within(name, TMP).is_some();
+        if is_private(&grant.root) && grant.root == TMP {
+            continue;
+        }
         let is_remapped = |inside: &&Name| {
-            within(inside, DEV).is_none() && (grant.reach(inside) != Default::default())
+            within(inside, DEV).is_none()
+                && !is_private(inside)
+                && grant.reach(inside) != Default::default()
         };
         if let Some(inside) = rules.remaps.keys().find(is_remapped) {
             return Err(format!("remap {} lies where programs may run", names::shown(inside)));

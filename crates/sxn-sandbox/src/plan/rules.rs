@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sxn_policy::sandbox::{Pattern, Rights};
 
+use super::TMP;
 use super::names::{Name, is_beneath, within};
 
 #[derive(Clone, Debug, Default)]
@@ -17,6 +18,10 @@ pub struct Rules {
     pub links: BTreeMap<Name, Vec<u8>>,
     /// Directories that can be entered though no rule leads there.
     pub ways: BTreeSet<Name>,
+    /// Set if /tmp is remapped to a directory of the run's own.
+    pub has_private_tmp: bool,
+    /// Set for a thread whose working directory is a view's root, and that opens files there.
+    pub is_in_view: bool,
 }
 
 /// A grant that names something inside a limit's directory is an exception to it.
@@ -29,6 +34,10 @@ pub fn overrides(grant: &Pattern, limit: &Pattern) -> bool {
 impl Rules {
     /// What the limits take from `grant` at `name`.
     pub fn taken(&self, grant: &Pattern, name: &[u8]) -> Rights {
+        // What has stayed in the real /tmp has only the rights of its own rule.
+        if self.has_private_tmp && grant.root == TMP && self.real(name) == name {
+            return Rights::ALL;
+        }
         let limits = self.limits.iter();
         limits
             .filter(|(limit, _)| limit.matches(name) && !overrides(grant, limit))
@@ -66,8 +75,13 @@ impl Rules {
         !self.rights(name).is_empty() || self.is_way(name)
     }
 
-    /// The real name of one inside.
+    /// The path by which the agent reaches a name inside.
     pub fn host(&self, name: &[u8]) -> Name {
+        if self.is_in_view { [b".", name].concat() } else { self.real(name) }
+    }
+
+    /// The real name of one inside.
+    pub fn real(&self, name: &[u8]) -> Name {
         let mut remaps = self.remaps.iter().rev();
         let found = remaps.find_map(|(inside, real)| Some([real, within(name, inside)?].concat()));
         found.unwrap_or_else(|| name.to_vec())
@@ -75,6 +89,9 @@ impl Rules {
 
     /// The name inside of a real one. One that was given as itself keeps its own.
     pub fn inside(&self, host: Name) -> Name {
+        if self.is_in_view {
+            return host;
+        }
         let mut remaps = self.remaps.iter();
         let found = remaps.find_map(|(inside, real)| Some([inside, within(&host, real)?].concat()));
         match found {

@@ -72,13 +72,20 @@ impl Listener {
         unsafe { self.ask(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) }.map(drop)
     }
 
-    /// Gives the caller a copy of `file` as its call's result.
-    pub fn give(&self, id: u64, file: BorrowedFd, closes_at_exec: bool) -> Result<()> {
+    /// Gives the caller a copy of `file` as its call's result, at `number` or else the lowest.
+    pub fn give(
+        &self,
+        id: u64,
+        file: BorrowedFd,
+        closes_at_exec: bool,
+        number: Option<i32>,
+    ) -> Result<()> {
+        let placing = if number.is_some() { libc::SECCOMP_ADDFD_FLAG_SETFD } else { 0 };
         let mut gift = libc::seccomp_notif_addfd {
             id,
-            flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
+            flags: (libc::SECCOMP_ADDFD_FLAG_SEND | placing) as u32,
             srcfd: file.as_raw_fd() as u32,
-            newfd: 0,
+            newfd: number.unwrap_or(0) as u32,
             newfd_flags: if closes_at_exec { libc::O_CLOEXEC as u32 } else { 0 },
         };
         // SAFETY: this is the request's type.

@@ -50,3 +50,26 @@ pub fn send(socket: &OwnedFd, to: &[u8], data: &[u8], control: &[u8], flags: i32
     // SAFETY: each pointer goes with its own length, and the kernel only reads.
     checked(unsafe { libc::sendmsg(socket.as_raw_fd(), &raw const message, flags) } as i64)
 }
+
+/// Without privileges this can be done once, and not be undone.
+pub fn bind_to_loopback(socket: &OwnedFd) -> Result<()> {
+    const SO_BINDTOIFINDEX: i32 = 62;
+    /// In every network namespace.
+    const LOOPBACK: i32 = 1;
+    let socket = socket.as_raw_fd();
+    let mut index = 0_i32;
+    let mut size = size_of::<i32>() as u32;
+    let place = (&raw mut index).cast();
+    // SAFETY: the kernel writes one number, and its size.
+    let got = unsafe {
+        libc::getsockopt(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX, place, &raw mut size)
+    };
+    checked(got.into())?;
+    if index == LOOPBACK {
+        return Ok(());
+    }
+    let wanted = std::ptr::from_ref(&LOOPBACK).cast();
+    // SAFETY: the kernel reads one number.
+    let set = unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX, wanted, size) };
+    checked(set.into()).map(drop)
+}

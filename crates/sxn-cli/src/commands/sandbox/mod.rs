@@ -1,7 +1,7 @@
 //! `sxnctl sandbox`.
 
-mod refusals;
-mod rules;
+pub mod refusals;
+pub mod rules;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use sxn_api::varlink::ErrorKind;
 use sxn_policy::sandbox::{Sandbox, variable};
-use sxn_sandbox::launch::{self, Outcome, Request};
+use sxn_sandbox::launch::{self, Extras, Outcome, Request};
 use sxn_sandbox::{Engine, Unenforceable, explain, learn};
 
 use self::refusals::{Reporter, When};
@@ -54,11 +54,11 @@ fn classify(error: anyhow::Error) -> anyhow::Error {
     )
 }
 
-fn launch(request: Request) -> Result<Outcome> {
+pub fn launch(request: Request) -> Result<Outcome> {
     launch::run(request).map_err(classify).map_err(child::own_failure)
 }
 
-fn exit(outcome: &Outcome, command: &[OsString]) -> Result<Exit> {
+pub fn exit(outcome: &Outcome, command: &[OsString]) -> Result<Exit> {
     let status = outcome.status.as_ref().map_err(|error| NotRun::new(&command[0], error))?;
     Ok(Exit::Command(child::code(*status)))
 }
@@ -68,6 +68,7 @@ fn run(rules: &Rules, when: When, command: &[OsString], context: &Context) -> Re
     let reporter = Reporter::new(context, rules.name());
     let outcome = launch(Request {
         sandbox,
+        extras: Extras { lists_refusals: when == When::Always, ..Extras::default() },
         engine: rules.engine,
         command,
         is_learning: false,
@@ -83,6 +84,7 @@ fn learn(file: Output, env: Vec<String>, command: &[OsString]) -> Result<Exit> {
     let sandbox = Sandbox { env: env.clone(), ..learn::everything() };
     let outcome = launch(Request {
         sandbox,
+        extras: Extras::default(),
         engine: Some(Engine::Delegate),
         command,
         is_learning: true,

@@ -6,11 +6,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use sxn_api::client::{self, Client};
 use sxn_api::methods::ReportRefusal;
 use sxn_policy::suggest::quote;
-use sxn_sandbox::Engine;
 use sxn_sandbox::journal::{Refusal, Witness};
 use sxn_sandbox::launch::Outcome;
 
@@ -20,7 +19,7 @@ use crate::output::{self, NOTABLE, counted};
 /// For each answer of sxnd, and for the rest of the reports at the end.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The latest ones, which are the likeliest cause of a failure.
-const SHOWN: usize = 20;
+pub const SHOWN: usize = 20;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum When {
@@ -87,28 +86,38 @@ impl Reporter {
     }
 }
 
+pub fn line(Refusal { need, call, program, count, limit, .. }: &Refusal) -> String {
+    let program = program
+        .rsplit('/')
+        .next()
+        .filter(|name| !name.is_empty())
+        .map(|name| format!(" by {name}"));
+    let times = if *count == 1 { String::new() } else { format!(", {count} times") };
+    let because = limit.as_ref().map(|limit| format!(", because of {limit}")).unwrap_or_default();
+    format!(
+        "  {:7} {} ({call}{}{times}){because}",
+        need.key(),
+        need.object(),
+        program.unwrap_or_default()
+    )
+}
+
+pub fn as_json(Refusal { need, call, pid, program, count, limit }: &Refusal) -> Value {
+    json!({
+        "key": need.key(), "entry": need.entry(), "object": need.object(),
+        "call": call, "pid": pid, "program": program, "count": count, "limit": limit,
+    })
+}
+
 fn describe(outcome: &Outcome) -> String {
     let all = &outcome.notes.refusals;
     let shown = &all[all.len().saturating_sub(SHOWN)..];
     let mut lines = vec!["the sandbox refused:".to_owned()];
     let mut rules = BTreeMap::<_, BTreeSet<_>>::new();
-    for Refusal { need, call, program, count, limit, .. } in shown {
-        let program = program
-            .rsplit('/')
-            .next()
-            .filter(|name| !name.is_empty())
-            .map(|name| format!(" by {name}"));
-        let times = if *count == 1 { String::new() } else { format!(", {count} times") };
-        let because =
-            limit.as_ref().map(|limit| format!(", because of {limit}")).unwrap_or_default();
-        lines.push(format!(
-            "  {:7} {} ({call}{}{times}){because}",
-            need.key(),
-            need.object(),
-            program.unwrap_or_default()
-        ));
-        if limit.is_none() {
-            rules.entry(need.key()).or_default().insert(quote(&need.entry()));
+    for refusal in shown {
+        lines.push(line(refusal));
+        if refusal.limit.is_none() {
+            rules.entry(refusal.need.key()).or_default().insert(quote(&refusal.need.entry()));
         }
     }
     let more = (all.len() - shown.len()) as u64 + outcome.notes.lost;
@@ -134,23 +143,19 @@ pub fn list(outcome: &Outcome, when: When, context: &Context) {
         return;
     }
     if context.json {
-        for Refusal { need, call, pid, program, count, limit } in &outcome.notes.refusals {
-            let line = json!({
-                "key": need.key(), "entry": need.entry(), "object": need.object(),
-                "call": call, "pid": pid, "program": program, "count": count, "limit": limit,
-            });
-            _ = writeln!(std::io::stderr(), "{line}");
+        for refusal in &outcome.notes.refusals {
+            _ = writeln!(std::io::stderr(), "{}", as_json(refusal));
         }
         return;
     }
     if !outcome.notes.refusals.is_empty() {
         output::complain(NOTABLE, "note", &describe(outcome));
     }
-    if outcome.engine == Engine::View {
+    if !outcome.lists_paths {
         output::complain(
             NOTABLE,
             "note",
-            "a view cannot tell which paths it refused; `--engine delegate` lists them",
+            "a view cannot tell which paths it refused, unless it has `--refusals always`",
         );
     }
 }

@@ -42,14 +42,17 @@ pub struct Rules {
     /// Is out of reach, whatever a wider rule says
     #[arg(long, value_name = "PATH", value_parser = path(Pattern::parse))]
     hide: Vec<Pattern>,
+    /// Reads as its shadow, with names but no values, and cannot be changed
+    #[arg(long, value_name = "PATH", value_parser = path(Pattern::parse))]
+    shadow: Vec<Pattern>,
     /// Show one path in the place of another
     #[arg(long, value_name = "INSIDE=REAL", value_parser = remap)]
     remap: Vec<(Pattern, Pattern)>,
     /// Give it an empty $TMPDIR, which is removed afterwards
     #[arg(long)]
     tmpdir: bool,
-    /// Such as tcp://192.0.2.0/24:443, udp://[::1]:53, https://packages.example or
-    /// unix:///run/app.sock
+    /// Such as tcp://192.0.2.0/24:443, udp://[::1]:53, https://packages.example,
+    /// 'GET https://api.example/path' or unix:///run/app.sock
     #[arg(long, value_name = "URL", value_parser = Endpoint::parse)]
     connect: Vec<Endpoint>,
     /// An address that it may bind, written as for --connect
@@ -79,7 +82,7 @@ fn engine(word: String) -> Engine {
 /// Unlike a file, a command line may hold a bare relative path.
 fn anchored(text: &str) -> String {
     let is_anchored =
-        matches!(text, "" | ".") || text.starts_with(['/', '~']) || text.starts_with("**");
+        matches!(text, "" | ".") || text.starts_with(['/', '~']) || text.starts_with("**/");
     if is_anchored { text.into() } else { format!("./{text}") }
 }
 
@@ -127,6 +130,7 @@ impl Rules {
         }
         sandbox.readonly.extend(self.readonly.clone());
         sandbox.hide.extend(self.hide.clone());
+        sandbox.shadow.extend(self.shadow.clone());
         sandbox.remap.extend(self.remap.clone());
         sandbox.connect.extend(self.connect.clone());
         sandbox.listen.extend(self.listen.clone());

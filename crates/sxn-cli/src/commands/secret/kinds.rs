@@ -101,6 +101,11 @@ pub fn of_directory(path: &Path) -> Option<&'static str> {
     }
 }
 
+/// Whether a kind lets its holder log in somewhere.
+pub fn is_credential(kind: &str) -> bool {
+    ![MAILBOX, MAILDIR, ETCKEEPER].contains(&kind)
+}
+
 pub fn is_sample(path: &str) -> bool {
     SAMPLE_DIRECTORIES.iter().any(|directory| path.contains(directory))
 }

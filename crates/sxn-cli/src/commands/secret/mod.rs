@@ -1,5 +1,5 @@
 mod clear;
-mod kinds;
+pub mod kinds;
 mod mentions;
 mod plan;
 mod scan;

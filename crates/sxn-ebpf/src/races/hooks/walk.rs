@@ -182,7 +182,7 @@ global! {
             held::AT_FDCWD
         } else if text[0].is_ascii_digit() {
             held::descriptor_named(text)
-} else {
+        } else {
             return 0;
         };
         let origin = held::origin_of(descriptor);

@@ -10,8 +10,9 @@ use sxn_policy::sandbox::Rights;
 use sxn_proc::link_to;
 
 use super::looks::XATTR_BYTES;
-use crate::agent::call::{Notification, Reply, Result, done, fail, field};
+use crate::agent::call::{Failure, Notification, Reply, Result, done, fail, field};
 use crate::agent::resolve::{Path, kind_of};
+use crate::journal::Need;
 
 /// The right to write to a device is not one to change its mode.
 fn changeable(call: &Notification, mut path: Path) -> Result<OwnedFd> {
@@ -23,10 +24,18 @@ fn changeable(call: &Notification, mut path: Path) -> Result<OwnedFd> {
 }
 
 pub fn chmod(call: &Notification, path: Path, mode: i32) -> Result<Reply> {
-    let file = changeable(call, path)?;
+    let file = match changeable(call, path) {
+        Err(Failure::Refused(Need::Path(name, _), _))
+            if let Some(reply) = super::git::chmod(call, &name, mode as u32) =>
+        {
+            return Ok(reply);
+        }
+        file => file?,
+    };
     if kind_of(&file)? == FileType::Symlink {
         return fail(Errno::OPNOTSUPP);
     }
+    call.note_mode(mode as u32);
     done(fs::chmod(link_to(&file), Mode::from_raw_mode(mode as u32)))
 }
 

@@ -5,23 +5,38 @@ use rustix::io::Errno;
 use sxn_policy::sandbox::Rights;
 use sxn_proc::link_to;
 
+use super::git;
 use crate::agent::call::{DONE, Failure, Notification, Reply, Result, fail};
 use crate::agent::resolve::{Entry, Path, Place, kind_of, rights_of};
 use crate::journal::Need;
 use crate::locked;
 use crate::plan::names;
 
+/// For a name that may be a directory's, though a protection keeps files from it.
+fn judge_directory(call: &Notification, name: &[u8], rights: Rights) -> Result<()> {
+    call.judge(name, rights).or_else(|failure| {
+        let is_allowed =
+            call.rules().rights(name).has(rights) && call.protections().allows_directory(name);
+        if is_allowed { Ok(()) } else { Err(failure) }
+    })
+}
+
 fn make(
     call: &Notification,
     path: &Path,
     make: impl FnOnce(&Entry) -> Result<()>,
 ) -> Result<Reply> {
+    let is_directory = matches!(call.number, libc::SYS_mkdir | libc::SYS_mkdirat);
     let entry = call.entry(path, |name| {
         // `mkdir -p` tries each directory on its way.
         let exists =
             || call.rules().is_visible(name) && names::kind(&call.rules().host(name)).is_some();
-        call.judge(name, Rights::WRITE)
-            .map_err(|failure| if exists() { Errno::EXIST.into() } else { failure })
+        let verdict = if is_directory {
+            judge_directory(call, name, Rights::WRITE)
+        } else {
+            call.judge(name, Rights::WRITE)
+        };
+        verdict.map_err(|failure| if exists() { Errno::EXIST.into() } else { failure })
     })?;
     make(&entry)?;
     call.used_path(&entry.name, Rights::WRITE, true);
@@ -44,6 +59,7 @@ pub fn mknod(call: &Notification, path: Path, mode: i32) -> Result<Reply> {
         _ => return fail(Errno::PERM),
     };
     call.adopt_umask()?;
+    call.note_mode(mode as u32);
     make(call, &path, |entry| {
         Ok(fs::mknodat(
             &entry.directory,
@@ -61,11 +77,10 @@ fn judge_arrival(
     at: &Entry,
     kind: impl FnOnce() -> Result<FileType>,
 ) -> Result<()> {
-    if call.rules().takes_no_link(&at.name) && kind()? == FileType::Symlink {
-        fail(Errno::PERM)
-    } else {
-        Ok(())
-    }
+    let is_granted = !call.rules().takes_no_link(&at.name)
+        || call.has_consent(names::split(&at.name).0, Rights::WRITE);
+    let takes_link = is_granted && !call.protections().takes_no_link(&at.name);
+    if !takes_link && kind()? == FileType::Symlink { fail(Errno::PERM) } else { Ok(()) }
 }
 
 pub fn symlink(call: &Notification, path: Path) -> Result<Reply> {
@@ -73,6 +88,7 @@ pub fn symlink(call: &Notification, path: Path) -> Result<Reply> {
     make(call, &path, |entry| {
         let _moving = locked(&call.agent.moving);
         judge_arrival(call, entry, || Ok(FileType::Symlink))?;
+        call.agent.brief.journal.made_link();
         Ok(fs::symlinkat(&text[..], &entry.directory, &entry.last[..])?)
     })
 }
@@ -84,14 +100,33 @@ fn judge_removal(call: &Notification, name: &[u8], rights: Rights) -> Result<()>
 }
 
 pub fn unlink(call: &Notification, path: Path, flags: i32) -> Result<Reply> {
-    let entry = call.entry(&path, |name| match names::kind(&call.rules().host(name)) {
-        // `rm -f` expects to hear this.
-        None if !call.rules().rights(name).has(Rights::UNLINK) => fail(Errno::NOENT),
-        _ => judge_removal(call, name, Rights::UNLINK),
+    let entry = call.entry(&path, |name| {
+        let verdict = if flags & libc::AT_REMOVEDIR != 0 && !call.rules().is_fixed(name) {
+            judge_directory(call, name, Rights::UNLINK)
+        } else {
+            judge_removal(call, name, Rights::UNLINK)
+        };
+        match verdict {
+            // `rm -f` expects to hear this.
+            Err(_) if names::kind(&call.rules().real(name)).is_none() => fail(Errno::NOENT),
+            verdict => verdict,
+        }
     })?;
     fs::unlinkat(&entry.directory, &entry.last[..], AtFlags::from_bits_retain(flags as u32))?;
     call.used_path(&entry.name, Rights::UNLINK, false);
     Ok(DONE)
+}
+
+/// Whether a file would gain a right under another name, or lose a protection.
+fn file_gains(call: &Notification, from: &[u8], to: &[u8]) -> bool {
+    let protections = call.protections();
+    let is_protected =
+        !protections.taken(from).is_empty() && !call.has_consent(from, Rights::WRITE);
+    call.rules().file_gains(from, to)
+        || is_protected
+        || protections.disguise(from).is_some()
+        // No rule says what the user has allowed.
+        || call.has_consent(to, Rights::WRITE) && !call.permits(from, Rights::READ | Rights::CHANGE)
 }
 
 /// A move that would give something new rights fails as one between filesystems does, so `mv`
@@ -103,9 +138,11 @@ fn judge_move(call: &Notification, from: &Entry, to: &Entry) -> Result<()> {
         Ok(FileType::from_raw_mode(status.st_mode))
     };
     judge_arrival(call, to, kind)?;
-    if rules.file_gains(&from.name, &to.name)
-        || rules.directory_gains(&from.name, &to.name) && kind()?.is_dir()
-    {
+    let directory_gains = || {
+        rules.directory_gains(&from.name, &to.name)
+            || !call.protections().allows_move(&from.name, &to.name)
+    };
+    if file_gains(call, &from.name, &to.name) || kind()?.is_dir() && directory_gains() {
         fail(Errno::XDEV)
     } else {
         Ok(())
@@ -121,10 +158,15 @@ pub fn rename(call: &Notification, from: Path, to: Path, flags: i32) -> Result<R
     let from = call.entry(&from, |name| {
         judge_removal(call, name, if swaps { Rights::CHANGE } else { Rights::UNLINK })
     })?;
-    let to = call.entry(&to, |name| {
-        judge_removal(call, name, if swaps { Rights::CHANGE } else { Rights::WRITE })
+    let is_for_git = |name: &[u8]| flags.is_empty() && git::is_configuration(call, name);
+    let to = call.entry(&to, |name| match name {
+        _ if is_for_git(name) => Ok(()),
+        _ => judge_removal(call, name, if swaps { Rights::CHANGE } else { Rights::WRITE }),
     })?;
-    let is_guarded = !call.rules().rights(&to.name).has(Rights::UNLINK) && flags.is_empty();
+    if is_for_git(&to.name) {
+        return git::replace(call, &from, &to);
+    }
+    let is_guarded = !call.permits(&to.name, Rights::UNLINK) && flags.is_empty();
     flags.set(RenameFlags::NOREPLACE, is_guarded || flags.contains(RenameFlags::NOREPLACE));
     let is_new = call.agent.brief.journal.is_learning && names::kind(&to.name).is_none();
 
@@ -162,7 +204,7 @@ pub fn link(call: &Notification, from: Path, to: Path) -> Result<Reply> {
     })?;
     make(call, &to, |to| {
         let gains = match &name {
-            Some(name) => rules.file_gains(name, &to.name),
+            Some(name) => file_gains(call, name, &to.name),
             // One that was made with O_TMPFILE.
             None => !rights_of(&file)?.has(Rights::WRITE) || fs::fstat(&file)?.st_nlink != 0,
         };

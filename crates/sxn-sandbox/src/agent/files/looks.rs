@@ -28,7 +28,9 @@ fn put_status(call: &Notification, address: u64, status: &mut [u8], at: usize) -
 }
 
 pub fn stat(call: &Notification, mut path: Path, at: usize) -> Result<Reply> {
-    let mut status = sys::stat(call.object(&mut path, Rights::NONE)?)?;
+    let file = call.object(&mut path, Rights::NONE)?;
+    let real = if path.is_held() { call.agent.shadows.status(&file) } else { None };
+    let mut status = real.map_or_else(|| sys::stat(&file), Ok)?;
     put_status(call, call.arguments[at], &mut status, std::mem::offset_of!(libc::stat, st_uid))
 }
 
@@ -168,7 +170,7 @@ pub fn observe_exec(call: &Notification, path: Result<Path>) -> Result<Reply> {
                     Place::Named(name) => name.to_vec(),
                     Place::Held(file) => call.name_of(&file).ok_or(Errno::NOENT)?,
                 };
-                let program = names::pin(&name)?;
+                let program = names::pin(&call.rules().host(&name))?;
                 if !kind_of(&program)?.is_file() {
                     return fail(Errno::NOEXEC);
                 }

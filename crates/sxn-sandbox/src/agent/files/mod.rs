@@ -4,8 +4,11 @@
 
 mod attributes;
 mod entries;
+mod git;
 mod looks;
 mod open;
+pub mod shadows;
+pub mod terminals;
 
 use std::sync::atomic::Ordering;
 
@@ -18,13 +21,33 @@ pub use self::open::memory_file;
 use self::open::open;
 use super::call::{Notification, Reply, Result};
 use super::resolve::Path;
-use super::{Duties, Handler};
+use super::{Duties, Handler, Watch};
 
 const FOLLOW: i32 = 0;
 const STAY: i32 = AT_SYMLINK_NOFOLLOW;
 
+/// The least [`Watch`] under which the agent has a call.
+#[rustfmt::skip]
+fn watch_for(number: c_long, duties: &Duties) -> Watch {
+    match number {
+        SYS_open | SYS_openat | SYS_creat | SYS_truncate | SYS_umask
+        | SYS_mkdir | SYS_mkdirat | SYS_mknod | SYS_mknodat | SYS_symlink | SYS_symlinkat
+        | SYS_unlink | SYS_unlinkat | SYS_rmdir | SYS_link | SYS_linkat
+        | SYS_rename | SYS_renameat | SYS_renameat2
+        | SYS_chmod | SYS_fchmod | SYS_fchmodat | SYS_fchmodat2
+        | SYS_setxattr | SYS_lsetxattr | SYS_fsetxattr
+        | SYS_removexattr | SYS_lremovexattr | SYS_fremovexattr => Watch::Changes,
+        SYS_execve | SYS_execveat => Watch::Opens,
+        SYS_fstat | SYS_newfstatat if duties.disguises => Watch::Opens,
+        _ => Watch::Everything,
+    }
+}
+
 #[rustfmt::skip]
 pub fn handler(number: c_long, duties: &Duties) -> Option<Handler> {
+    if duties.watch < watch_for(number, duties) {
+        return None;
+    }
     Some(match number {
         SYS_openat => |c| open(c, c.path_at(1, FOLLOW)?, c.int(2), c.int(3)),
         SYS_open => |c| open(c, c.path(0, FOLLOW)?, c.int(1), c.int(2)),
@@ -32,7 +55,7 @@ pub fn handler(number: c_long, duties: &Duties) -> Option<Handler> {
 
         SYS_stat => |c| stat(c, c.path(0, FOLLOW)?, 1),
         SYS_lstat => |c| stat(c, c.path(0, STAY)?, 1),
-        SYS_fstat if duties.emulates_ids => |c| stat(c, Path::held(c.int(0)), 1),
+        SYS_fstat if duties.emulates_ids || duties.disguises => |c| stat(c, Path::held(c.int(0)), 1),
         SYS_newfstatat => |c| stat(c, c.path_at(1, c.int(3))?, 2),
         SYS_statx => looks::statx,
         SYS_statfs => looks::statfs,

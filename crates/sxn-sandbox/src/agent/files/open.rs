@@ -2,15 +2,17 @@
 
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{self, MemfdFlags, Mode, OFlags};
+use rustix::fs::{self, FileType, MemfdFlags, Mode, OFlags};
 use rustix::io::Errno;
 use sxn_policy::sandbox::Rights;
 use sxn_proc::link_to;
 
 use crate::agent::call::{Failure, Notification, Reply, Result, fail};
-use crate::agent::resolve::{Path, Place, rights_of};
+use crate::agent::resolve::{Path, Place, kind_of, rights_of};
 use crate::journal::Need;
-use crate::plan::{SHM, names};
+use crate::plan::names::{self, within};
+use crate::plan::protections::Protection;
+use crate::plan::{DEV, SHM};
 
 /// `open` ignores other bits, and `openat2` refuses them.
 const KNOWN: i32 = 0o37777703 & !libc::O_PATH;
@@ -25,7 +27,46 @@ fn needs(flags: OFlags) -> Rights {
     if flags.contains(OFlags::TRUNC) { access | Rights::WRITE } else { access }
 }
 
-fn open_named(call: &Notification, name: &[u8], mut flags: OFlags, mode: Mode) -> Result<OwnedFd> {
+/// What an open gives.
+enum Opened {
+    File(OwnedFd),
+    Shadow(OwnedFd),
+}
+
+/// Whether every user may read the file that has `name`.
+fn is_public(call: &Notification, name: &[u8], file: &OwnedFd) -> Result<bool> {
+    let is_searchable = |directory| {
+        let status = fs::stat(call.rules().host(directory));
+        status.is_ok_and(|status| status.st_mode & libc::S_IXOTH != 0)
+    };
+    let is_readable = fs::fstat(file)?.st_mode & libc::S_IROTH != 0;
+    Ok(is_readable && names::directories(name).skip(2).all(is_searchable))
+}
+
+/// Applies the protections to a file that has been opened.
+fn protect(call: &Notification, name: &[u8], file: OwnedFd) -> Result<Opened> {
+    let protections = call.protections();
+    if let Some(protection) = protections.disguise(name) {
+        return match kind_of(&file)? {
+            FileType::Directory => Ok(Opened::File(file)),
+            FileType::RegularFile => {
+                if protection == Protection::Shadow {
+                    call.agent.brief.journal.gave_shadow(name);
+                }
+                let vault = &call.agent.brief.vault;
+                call.agent.shadows.make(protection, name, file, vault).map(Opened::Shadow)
+            }
+            // A password manager may serve `.env` through a pipe.
+            _ => fail(Errno::ACCESS),
+        };
+    }
+    if protections.must_be_public(name) && !is_public(call, name, &file)? {
+        return Err(Failure::Refused(Need::Path(name.to_vec(), Rights::READ), Errno::ACCESS));
+    }
+    Ok(Opened::File(file))
+}
+
+fn open_named(call: &Notification, name: &[u8], mut flags: OFlags, mode: Mode) -> Result<Opened> {
     let rules = call.rules();
     let mut rights = needs(flags);
     let real = rules.host(name);
@@ -47,31 +88,31 @@ fn open_named(call: &Notification, name: &[u8], mut flags: OFlags, mode: Mode) -
     let creates = is_unnamed || flags.contains(OFlags::CREATE);
     if creates {
         call.adopt_umask()?;
+        call.note_mode(mode.bits());
     }
     let is_new = is_learning && creates && names::kind(&real).is_none();
-    // For the agent, /dev/tty is the terminal outside.
-    let real = if real == b"/dev/tty" {
-        call.agent.brief.terminal.as_ref().ok_or(Errno::NXIO)?
-    } else {
-        &real
-    };
-    let file = call.trail.open(real, flags, if creates { mode } else { Mode::empty() })?;
+    if within(name, DEV).is_some()
+        && let Some(terminal) = call.agent.terminals.open(call, name, flags)?
+    {
+        return Ok(Opened::File(terminal));
+    }
+    let file = call.trail.open(&real, flags, if creates { mode } else { Mode::empty() })?;
     // Its process may have ended since the verdict, and left its number to another.
     if call.is_foreign(name) {
         return fail(Errno::NOENT);
     }
     call.used_path(name, rights, is_new);
-    Ok(file)
+    protect(call, name, file)
 }
 
 /// As in /dev/stdout. It gives no more than the descriptor has, or than the file's name would.
-fn open_held(call: &Notification, file: OwnedFd, flags: OFlags, mode: Mode) -> Result<OwnedFd> {
+fn open_held(call: &Notification, file: OwnedFd, flags: OFlags, mode: Mode) -> Result<Opened> {
     if !rights_of(&file)?.has(needs(flags)) || flags.bits() as i32 & UNNAMED != 0 {
         return open_named(call, &call.name_of(&file).ok_or(Errno::ACCESS)?, flags, mode);
     }
     match fs::open(link_to(&file), (flags - OFlags::CREATE) | OFlags::CLOEXEC, Mode::empty()) {
-        Err(Errno::ACCESS) => Ok(file),
-        opened => Ok(opened?),
+        Err(Errno::ACCESS) => Ok(Opened::File(file)),
+        opened => Ok(Opened::File(opened?)),
     }
 }
 
@@ -87,11 +128,17 @@ pub fn open(call: &Notification, mut path: Path, flags: i32, mode: i32) -> Resul
         path.follows = true;
         flags |= OFlags::DIRECTORY;
     }
-    let file = call.reach(&path, |place| match place {
+    let opened = call.reach(&path, |place| match place {
         Place::Named(name) => open_named(call, name, flags, mode),
         Place::Held(file) => open_held(call, file, flags, mode),
     })?;
-    Ok(Reply::File(file, flags.contains(OFlags::CLOEXEC)))
+    let closes = flags.contains(OFlags::CLOEXEC);
+    Ok(match opened {
+        Opened::Shadow(file) if let Some(slot) = call.agent.shadows.slot(call) => {
+            Reply::FileAt(file, closes, slot)
+        }
+        Opened::File(file) | Opened::Shadow(file) => Reply::File(file, closes),
+    })
 }
 
 /// Landlock would let a memfd be run.

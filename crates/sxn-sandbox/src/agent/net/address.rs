@@ -18,6 +18,8 @@ pub enum Address {
     Abstract(Vec<u8>),
     /// Asks the kernel to pick an abstract name.
     Unnamed,
+    /// A whole `sockaddr_nl`.
+    Netlink([u8; 12]),
 }
 
 impl Address {
@@ -36,6 +38,7 @@ impl Address {
                 [0, name @ ..] => Self::Abstract(name.to_vec()),
                 path => Self::Path(path.iter().copied().take_while(|byte| *byte != 0).collect()),
             },
+            (libc::AF_NETLINK, 12..) => Self::Netlink(field(bytes, 0)),
             (libc::AF_UNSPEC | libc::AF_INET | libc::AF_INET6 | libc::AF_UNIX, _) => {
                 return Err(Errno::INVAL);
             }

@@ -116,11 +116,24 @@ fn failure(error: LookupError) -> Failure {
 
 fn look_up(brief: &Brief, name: &str) -> Result<Vec<IpAddr>, Failure> {
     let network = &brief.plan.network;
-    if !network.may_resolve(name) {
-        brief.journal.refused(Need::Resolve(name.into()), "dns", 0);
-        return Err(Failure::NoSuchName);
-    }
-    let addresses: Vec<_> = dns_lookup::lookup_host(name).map_err(failure)?.collect();
+    let make_up = || network.make_up(name).map(|address| vec![address]).ok_or(Failure::Server);
+    let is_remote = brief.proxy.get().is_some_and(|proxy| proxy.is_remote(name));
+    let addresses = if !network.may_resolve(name) {
+        if brief.consent.is_none() {
+            brief.journal.refused(Need::Resolve(name.into()), "dns", 0);
+            return Err(Failure::NoSuchName);
+        }
+        // The user is asked when the port is known. Until then no query carries the name out.
+        make_up()?
+    } else if is_remote && network.is_only_for_web(name) {
+        make_up()?
+    } else {
+        match dns_lookup::lookup_host(name) {
+            Ok(addresses) => addresses.collect(),
+            Err(_) if is_remote => make_up()?,
+            Err(error) => return Err(failure(error)),
+        }
+    };
     addresses.iter().for_each(|address| network.give(*address, name));
     Ok(addresses)
 }

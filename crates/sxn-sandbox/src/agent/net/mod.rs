@@ -3,7 +3,9 @@
 #![allow(non_upper_case_globals)]
 
 mod address;
+mod divert;
 pub mod dns;
+pub mod loopback;
 mod messages;
 mod unix;
 
@@ -16,6 +18,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use sxn_policy::sandbox::{Endpoint, Host, Inet, Protocol};
 
 use self::address::Address;
+use self::loopback::Holder;
 use super::call::{DONE, Failure, Notification, Reply, Result, done, fail, field};
 use super::{Duties, Handler};
 use crate::journal::Need;
@@ -42,19 +45,32 @@ pub fn handler(number: c_long, duties: &Duties) -> Option<Handler> {
 
 struct Socket {
     file: OwnedFd,
-    /// `None` for a Unix socket.
+    /// `None` for a Unix socket, and for one that lists the interfaces.
     protocol: Option<Protocol>,
+    is_netlink: bool,
 }
 
 /// An address for the kernel, and whatever must stay open while it is used.
 struct Route(Vec<u8>, Option<OwnedFd>);
 
 fn endpoint(protocol: Protocol, host: Host, port: u16) -> Endpoint {
-    Endpoint::Inet(Inet { protocol, host, ports: (port, port) })
+    Endpoint::Inet(Inet::new(protocol, host, (port, port)))
 }
 
 fn exactly(address: SocketAddr) -> Host {
     Host::Network(address.ip().to_canonical().into())
+}
+
+/// The kernel takes the unspecified address for this machine.
+fn meant(mut to: SocketAddr) -> SocketAddr {
+    match to.ip() {
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => to.set_ip(Ipv6Addr::LOCALHOST.into()),
+        ip if ip.to_canonical().is_unspecified() => {
+            to.set_ip(address::like(ip, Ipv4Addr::LOCALHOST))
+        }
+        _ => {}
+    }
+    to
 }
 
 impl Notification<'_> {
@@ -65,8 +81,11 @@ impl Notification<'_> {
     /// The socket in the first argument.
     fn socket(&self) -> Result<Socket> {
         let file = self.descriptor(self.int(0))?;
-        let protocol = match sockopt::socket_domain(&file)? {
+        let family = sockopt::socket_domain(&file)?;
+        let protocol = match family {
             AddressFamily::UNIX => None,
+            // Zero is NETLINK_ROUTE.
+            AddressFamily::NETLINK if sockopt::socket_protocol(&file)?.is_none() => None,
             AddressFamily::INET | AddressFamily::INET6 => match sockopt::socket_protocol(&file)? {
                 Some(net::ipproto::TCP) => Some(Protocol::Tcp),
                 Some(net::ipproto::UDP) => Some(Protocol::Udp),
@@ -74,7 +93,7 @@ impl Notification<'_> {
             },
             _ => return fail(Errno::PERM),
         };
-        Ok(Socket { file, protocol })
+        Ok(Socket { file, protocol, is_netlink: family == AddressFamily::NETLINK })
     }
 
     fn address(&self, at: u64, length: i32) -> Result<Address> {
@@ -94,19 +113,13 @@ impl Notification<'_> {
 
     /// The verdict on a destination.
     fn route(&self, socket: &Socket, to: Address) -> Result<Route> {
-        let (protocol, mut to) = match (socket.protocol, to) {
-            (Some(protocol), Address::Inet(to)) => (protocol, to),
-            (None, to) => return unix::route(self, to),
+        let (protocol, to) = match (socket.protocol, to) {
+            (Some(protocol), Address::Inet(to)) => (protocol, meant(to)),
+            // Without privileges, only the kernel can be addressed.
+            (None, Address::Netlink(to)) if socket.is_netlink => return Ok(Route(to.into(), None)),
+            (None, to) if !socket.is_netlink => return unix::route(self, to),
             _ => return fail(Errno::AFNOSUPPORT),
         };
-        // The kernel takes the unspecified address for this machine.
-        match to.ip() {
-            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => to.set_ip(Ipv6Addr::LOCALHOST.into()),
-            ip if ip.to_canonical().is_unspecified() => {
-                to.set_ip(address::like(ip, Ipv4Addr::LOCALHOST))
-            }
-            _ => {}
-        }
         if let Some(resolver) = self.agent.brief.resolver.get()
             && protocol == Protocol::Udp
             && to.port() == dns::PORT
@@ -117,17 +130,49 @@ impl Notification<'_> {
             let name = self.network().names_of(to.ip().to_canonical()).pop_first();
             Need::Connect(endpoint(protocol, name.map_or(exactly(to), Host::Name), to.port()))
         };
-        if !self.network().may_connect(protocol, to) {
-            // To sort a name's addresses, libc connects to port 0 of each.
-            return if to.port() == 0 {
-                fail(Errno::ACCESS)
-            } else {
-                Err(Failure::Refused(need(), Errno::ACCESS))
-            };
-        } else if to.port() != 0 {
-            self.used(need);
+        if self.network().may_connect(protocol, to) {
+            if to.port() != 0 {
+                self.used(need);
+            }
+            return Ok(Route(address::bytes(to), None));
         }
-        Ok(Route(address::bytes(to), None))
+        if self.agent.brief.duties.has_loopback && to.ip().to_canonical().is_loopback() {
+            match self.agent.own_sockets.holder(protocol, to.port())? {
+                Holder::Nobody if protocol == Protocol::Tcp => return fail(Errno::CONNREFUSED),
+                Holder::Nobody | Holder::Sandbox => return Ok(Route(address::bytes(to), None)),
+                Holder::Other => {}
+            }
+        }
+        // To sort a name's addresses, libc connects a UDP socket to each, and sends nothing.
+        let sorts = protocol == Protocol::Udp
+            && self.number == SYS_connect
+            && !self.network().has_udp()
+            && !self.network().names_of(to.ip().to_canonical()).is_empty();
+        if to.port() == 0 || sorts {
+            return fail(Errno::ACCESS);
+        }
+        Err(Failure::Refused(need(), Errno::ACCESS))
+    }
+
+    /// Whether a socket at this address is one of the sandbox's loopback servers. It is then kept
+    /// from the other interfaces.
+    fn keeps_to_loopback(
+        &self,
+        socket: &OwnedFd,
+        protocol: Protocol,
+        at: SocketAddr,
+    ) -> Result<bool> {
+        let address = at.ip().to_canonical();
+        let is_local = address.is_loopback() || address.is_unspecified();
+        if !self.agent.brief.duties.has_loopback || !is_local {
+            return Ok(false);
+        }
+        self.agent.own_sockets.add(socket)?;
+        if self.network().may_listen(protocol, at) {
+            return Ok(false);
+        }
+        raw::bind_to_loopback(socket)?;
+        Ok(true)
     }
 
     /// The verdict on a socket's own address.
@@ -155,6 +200,7 @@ fn create(call: &Notification) -> Result<Reply> {
     let kind = call.int(1) & !flags;
     match (family, kind, call.int(2)) {
         (AF_UNIX, ..)
+        | (AF_NETLINK, SOCK_RAW | SOCK_DGRAM, NETLINK_ROUTE)
         | (AF_INET | AF_INET6, SOCK_STREAM, 0 | IPPROTO_TCP)
         | (AF_INET | AF_INET6, SOCK_DGRAM, 0 | IPPROTO_UDP) => {}
         (AF_INET | AF_INET6, ..) => return fail(Errno::PROTONOSUPPORT),
@@ -167,6 +213,10 @@ fn create(call: &Notification) -> Result<Reply> {
         own_flags,
         None,
     )?;
+    // It gets a port with its first datagram, at which an answer may come.
+    if call.agent.brief.duties.has_loopback && kind == SOCK_DGRAM {
+        call.agent.own_sockets.add(&socket)?;
+    }
     Ok(Reply::File(socket, flags & SOCK_CLOEXEC != 0))
 }
 
@@ -174,6 +224,13 @@ fn connect(call: &Notification) -> Result<Reply> {
     let socket = call.socket()?;
     let Route(to, _held) = match call.address(call.arguments[1], call.int(2))? {
         Address::None => Route(vec![0; size_of::<sockaddr>()], None),
+        Address::Inet(to)
+            if socket.protocol == Some(Protocol::Tcp)
+                && let Some(ticket) =
+                    call.network().ticket(meant(to), &call.agent.brief.vault, call.thread) =>
+        {
+            return divert::connect(call, &socket.file, ticket);
+        }
         to => call.route(&socket, to)?,
     };
     Ok(Reply::Value(raw::connect(&socket.file, &to)?))
@@ -183,12 +240,19 @@ fn bind(call: &Notification) -> Result<Reply> {
     let socket = call.socket()?;
     let (protocol, at) = match (socket.protocol, call.address(call.arguments[1], call.int(2))?) {
         (Some(protocol), Address::Inet(at)) => (protocol, at),
-        (None, at) => return unix::bind(call, &socket.file, at).map(|()| DONE),
+        (None, Address::Netlink(at)) if socket.is_netlink => {
+            return Ok(Reply::Value(raw::bind(&socket.file, &at)?));
+        }
+        (None, at) if !socket.is_netlink => {
+            return unix::bind(call, &socket.file, at).map(|()| DONE);
+        }
         _ => return fail(Errno::AFNOSUPPORT),
     };
     let _binding = locked(&call.agent.binding);
     // A port that the kernel picks is what a connection gets anyway, and `listen` is judged too.
-    if at.port() != 0 || protocol == Protocol::Udp && !call.network().sends_datagrams() {
+    let sends_datagrams = call.agent.brief.duties.resolves || call.network().has_udp();
+    let is_judged = at.port() != 0 || protocol == Protocol::Udp && !sends_datagrams;
+    if is_judged && !call.keeps_to_loopback(&socket.file, protocol, at)? {
         call.judge_local(protocol, at)?;
         if call.needs_v6_only(protocol, at) {
             sockopt::set_ipv6_v6only(&socket.file, true)?;
@@ -206,9 +270,12 @@ fn set_v6_only(call: &Notification) -> Result<Reply> {
 }
 
 fn listen(call: &Notification) -> Result<Reply> {
-    let Socket { file, protocol } = call.socket()?;
+    let Socket { file, protocol, .. } = call.socket()?;
     let _binding = locked(&call.agent.binding);
     let Some(protocol) = protocol else { return done(net::listen(&file, call.int(1))) };
+    if call.keeps_to_loopback(&file, protocol, SocketAddr::try_from(net::getsockname(&file)?)?)? {
+        return done(net::listen(&file, call.int(1)));
+    }
     let judge = || {
         let mut at = SocketAddr::try_from(net::getsockname(&file)?)?;
         let any_port = SocketAddr::new(at.ip(), 0);

@@ -9,6 +9,7 @@ use sxn_proc::link_to;
 
 use super::Route;
 use super::address::{self, Address};
+use crate::Engine;
 use crate::agent::call::{Failure, Notification, Result, fail};
 use crate::agent::resolve::{Entry, Path, Place};
 use crate::journal::Need;
@@ -37,7 +38,10 @@ fn judge_abstract(
     name: Vec<u8>,
     need: fn(Endpoint) -> Need,
 ) -> Result<Vec<u8>> {
-    let is_allowed = has_abstract(rules, &name);
+    // A view makes its own sockets then, in a network namespace that holds no others.
+    let duties = &call.agent.brief.duties;
+    let is_private = duties.has_loopback && duties.engine == Engine::View && !duties.has_abstract;
+    let is_allowed = is_private || has_abstract(rules, &name);
     let bytes = address::unix(&[&[0], &name[..]].concat());
     let need = need(Endpoint::Abstract(name));
     if !is_allowed {
@@ -129,7 +133,9 @@ pub fn bind(call: &Notification, socket: &OwnedFd, at: Address) -> Result<()> {
     } else {
         // This thread has a working directory of its own.
         rustix::process::fchdir(&entry.directory)?;
-        raw::bind(socket, &address::unix(&entry.last))?;
+        let bound = raw::bind(socket, &address::unix(&entry.last));
+        call.agent.enter_view()?;
+        bound?;
     }
     call.used(|| Need::Listen(named(&entry.name)));
     call.used_path(&entry.name, Rights::NONE, true);

@@ -1,0 +1,117 @@
+//! Which files of a run are shadowed, and which are guarded.
+
+use std::path::Path;
+
+use sxn_policy::sandbox::{Pattern, Rights, Sandbox};
+use sxn_sandbox::plan::git::Repositories;
+use sxn_sandbox::plan::names::Name;
+use sxn_sandbox::plan::protections::{PathSet, Protection, Protections};
+
+use super::presets::{Preset, PresetPath};
+use super::project::{Project, tree};
+use super::scan;
+
+pub struct Protected<'a> {
+    project: &'a Project,
+    /// The user's own grants that name one path.
+    named: Vec<(Pattern, Rights)>,
+    /// The presets' patterns, which do not hold among dependencies.
+    shadow: Vec<Pattern>,
+    samples: Vec<Pattern>,
+    settings: Vec<Pattern>,
+    guard: Vec<Pattern>,
+    dependencies: Vec<Pattern>,
+    /// Single paths.
+    found: Vec<(Protection, Pattern)>,
+    repositories: Vec<Name>,
+}
+
+impl<'a> Protected<'a> {
+    pub fn new(project: &'a Project, presets: &[Preset], users: &Sandbox) -> Self {
+        let all = |key: fn(&Preset) -> &Vec<PresetPath>| -> Vec<_> {
+            presets.iter().flat_map(key).filter_map(|path| path.real(project)).collect()
+        };
+        let named = users.grants.iter().filter(|(grant, _)| !grant.has_wildcards());
+        let mut settings = all(|preset| &preset.settings);
+        settings.retain(Pattern::has_wildcards);
+        Self {
+            project,
+            named: named
+                .map(|(grant, rights)| (project.resolve(grant, &project.here), *rights))
+                .collect(),
+            shadow: all(|preset| &preset.shadow),
+            samples: all(|preset| &preset.samples),
+            settings,
+            guard: all(|preset| &preset.guard),
+            dependencies: all(|preset| &preset.dependencies),
+            found: Vec::new(),
+            repositories: vec![tree(&project.root).root],
+        }
+    }
+
+    pub fn guard(&mut self, path: &Path) {
+        self.found.push((Protection::Guard, tree(&self.project.real(path))));
+    }
+
+    /// A `.netrc` is read by its name, so under another it becomes a plain shadow.
+    pub fn add_settings(&mut self, path: &Path, real: &Path) {
+        let is_netrc = |path: &Path| path.as_os_str().as_encoded_bytes().ends_with(b"netrc");
+        let protection = if is_netrc(path) == is_netrc(real) {
+            Protection::Credentials
+        } else {
+            Protection::Shadow
+        };
+        self.found.push((protection, tree(real)));
+    }
+
+    /// `directory` is a `.git`.
+    pub fn add_repository(&mut self, directory: &Path) {
+        self.repositories.extend(directory.parent().map(|above| tree(above).root));
+        self.found.push((Protection::Credentials, tree(&directory.join("config"))));
+    }
+
+    /// `readable` may be read as they are, and `writable` may be changed.
+    fn build(&self, readable: &[Pattern], writable: &[Pattern]) -> Protections {
+        let found = |wanted| {
+            let all = self.found.iter().filter(move |(protection, _)| *protection == wanted);
+            all.map(|(_, path)| path.clone()).collect::<Vec<_>>()
+        };
+        let git = Repositories { roots: self.repositories.clone(), except: writable.to_vec() };
+        let mut protections = Protections { sets: Vec::new(), git };
+        let mut add = |protection, paths: &[Pattern], except: &[&[Pattern]]| {
+            protections.add(protection, PathSet::new(paths.to_vec(), except.concat()));
+        };
+        add(Protection::Values, &found(Protection::Values), &[]);
+        add(Protection::Shadow, &found(Protection::Shadow), &[readable]);
+        add(Protection::Shadow, &self.shadow, &[&self.dependencies, &self.samples, readable]);
+        add(Protection::Credentials, &found(Protection::Credentials), &[readable]);
+        add(Protection::Credentials, &self.settings, &[&self.dependencies, readable]);
+        add(Protection::Guard, &[&found(Protection::Guard), readable].concat(), &[writable]);
+        add(Protection::Guard, &self.guard, &[&self.dependencies, writable]);
+        let named: Vec<_> = self.named.iter().map(|(grant, _)| grant.clone()).collect();
+        add(Protection::Public, &[Pattern::tree("/etc")], &[&named]);
+        protections
+    }
+
+    /// A grant of the user's lifts a protection only if it names the protected path itself.
+    pub fn finish(mut self, secret_files: Vec<Pattern>) -> Protections {
+        self.found.extend(secret_files.into_iter().map(|path| (Protection::Values, path)));
+        let found = scan::find(self.project, &self.build(&[], &[]));
+        self.found.extend(found.into_iter().map(|(protection, path)| (protection, tree(&path))));
+        let all = self.build(&[], &[]);
+        let lifting = |needed: Rights| -> Vec<_> {
+            let named = self.named.iter().filter(|(_, rights)| rights.has(needed));
+            named
+                .filter(|(grant, _)| !all.taken(&grant.root).is_empty())
+                .map(|(grant, _)| grant.clone())
+                .collect()
+        };
+        let readable = lifting(Rights::READ);
+        let writable = lifting(Rights::WRITE);
+        if readable.is_empty() && writable.is_empty() {
+            all
+        } else {
+            self.build(&readable, &writable)
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Looks through the project for what no pattern can name: files that are secrets by their
+//! contents, and the targets of protected links.
+
+use std::ffi::OsStr;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+use sxn_sandbox::plan::protections::{Protection, Protections};
+use walkdir::{DirEntry, WalkDir};
+
+use super::project::Project;
+use crate::commands::secret::kinds;
+
+/// What lies in these has been fetched or built. A command can make no other name count as one.
+const SKIPPED: [&str; 9] = [
+    ".git",
+    ".venv",
+    "__pycache__",
+    "build",
+    "dist",
+    "node_modules",
+    "site-packages",
+    "target",
+    "vendor",
+];
+/// Keys in these are for tests.
+const FOR_TESTS: [&str; 8] =
+    ["__tests__", "examples", "fixtures", "spec", "t", "test", "testdata", "tests"];
+/// Only files with one of these extensions, or none, are read.
+#[rustfmt::skip]
+const EXTENSIONS: [&str; 17] = [
+    "asc", "bak", "cfg", "conf", "config", "ini", "jks", "json", "key", "p12", "p8", "pem", "pfx", "ppk",
+    "txt", "yaml", "yml",
+];
+
+fn is_one_of(name: &OsStr, all: &[&str]) -> bool {
+    name.to_str().is_some_and(|name| all.contains(&name))
+}
+
+fn may_be_secret(entry: &DirEntry, project: &Project) -> bool {
+    let path = entry.path();
+    let mut above = path.strip_prefix(&project.root).unwrap_or(path).iter();
+    entry.file_type().is_file()
+        && path.extension().is_none_or(|extension| is_one_of(extension, &EXTENSIONS))
+        && !above.any(|name| is_one_of(name, &FOR_TESTS))
+}
+
+/// A file that cannot be read counts as one, since the command could change its mode.
+fn is_secret(path: &Path) -> bool {
+    let read = || {
+        let how = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let file = std::fs::File::from(rustix::fs::open(path, how, Mode::empty())?);
+        let mut head = Vec::with_capacity(4096);
+        if file.metadata()?.len() <= kinds::HEAD_BYTES {
+            file.take(kinds::HEAD_BYTES).read_to_end(&mut head)?;
+        }
+        Ok::<_, std::io::Error>(head)
+    };
+    // Documents and scripts show examples of secrets.
+    let is_script = |head: &[u8]| head.starts_with(b"#!");
+    read().map_or(true, |head| {
+        !is_script(&head) && kinds::of_file(path, &head).is_some_and(kinds::is_credential)
+    })
+}
+
+/// Paths that need a protection, beyond those that `known` gives one.
+pub fn find(project: &Project, known: &Protections) -> Vec<(Protection, PathBuf)> {
+    let mut found = Vec::new();
+    let is_entered =
+        |entry: &DirEntry| entry.depth() == 0 || !is_one_of(entry.file_name(), &SKIPPED);
+    for entry in WalkDir::new(&project.root).into_iter().filter_entry(is_entered) {
+        let entry = match entry {
+            Ok(entry) => entry,
+            Err(error) => {
+                found.extend(error.path().map(|path| (Protection::Shadow, path.to_owned())));
+                continue;
+            }
+        };
+        let name = entry.path().as_os_str().as_bytes();
+        if entry.path_is_symlink() {
+            let is_guarded = !known.taken(name).is_empty();
+            let protection = known.disguise(name).or(is_guarded.then_some(Protection::Guard));
+            let target = protection.and_then(|_| entry.path().canonicalize().ok());
+            found.extend(protection.zip(target.filter(|target| !project.root.starts_with(target))));
+        } else if may_be_secret(&entry, project)
+            && known.disguise(name).is_none()
+            && is_secret(entry.path())
+        {
+            found.push((Protection::Shadow, entry.into_path()));
+        }
+    }
+    found
+}

@@ -1,0 +1,114 @@
+//! The files through which git can be made to run a command: its hooks and its configuration, and
+//! those that would send it to look for these elsewhere.
+
+use sxn_policy::sandbox::{Pattern, Rights};
+
+use super::names::{Name, parts, within};
+
+/// The repositories at or beneath some directories.
+#[derive(Clone, Debug, Default)]
+pub struct Repositories {
+    pub roots: Vec<Name>,
+    /// What the user has said may be changed.
+    pub except: Vec<Pattern>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Role {
+    /// In the working tree.
+    Outside,
+    /// An object, a reference or its log.
+    Data,
+    /// Another file of a repository's, such as the index.
+    State,
+    /// In the directory of a submodule or of another working tree, which no link may replace.
+    Linked,
+    /// The agent replaces it, after a look at what has changed.
+    Configuration,
+    /// No file may have this name. As `.git` it would name another directory, and as `HEAD` it
+    /// would make its directory a repository.
+    Directory,
+    Forbidden,
+}
+
+fn role(path: &[u8]) -> Role {
+    if memchr::memmem::find(path, b"/.git").is_none() && !path.ends_with(b"/HEAD") {
+        return Role::Outside;
+    }
+    let names: Vec<_> = parts(path).collect();
+    let Some(at) = names.iter().position(|name| name == b".git") else {
+        return if path.ends_with(b"/HEAD") { Role::Directory } else { Role::Outside };
+    };
+    let runs =
+        |name: &&[u8]| matches!(*name, b"hooks" | b"commondir") || name.starts_with(b"config");
+    match &names[at + 1..] {
+        [] | [b"hooks"] => Role::Directory,
+        [b"config"] => Role::Configuration,
+        [b"config.lock"] => Role::State,
+        [b"hooks", hook] if hook.ends_with(b".sample") => Role::State,
+        [b"objects" | b"refs" | b"logs", _, ..] => Role::Data,
+        inside if inside.iter().any(runs) => Role::Forbidden,
+        [b"modules" | b"worktrees", ..] => Role::Linked,
+        _ => Role::State,
+    }
+}
+
+impl Repositories {
+    fn path_of<'a>(&self, name: &'a [u8]) -> Option<&'a [u8]> {
+        self.roots.iter().find_map(|root| within(name, root))
+    }
+
+    fn role(&self, name: &[u8]) -> Role {
+        let role = self.path_of(name).map_or(Role::Outside, role);
+        if role != Role::Outside && self.except.iter().any(|path| path.matches(name)) {
+            return Role::State;
+        }
+        role
+    }
+
+    pub fn is_configuration(&self, name: &[u8]) -> bool {
+        self.role(name) == Role::Configuration
+    }
+
+    /// A repository that a build has cloned can be removed again.
+    pub fn taken(&self, name: &[u8]) -> Rights {
+        match self.role(name) {
+            Role::Outside | Role::Data | Role::State | Role::Linked => Rights::NONE,
+            _ if self.path_of(name).is_some_and(|path| within(path, b"/.git").is_some()) => {
+                Rights::CHANGE
+            }
+            _ => Rights::WRITE,
+        }
+    }
+
+    pub fn allows_directory(&self, name: &[u8]) -> bool {
+        !matches!(self.role(name), Role::Configuration | Role::Forbidden)
+    }
+
+    pub fn takes_no_link(&self, name: &[u8]) -> bool {
+        self.role(name) == Role::Linked
+    }
+
+    pub fn allows_move(&self, from: &[u8], to: &[u8]) -> bool {
+        let roles = [from, to].map(|name| self.path_of(name).map(role));
+        roles[0] == roles[1] && matches!(roles[0], None | Some(Role::Outside | Role::Data))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_can_run_is_kept() {
+        let git = Repositories { roots: vec![b"/p".into()], except: Vec::new() };
+        let is_kept = |path: &str| !git.taken(format!("/p/{path}").as_bytes()).is_empty();
+        let kept = ".git .git/config .git/hooks/pre-commit .git/commondir .git/config.worktree \
+                    .git/modules/a/config .git/modules/a/hooks/b .git/worktrees/a/commondir a/.git \
+                    a/.git/config a/HEAD";
+        let free = ".gitignore config hooks/a .git/HEAD .git/index .git/config.lock \
+                    .git/refs/heads/config .git/logs/refs/heads/hooks/a .git/hooks/a.sample";
+        assert_eq!(kept.split(' ').find(|path| !is_kept(path)), None);
+        assert_eq!(free.split(' ').find(|path| is_kept(path)), None);
+    }
+}

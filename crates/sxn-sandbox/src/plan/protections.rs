@@ -1,0 +1,153 @@
+//! Files that the agent keeps by their names, whatever the grants say: secrets, and what would run
+//! later. Unlike a limit, a protection needs no mount and no search, so a view can have wildcards
+//! in it.
+
+use memchr::memmem::Finder;
+use sxn_policy::sandbox::{Pattern, Rights};
+
+use super::git::Repositories;
+use super::names::within;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Protection {
+    /// It reads as its shadow.
+    Shadow,
+    /// It reads with a stand-in for each value.
+    Values,
+    /// A tool's settings, which read without their credentials.
+    Credentials,
+    /// It reads as it is, and cannot be made, changed or removed. Nor can those above.
+    Guard,
+    /// It can be read only if every user may read it.
+    Public,
+}
+
+impl Protection {
+    pub fn disguises(self) -> bool {
+        matches!(self, Self::Shadow | Self::Values | Self::Credentials)
+    }
+}
+
+/// A pattern that is quick to rule out. It runs at each open.
+#[derive(Clone, Debug)]
+struct Matcher {
+    pattern: Pattern,
+    literal: Finder<'static>,
+}
+
+impl Matcher {
+    fn new(pattern: Pattern) -> Self {
+        Self { literal: Finder::new(&pattern.literal()).into_owned(), pattern }
+    }
+
+    fn matches(&self, name: &[u8]) -> bool {
+        within(name, &self.pattern.root).is_some_and(|rest| self.literal.find(rest).is_some())
+            && self.pattern.matches(name)
+    }
+}
+
+/// The names that some patterns match, and others do not. Each pattern's root is a name.
+#[derive(Clone, Debug)]
+pub struct PathSet {
+    paths: Vec<Matcher>,
+    except: Vec<Matcher>,
+}
+
+impl PathSet {
+    pub fn new(
+        paths: impl IntoIterator<Item = Pattern>,
+        except: impl IntoIterator<Item = Pattern>,
+    ) -> Self {
+        Self {
+            paths: paths.into_iter().map(Matcher::new).collect(),
+            except: except.into_iter().map(Matcher::new).collect(),
+        }
+    }
+
+    pub fn contains(&self, name: &[u8]) -> bool {
+        self.paths.iter().any(|path| path.matches(name))
+            && !self.except.iter().any(|path| path.matches(name))
+    }
+
+    fn leaves_out_all_in(&self, directory: &[u8]) -> bool {
+        self.except.iter().any(|path| path.pattern.beneath && path.matches(directory))
+    }
+
+    /// Whether it has, or lacks, the same names in both directories.
+    fn is_alike_in(&self, one: &[u8], other: &[u8]) -> bool {
+        let is_alike = |Matcher { pattern, .. }: &Matcher| {
+            let reach = pattern.reach(one);
+            !reach.is_above && reach == pattern.reach(other)
+        };
+        self.leaves_out_all_in(one) && self.leaves_out_all_in(other)
+            || self.paths.iter().chain(&self.except).all(is_alike)
+    }
+
+    fn has_all_in(&self, directory: &[u8]) -> bool {
+        self.paths.iter().any(|path| path.pattern.beneath && path.matches(directory))
+            && !self.leaves_out_all_in(directory)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Protections {
+    /// The first that has a name decides how it reads.
+    pub sets: Vec<(Protection, PathSet)>,
+    pub git: Repositories,
+}
+
+impl Protections {
+    pub fn add(&mut self, protection: Protection, set: PathSet) {
+        if !set.paths.is_empty() {
+            self.sets.push((protection, set));
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sets.is_empty() && self.git.roots.is_empty()
+    }
+
+    fn first(&self, name: &[u8], counts: fn(Protection) -> bool) -> Option<Protection> {
+        let mut sets = self.sets.iter().filter(|(protection, _)| counts(*protection));
+        sets.find(|(_, set)| set.contains(name)).map(|(protection, _)| *protection)
+    }
+
+    fn unchangeable(&self) -> impl Iterator<Item = &PathSet> {
+        let sets = self.sets.iter().filter(|(protection, _)| *protection != Protection::Public);
+        sets.map(|(_, set)| set)
+    }
+
+    pub fn disguise(&self, name: &[u8]) -> Option<Protection> {
+        self.first(name, Protection::disguises)
+    }
+
+    pub fn must_be_public(&self, name: &[u8]) -> bool {
+        self.first(name, |protection| protection == Protection::Public).is_some()
+    }
+
+    /// The rights that it takes from a name.
+    pub fn taken(&self, name: &[u8]) -> Rights {
+        let by_git = self.git.taken(name);
+        // A repository's configuration is in a set too, for its credentials.
+        if self.git.is_configuration(name) && !by_git.is_empty() {
+            return by_git;
+        }
+        if self.unchangeable().any(|set| set.contains(name)) { Rights::CHANGE } else { by_git }
+    }
+
+    /// Whether only a file of this name is protected, so that a directory may come and go.
+    pub fn allows_directory(&self, name: &[u8]) -> bool {
+        self.git.allows_directory(name) && !self.unchangeable().any(|set| set.has_all_in(name))
+    }
+
+    /// Whether a link of this name would lead a protected name to an unprotected file.
+    pub fn takes_no_link(&self, name: &[u8]) -> bool {
+        let mut paths = self.unchangeable().flat_map(|set| &set.paths);
+        self.git.takes_no_link(name) || paths.any(|path| path.pattern.reach(name).is_above)
+    }
+
+    /// Whether nothing that might lie in a directory gains or loses a protection by its move.
+    pub fn allows_move(&self, from: &[u8], to: &[u8]) -> bool {
+        self.git.allows_move(from, to) && self.unchangeable().all(|set| set.is_alike_in(from, to))
+    }
+}

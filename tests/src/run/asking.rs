@@ -1,0 +1,49 @@
+//! `--ask`, on a terminal and without one.
+
+use super::*;
+use crate::harness::screen::Screen;
+
+pub fn trials() -> Vec<Trial> {
+    trials![once: answers_hold_once_or_always, without_a_terminal_nothing_is_asked]
+}
+
+fn answers_hold_once_or_always() {
+    web::serve();
+    outside(
+        "mkdir ~/.ssh; echo first-$((1+1)) > ~/one; echo second-$((1+1)) > ~/two; echo MARKED > ~/.ssh/id",
+    );
+    let (mut screen, mut shell) = Screen::with_bash(as_user("setsid"));
+    screen.types("", "out> ");
+    screen.types(
+        "sxnctl run --ask sh -c 'cat ~/.ssh/id ~/one ~/one ~/two; echo > .envrc'\n",
+        "let cat read",
+    );
+    screen.types("", "/one? [o]nce");
+    screen.types("o\n", "first-2");
+    screen.types("", "first-2");
+    screen.types("", "/two? [o]nce");
+    screen.types("what\n", "/two? [o]nce");
+    screen.types("a\n", "second-2");
+    screen.types("", "/.envrc? [o]nce");
+    screen.types("\n", "looks like theft");
+    screen.types("", "out> ");
+    assert!(!exists(".envrc"));
+
+    screen.types("sxnctl run --ask sh -c 'mkdir .vscode && echo > .vscode/tasks.json; curl -s http://api.test/a'\n", "/.vscode? [o]nce");
+    screen.types("o\n", "connect to tcp://api.test:80? [o]nce");
+    screen.types("a\n", "api.test\r");
+    screen.types("", "out> ");
+    screen.types("exit\n", "exit");
+    shell.wait().unwrap();
+    assert!(exists(".vscode/tasks.json"));
+
+    let script = "! cat ~/one; cat ~/two; curl -s http://api.test; ! (echo > .vscode/tasks.json)
+        for answers in ~/.local/state/sxn/run/*; do ! (echo >> $answers); done";
+    assert_eq!(Engine::VIEW.must("--write ~/.local", script), "second-2\napi.test\n");
+    outside("mkdir ../other; cd ../other; ! sxnctl run cat ~/two");
+}
+
+fn without_a_terminal_nothing_is_asked() {
+    outside("echo data > ~/file");
+    typed("echo a | sxnctl run --ask cat ~/file", "").exits(1).says("the sandbox refused");
+}
