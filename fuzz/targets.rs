@@ -11,7 +11,7 @@ use sxn_policy::compile::{Scheduled, compile};
 use sxn_policy::diagnostic::Diagnostic;
 use sxn_policy::host::Host;
 use sxn_policy::model::{Account, Path};
-use sxn_policy::sandbox::Sandbox;
+use sxn_policy::sandbox::{Endpoint, Sandbox};
 use sxn_policy::signers::Signers;
 use sxn_policy::{config, source};
 use sxn_profile::elf::Elf;
@@ -34,6 +34,7 @@ pub fn target(name: &str) -> Target {
         "journal" => journal,
         "elf" => elf,
         "scrubber" => scrubber,
+        "settings" => settings,
         _ => panic!("there is no target {name}"),
     }
 }
@@ -150,6 +151,26 @@ fn scrubber(bytes: &[u8]) {
         escape(&shadow),
         "a shadow is its own shadow"
     );
+}
+
+/// The first line is the file's name.
+fn settings(bytes: &[u8]) {
+    let mut parts = bytes.splitn(2, |byte| *byte == b'\n');
+    let name = parts.next().unwrap_or_default();
+    let content = parts.next().unwrap_or_default();
+    let form = sxn_shadow::values(name, content);
+    assert_eq!(form.text.len(), content.len());
+    let mut end = 0;
+    for value in form.values {
+        assert!(end <= value.range.start && !value.range.is_empty());
+        assert!(form.text[value.range.clone()].iter().all(|byte| *byte == sxn_shadow::FILLER));
+        end = value.range.end;
+    }
+    let has_command = content.windows(12).any(|line| line == b"\nfsmonitor =");
+    assert!(!has_command || !sxn_sandbox::plan::git_config::is_harmless(b"", content));
+    if let Ok(rule) = Endpoint::parse(&String::from_utf8_lossy(name)) {
+        assert_printable(&rule.to_string());
+    }
 }
 
 #[test]

@@ -11,7 +11,7 @@ pub const MIRROR: &str = "http://deb.debian.org/debian";
 pub const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 const SUITES: [&str; 3] = ["bookworm", "trixie", "trixie-backports"];
 
-const SOURCES: &str = "bookworm-security";
+const SOURCES: [&str; 2] = ["bookworm-security", "trixie"];
 
 pub struct Archive {
     options: Vec<String>,
@@ -23,11 +23,13 @@ impl Archive {
         let directory = cache::entry(sh, &cache::keyed("apt", (SUITES, SOURCES)), |directory| {
             sh.create_dir(directory.join("lists/partial"))?;
             let source = |suite| format!("deb [signed-by={KEYRING}] {MIRROR} {suite} main\n");
-            let sources =
-                format!("deb-src [signed-by={KEYRING}] {MIRROR}-security {SOURCES} main\n");
+            let sources = SOURCES.map(|suite| {
+                let part = if suite.ends_with("-security") { "-security" } else { "" };
+                format!("deb-src [signed-by={KEYRING}] {MIRROR}{part} {suite} main\n")
+            });
             Ok(sh.write_file(
                 directory.join("sources.list"),
-                SUITES.map(source).concat() + &sources,
+                SUITES.map(source).concat() + &sources.concat(),
             )?)
         })?;
         let directory = directory.display();

@@ -35,7 +35,7 @@ fn rsync_tests(sh: &Shell) -> Result<PathBuf> {
     let directory = cache::entry(sh, &name, |directory| {
         let archive = Archive::open(sh)?;
         let _inside = sh.push_dir(directory);
-        archive.download_source(sh, "rsync")?;
+        archive.download_source(sh, "rsync/bookworm-security")?;
         let is_upstreams = |file: &PathBuf| file.to_string_lossy().ends_with(".orig.tar.xz");
         let source =
             sh.read_dir(".")?.into_iter().find(is_upstreams).context("it has no source")?;

@@ -105,6 +105,15 @@ proptest! {
     }
 
     #[test]
+    fn a_rule_for_requests_reads_back(
+        url in r"(GET |post,Read )?https?://(a\.test|10\.0\.0\.0(/8)?|\[::1\])(:8{1,4})?(/(8|a|\*|\*\*|)){0,3}",
+    ) {
+        if let Ok(endpoint) = Endpoint::parse(&url) {
+            prop_assert_eq!(Endpoint::parse(&endpoint.to_string()), Ok(endpoint));
+        }
+    }
+
+    #[test]
     fn an_error_points_into_the_text(
         text in r"((path-allow|net-allow|starting|uid|dir|read|outgoing|tcp|0/0|/a\*|#|é|\PC{1,4})[ \n]){0,8}",
     ) {

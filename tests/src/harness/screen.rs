@@ -38,3 +38,11 @@ impl Screen {
         self.text.drain(..self.text.find(shown).unwrap() + shown.len());
     }
 }
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the screen has: {:?}", self.text);
+        }
+    }
+}

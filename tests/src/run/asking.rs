@@ -15,7 +15,7 @@ fn answers_hold_once_or_always() {
     let (mut screen, mut shell) = Screen::with_bash(as_user("setsid"));
     screen.types("", "out> ");
     screen.types(
-        "sxnctl run --ask sh -c 'cat ~/.ssh/id ~/one ~/one ~/two; echo > .envrc'\n",
+        "sxnctl run --ask sh -c 'cat ~/.ssh/id ~/one ~/one ~/two; echo > .envrc; echo A=1 > .env'\n",
         "let cat read",
     );
     screen.types("", "/one? [o]nce");
@@ -25,9 +25,10 @@ fn answers_hold_once_or_always() {
     screen.types("what\n", "/two? [o]nce");
     screen.types("a\n", "second-2");
     screen.types("", "/.envrc? [o]nce");
-    screen.types("\n", "looks like theft");
+    screen.types("\n", "/.env? [o]nce");
+    screen.types("o\n", "looks like theft");
     screen.types("", "out> ");
-    assert!(!exists(".envrc"));
+    assert!(!exists(".envrc") && holds(".env", "A=1\n"));
 
     screen.types("sxnctl run --ask sh -c 'mkdir .vscode && echo > .vscode/tasks.json; curl -s http://api.test/a'\n", "/.vscode? [o]nce");
     screen.types("o\n", "connect to tcp://api.test:80? [o]nce");

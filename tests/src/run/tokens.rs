@@ -79,7 +79,7 @@ fn a_reply_does_not_give_it_away() {
         sed -n 's/^Authorization: Basic //p' reply | tr -d '\r' | base64 -d
         head="GET /websocket HTTP/1.1\r\nHost: private.test\r\nUpgrade: websocket\r\nConnection: Upgrade"
         (printf "$head\r\nAuthorization: Bearer $TOKEN\r\n\r\n"; until grep -qs npm_ frames; do sleep 0.2; done; echo both-ways) |
-            openssl s_client -quiet -connect private.test:443 > frames 2>&- || true
+            openssl s_client -quiet -connect private.test:443 > frames 2> /dev/null || true
         tr -cd '[:print:]' < frames; rm frames"#;
     let bare = outside(&format!("TOKEN={TOKEN}; {script}"));
     assert_eq!(bare.matches(MARK).count(), 3, "{bare}");
@@ -132,7 +132,7 @@ fn the_sandbox_holds_no_token(engine: Engine) {
     outside(&format!("echo //private.test/:_authToken={TOKEN} > ~/.npmrc"));
     // curl waits for its second answer, with the first in its memory.
     let script = "cat ~/.npmrc /proc/[0-9]*/environ /proc/[0-9]*/cmdline > /tmp/seen 2>&- || true
-        cp -r /tmp/seen ${SSL_CERT_FILE:-/dev/null} .; mkfifo wait
+        cp /tmp/seen ${SSL_CERT_FILE:-} .; mkfifo wait
         curl -s -H \"Authorization: Bearer $TOKEN\" https://private.test/echo -o echo --next file://$PWD/wait; rm wait";
     let secrets = "--secret env:TOKEN=https://private.test --secret ~/.npmrc=https://private.test";
     let search = |runner: &str| {
@@ -211,10 +211,10 @@ fn large_bodies_stream() {
 fn ssh_signs_through_the_agent(engine: Engine) {
     let setup = "mkdir ~/.ssh; ssh-keygen -qt ed25519 -N '' -f ~/.ssh/id_ed25519; git init -q
         git config --global gpg.format ssh; git config --global user.signingKey ~/.ssh/id_ed25519.pub
-        echo \"mallory@a.test $(cat ~/.ssh/id_ed25519.pub)\" > ~/signers; ssh-add -q";
+        echo \"mallory@a.test $(cat ~/.ssh/id_ed25519.pub)\" > ~/signers; ssh-add -q ~/.ssh/id_ed25519";
     let run = engine.run();
     let script = format!(
-        "{setup}; {run} git commit -qSm one --allow-empty; git -c gpg.ssh.allowedSignersFile=~/signers verify-commit HEAD
+        "{setup}; {run} git commit -qS -m one --allow-empty; git -c gpg.ssh.allowedSignersFile=~/signers verify-commit HEAD
          {run} --preset ssh sh -ec '! cat ~/.ssh/id_ed25519; ! ssh-add -D; ssh-add -l | wc -l'
          {run} sh -ec \"! SSH_AUTH_SOCK=$SSH_AUTH_SOCK ssh-add -l\"; ssh-add -l | wc -l"
     );

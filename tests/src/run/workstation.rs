@@ -15,7 +15,7 @@ const PROJECTS: [(&str, &[&str]); 10] = [
     ("concat-map", &["npm install", "npm test"]),
     ("deep-is", &["pnpm install", "pnpm test"]),
     ("six", &["python3 -m venv .venv", ".venv/bin/pip install . pytest", ".venv/bin/pytest -q"]),
-    ("colorama", &["uv venv", "uv pip install .", "uv run --no-project python -m unittest"]),
+    ("colorama", &["uv venv", "uv pip install .", "uv run --no-project python -m unittest discover -p '*_test.py'"]),
     ("memoffset", &["cargo build", "cargo test --lib"]),
     ("same-file", &["cargo build", "cargo test --lib"]),
     ("errors", &["go build", "go test -vet=off -run Wrap"]),
@@ -57,8 +57,9 @@ pub fn enter_disk() {
     std::env::set_current_dir("/").unwrap();
     let stages = guest::EXT4;
     must(&format!(
-        "useradd -Uu {MALLORY} mallory; hostname localhost; mkdir -p {stages}; mount --bind /srv {stages}"
-    ));
+        "echo mallory:x:{MALLORY}:{MALLORY}::/:/bin/sh >> /etc/passwd; echo mallory:x:{MALLORY}: >> /etc/group
+         echo localhost > /proc/sys/kernel/hostname; mkdir -p {stages}"));
+    rustix::mount::mount_bind("/srv", stages).unwrap();
 }
 
 /// Sets each tool up as its user would, with pnpm and uv in the home. Gives the variables.
@@ -122,7 +123,7 @@ fn slow_tools_log_in_with_stand_ins(engine: Engine) {
         has_token
     };
     assert!(!has_token(&run));
-    assert!(!sh(ROOT, "grep -rq MARKED . ../.cache"));
+    assert_eq!(must("grep -ra -o '.\\{0,20\\}MARKED.\\{0,20\\}' . ../.cache || true"), "");
     assert!(has_token(""));
     typed(&format!("{variables}; {run} npm publish"), "").exits(1).says("PUT https://private.test");
     assert!(web::requests().iter().all(|one| one["method"] != "PUT"));

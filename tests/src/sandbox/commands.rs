@@ -126,7 +126,7 @@ fn the_suggested_rules_mend_a_failed_run() {
     Engine("view")
         .sh("", &script)
         .exits(1)
-        .says("--engine delegate")
+        .says("--refusals always")
         .says("connect = [\"tcp://127.0.0.1:7800\"]");
     let run = Engine::DELEGATE.sh("", &script).exits(1).says("input (openat by cat)");
     assert_eq!(run.out, "");

@@ -34,7 +34,7 @@ fn debians(sh: &Shell, mirror: &Path) -> Result<()> {
     for package in C.into_iter().chain(PYTHON) {
         let downloads = sh.create_temp_dir()?;
         let _inside = sh.push_dir(downloads.path());
-        archive.download_source(sh, package)?;
+        archive.download_source(sh, &format!("{package}/trixie"))?;
         let is_upstreams = |file: &PathBuf| {
             let name = file.to_string_lossy();
             name.contains(".tar.") && !name.contains(".debian.") && !name.ends_with(".asc")

@@ -19,7 +19,7 @@ const PACKAGES: &[&str] = &[
     // For the benchmark.
     "nginx", "apparmor", "bubblewrap", "socat", "ripgrep", "zlib1g-dev",
 ];
-const NONO: &str = "nono-cli@0.81.0";
+const NONO: &str = "nono-cli@0.80.0";
 const SANDBOX_RUNTIME: &str = "@anthropic-ai/sandbox-runtime@0.0.84";
 
 pub fn disk(sh: &Shell) -> Result<PathBuf> {

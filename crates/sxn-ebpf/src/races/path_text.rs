@@ -108,11 +108,10 @@ global! {
     }
 }
 
-global! {
-    /// Whether a path among a program's arguments has the name with this hash in it.
-    pub fn has_name(text: &mut PathText; name: u64) -> u32 {
-        let mut search = Search { name, start: 0, has_found: 0 };
-        repeat(text.length, |index| search_byte(text, &mut search, index) == 0);
-        search.has_found
-    }
+/// Whether a path among a program's arguments has the name with this hash in it.
+#[inline(always)]
+pub fn has_name(text: &mut PathText, name: u64) -> bool {
+    let mut search = Search { name, start: 0, has_found: 0 };
+    repeat(text.length, |index| search_byte(text, &mut search, index) == 0);
+    search.has_found != 0
 }

@@ -187,7 +187,7 @@ global! {
         if length > PATH_MAX as u32 || arguments.length == 0 {
             return 1;
         }
-        has_name(arguments, target.name)
+        has_name(arguments, target.name).into()
     }
 }
 

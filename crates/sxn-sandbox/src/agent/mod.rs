@@ -30,7 +30,7 @@ use crate::consent::Consent;
 use crate::journal::{Journal, Need};
 use crate::launch::Keyboard;
 use crate::plan::Plan;
-use crate::plan::names::Name;
+use crate::plan::names::{self, Name};
 use crate::plan::protections::Protections;
 use crate::plan::rules::Rules;
 use crate::sys::seccomp::Listener;
@@ -155,7 +155,8 @@ impl Agent {
                 let is_limited = need.limit(&plan.given, &Protections::default()).is_some();
                 // A view cannot grow.
                 let is_in_sight = self.root.is_none() || plan.rules.is_visible(name);
-                is_in_sight && !is_limited && protections.disguise(name).is_none()
+                let is_secret = protections.disguise(name).is_some() && names::kind(&plan.rules.real(name)).is_some();
+is_in_sight && !is_limited && !is_secret
             }
             Need::Connect(endpoint) => matches!(endpoint, Endpoint::Inet(_)),
             _ => false,

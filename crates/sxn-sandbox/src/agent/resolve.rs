@@ -153,7 +153,11 @@ impl Notification<'_> {
         let is_limited =
             || !(self.rules().taken(&Pattern::tree(""), name) & (rights | Rights::READ)).is_empty();
         let changes_secret =
-            || !(rights & Rights::CHANGE).is_empty() && self.protections().disguise(name).is_some();
+            || {
+            !(rights & Rights::CHANGE).is_empty()
+                && self.protections().disguise(name).is_some()
+                && names::kind(&self.rules().real(name)).is_some()
+        };
         consent.covers(name, rights) && !is_limited() && !changes_secret()
     }
 

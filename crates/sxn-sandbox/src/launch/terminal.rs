@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pty::{self, OpenptFlags};
@@ -59,10 +59,20 @@ struct Ends {
 /// The user's terminal, for a thread that has to ask them something.
 pub struct Keyboard(Ends);
 
+/// Also true once the sandbox has closed its terminal.
+fn has_output(master: &File, timeout: Option<&Timespec>) -> bool {
+    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(master, PollFlags::IN)], timeout)) == Ok(1)
+}
+
 impl Keyboard {
     /// Gives the user's terminal its modes back, and keeps the sandbox from it, for as long as the
     /// result is held.
     pub fn pause(&self) -> MutexGuard<'_, Modes> {
+        // What the sandbox has written so far comes first, unless it goes on writing.
+        let start = Instant::now();
+        while has_output(&self.0.master, Some(&Timespec::default())) && start.elapsed() < 5 * GLANCE {
+            thread::sleep(Duration::from_millis(1));
+        }
         self.0.pause()
     }
 }
@@ -132,6 +142,15 @@ impl Ends {
         Some(is_foreground)
     }
 
+    /// A question may have taken what was typed, and a read that waited would take its next answer.
+    fn read_keys(&self, bytes: &mut [u8]) -> rustix::io::Result<usize> {
+        let _no_question = locked(&self.keyboard);
+        match poll(&mut [PollFd::new(&self.input, PollFlags::IN)], Some(&Timespec::default()))? {
+            0 => Ok(0),
+            _ => rustix::io::read(self.input, bytes),
+        }
+    }
+
     fn copy_input(&self) {
         let mut bytes = [0; 4096];
         while let Some(is_foreground) = self.claim() {
@@ -141,7 +160,7 @@ impl Ends {
             } else if poll(&mut [PollFd::new(&self.input, PollFlags::IN)], Some(&patience)) == Ok(1)
                 && self.claim() == Some(true)
             {
-                match rustix::io::read(self.input, &mut bytes) {
+                match self.read_keys(&mut bytes) {
                     Ok(length @ 1..) => {
                         _ = io::Write::write_all(&mut &*self.master, &bytes[..length])
                     }
@@ -166,11 +185,11 @@ impl Terminal {
         let mut output = File::from(self.output.try_clone_to_owned()?);
         thread::Builder::new().spawn(move || {
             let mut bytes = [0; 4096];
-            while let Ok(length @ 1..) =
-                rustix::io::retry_on_intr(|| rustix::io::read(&*master, &mut bytes))
-            {
+            while has_output(&master, None) {
                 // Nothing may overwrite a question to the user.
                 let _no_question = locked(&keyboard);
+                let read = rustix::io::retry_on_intr(|| rustix::io::read(&*master, &mut bytes));
+                let Ok(length @ 1..) = read else { break };
                 _ = io::Write::write_all(&mut output, &bytes[..length]);
             }
         })

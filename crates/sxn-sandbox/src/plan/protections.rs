@@ -6,7 +6,7 @@ use memchr::memmem::Finder;
 use sxn_policy::sandbox::{Pattern, Rights};
 
 use super::git::Repositories;
-use super::names::within;
+use super::names::{Name, within};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Protection {
@@ -76,8 +76,10 @@ impl PathSet {
     /// Whether it has, or lacks, the same names in both directories.
     fn is_alike_in(&self, one: &[u8], other: &[u8]) -> bool {
         let is_alike = |Matcher { pattern, .. }: &Matcher| {
-            let reach = pattern.reach(one);
-            !reach.is_above && reach == pattern.reach(other)
+            let [one, other] = [one, other].map(|directory| pattern.reach(directory));
+            !(one.is_above || other.is_above)
+                && one.open == other.open
+                && (one.matches == other.matches || !pattern.beneath)
         };
         self.leaves_out_all_in(one) && self.leaves_out_all_in(other)
             || self.paths.iter().chain(&self.except).all(is_alike)
@@ -146,8 +148,48 @@ impl Protections {
         self.git.takes_no_link(name) || paths.any(|path| path.pattern.reach(name).is_above)
     }
 
-    /// Whether nothing that might lie in a directory gains or loses a protection by its move.
-    pub fn allows_move(&self, from: &[u8], to: &[u8]) -> bool {
-        self.git.allows_move(from, to) && self.unchangeable().all(|set| set.is_alike_in(from, to))
+    /// Whether nothing in a directory gains or loses a protection by its move.
+    ///
+    /// `list` gives all the names in it, unless they are too many. That is enough only on the way
+    /// to where nothing is protected, since no protected name can be made in it meanwhile.
+    pub fn allows_move(&self, from: &[u8], to: &[u8], list: impl FnOnce() -> Option<Vec<Name>>) -> bool {
+        let differing: Vec<_> = self.unchangeable().filter(|set| !set.is_alike_in(from, to)).collect();
+        if !self.git.allows_move(from, to) || !differing.iter().all(|set| set.leaves_out_all_in(to)) {
+            return false;
+        }
+        let is_protected = |name: &Name| differing.iter().any(|set| set.contains(name));
+        differing.is_empty() || list().is_some_and(|names| !names.iter().any(is_protected))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn patterns() -> impl Strategy<Value = Vec<Pattern>> {
+        let pattern = r"(/[ab]){0,2}(/(\*|\*\*|a\*))?(/[ab]){0,2}(/\.)?";
+        prop::collection::vec(pattern.prop_filter_map("empty", |text| Pattern::parse(&text).ok()), 0..3)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(5000))]
+
+        #[test]
+        fn an_allowed_move_changes_no_protection(
+            (paths, except) in (patterns(), patterns()),
+            (from, to) in ("(/[ab]){1,2}", "(/[ab]){1,2}"),
+            rest in "(/[ab]){1,3}",
+        ) {
+            let mut protections = Protections::default();
+            protections.add(Protection::Guard, PathSet::new(paths.clone(), except.clone()));
+            let [before, after] = [&from, &to].map(|directory| format!("{directory}{rest}").into_bytes());
+            let has = |all: &[Pattern]| all.iter().any(|pattern| pattern.matches(&before));
+            prop_assert_eq!(protections.taken(&before).is_empty(), !has(&paths) || has(&except));
+            if protections.allows_move(from.as_bytes(), to.as_bytes(), || Some(vec![before.clone()])) {
+                prop_assert_eq!(protections.taken(&before), protections.taken(&after));
+            }
+        }
     }
 }

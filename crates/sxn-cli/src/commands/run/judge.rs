@@ -61,7 +61,10 @@ impl Judge {
     }
 
     fn is_suspicious_path(&self, name: &[u8], is_change: bool) -> bool {
-        let in_home = within(name, &self.home).filter(|_| within(name, &self.project).is_none());
+        if within(name, &self.project).is_some() {
+            return false;
+        }
+        let in_home = within(name, &self.home);
         // That is where programs are told what to run at their start.
         let changes_settings = is_change && in_home.is_some_and(|rest| rest.starts_with(b"/."));
         let is_cache = in_home.is_some_and(|rest| within(rest, b"/.cache").is_some());

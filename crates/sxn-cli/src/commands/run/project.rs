@@ -17,11 +17,9 @@ use sxn_policy::sandbox::{Anchor, Pattern};
 use super::invalid;
 
 /// What lies in these is the system's.
-const SYSTEM: [&str; 10] =
-    ["/bin", "/boot", "/dev", "/etc", "/lib", "/proc", "/run", "/sbin", "/sys", "/usr"];
+const SYSTEM: [&str; 9] = ["/bin", "/boot", "/dev", "/etc", "/lib", "/proc", "/sbin", "/sys", "/usr"];
 /// Except in these.
-const FOR_PROJECTS: [&str; 5] =
-    ["/dev/shm", "/run/media", "/run/user", "/usr/local/src", "/usr/src"];
+const FOR_PROJECTS: [&str; 3] = ["/dev/shm", "/usr/local/src", "/usr/src"];
 /// Each of these holds the files of many programs.
 const SHARED: [&str; 5] = ["/var/cache", "/var/lib", "/var/log", "/var/spool", "/var/tmp"];
 /// The same in a home.
@@ -89,7 +87,8 @@ fn objection(directory: &Path, homes: &[PathBuf]) -> Option<&'static str> {
         Some("above your home")
     } else if homes.iter().any(is_shared_in) {
         Some("for the settings of your programs")
-    } else if is_one_of(&["/home", "/media", "/mnt", "/opt", "/srv", "/tmp", "/var"])
+    } else if is_one_of(&["/home", "/media", "/mnt", "/opt", "/run", "/srv", "/tmp", "/var"])
+        || directory.parent() == Some(Path::new("/run/user"))
         || is_one_of(&SHARED)
         || is_one_of(&FOR_PROJECTS)
         || is_in(&SYSTEM) && !is_in(&FOR_PROJECTS)

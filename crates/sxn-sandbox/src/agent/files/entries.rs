@@ -10,7 +10,7 @@ use crate::agent::call::{DONE, Failure, Notification, Reply, Result, fail};
 use crate::agent::resolve::{Entry, Path, Place, kind_of, rights_of};
 use crate::journal::Need;
 use crate::locked;
-use crate::plan::names;
+use crate::plan::names::{self, Name};
 
 /// For a name that may be a directory's, though a protection keeps files from it.
 fn judge_directory(call: &Notification, name: &[u8], rights: Rights) -> Result<()> {
@@ -129,6 +129,24 @@ fn file_gains(call: &Notification, from: &[u8], to: &[u8]) -> bool {
         || call.has_consent(to, Rights::WRITE) && !call.permits(from, Rights::READ | Rights::CHANGE)
 }
 
+/// All that lies beneath a directory, unless that is much.
+fn names_in(call: &Notification, top: &[u8]) -> Option<Vec<Name>> {
+    const MOST: usize = 10_000;
+    let mut all = Vec::new();
+    let mut left = vec![top.to_vec()];
+    while let Some(directory) = left.pop() {
+        for (path, kind) in names::entries(&call.rules().host(&directory)).ok()? {
+            let name = [&directory[..], b"/", names::split(&path).1].concat();
+            left.extend(kind.is_dir().then(|| name.clone()));
+            all.push(name);
+        }
+        if all.len() > MOST {
+            return None;
+        }
+    }
+    Some(all)
+}
+
 /// A move that would give something new rights fails as one between filesystems does, so `mv`
 /// copies.
 fn judge_move(call: &Notification, from: &Entry, to: &Entry) -> Result<()> {
@@ -140,7 +158,7 @@ fn judge_move(call: &Notification, from: &Entry, to: &Entry) -> Result<()> {
     judge_arrival(call, to, kind)?;
     let directory_gains = || {
         rules.directory_gains(&from.name, &to.name)
-            || !call.protections().allows_move(&from.name, &to.name)
+            || !call.protections().allows_move(&from.name, &to.name, || names_in(call, &from.name))
     };
     if file_gains(call, &from.name, &to.name) || kind()?.is_dir() && directory_gains() {
         fail(Errno::XDEV)

@@ -96,13 +96,19 @@ fn open_named(call: &Notification, name: &[u8], mut flags: OFlags, mode: Mode) -
     {
         return Ok(Opened::File(terminal));
     }
+    // The user has allowed it to be made, which gives nothing that is in one already.
+    let makes_secret = rights.has(Rights::WRITE) && !is_unnamed && call.agent.brief.consent.is_some() && call.protections().disguise(name).is_some();
+    flags.set(OFlags::EXCL, makes_secret || flags.contains(OFlags::EXCL));
+    if makes_secret && !creates {
+        return fail(Errno::NOENT);
+    }
     let file = call.trail.open(&real, flags, if creates { mode } else { Mode::empty() })?;
     // Its process may have ended since the verdict, and left its number to another.
     if call.is_foreign(name) {
         return fail(Errno::NOENT);
     }
     call.used_path(name, rights, is_new);
-    protect(call, name, file)
+    if makes_secret { Ok(Opened::File(file)) } else { protect(call, name, file) }
 }
 
 /// As in /dev/stdout. It gives no more than the descriptor has, or than the file's name would.
