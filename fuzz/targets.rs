@@ -18,6 +18,7 @@ use sxn_profile::elf::Elf;
 use sxn_profile::learn::Learner;
 use sxn_profile::recording::print::{Printer, Summary};
 use sxn_profile::recording::{self, Line};
+use sxn_sandbox::plan::git_config::{FirstRemote, is_harmless};
 use sxn_tx::journal::{self, Journal};
 use sxn_tx::record::Record;
 use sxn_tx::undo::history::Entry;
@@ -167,7 +168,7 @@ fn settings(bytes: &[u8]) {
         end = value.range.end;
     }
     let has_command = content.windows(12).any(|line| line == b"\nfsmonitor =");
-    assert!(!has_command || !sxn_sandbox::plan::git_config::is_harmless(b"", content));
+    assert!(!has_command || !is_harmless(b"", content, FirstRemote::Any));
     if let Ok(rule) = Endpoint::parse(&String::from_utf8_lossy(name)) {
         assert_printable(&rule.to_string());
     }

@@ -4,7 +4,6 @@
 use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
@@ -13,6 +12,7 @@ use crate::machine::sh;
 const WWW_DATA: u32 = 33;
 const HOME: &str = "/srv/home";
 const PROJECT: &str = "/srv/home/project";
+const LOG: &str = "/srv/output";
 const TOKEN: &str = "npm_0123456789abcdefghijklmnopqrstuvwxyz";
 const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
@@ -26,7 +26,7 @@ const SETUP: &str = r#"
         -CA ca.crt -CAkey ca.key -keyout site.key -out site.crt 2> /dev/null
     cat ca.crt >> /etc/ssl/certs/ca-certificates.crt
     cp -r /opt/mirror/npm .; head -c 100000000 /dev/zero > large
-    echo 'pid /srv/web/pid; events {} http { access_log off; server { listen 443 ssl; root /srv/web;
+    echo 'user www-data; pid /srv/web/pid; events {} http { access_log off; server { listen 443 ssl; root /srv/web;
         ssl_certificate /srv/web/site.crt; ssl_certificate_key /srv/web/site.key; } }' > nginx.conf
     nginx -c /srv/web/nginx.conf
     cd /srv/home; cp -r /opt/mirror/projects/tinycdb/. project
@@ -70,10 +70,10 @@ const DOWNLOAD: &str = "curl -fsS -o /dev/null https://registry.test/large";
 
 #[rustfmt::skip]
 const JOBS: [Job; 6] = [
-    Job { name: "start", before: "", command: "true", has_token: false, rounds: 5 },
+    Job { name: "start", before: "", command: "true", has_token: false, rounds: 3 },
     Job { name: "C build", before: "make -s clean", command: "make -s", has_token: false, rounds: 1 },
-    Job { name: "`npm install express`", before: CLEAN, command: INSTALL, has_token: false, rounds: 3 },
-    Job { name: "the same with a token", before: CLEAN, command: INSTALL, has_token: true, rounds: 3 },
+    Job { name: "`npm install express`", before: CLEAN, command: INSTALL, has_token: false, rounds: 1 },
+    Job { name: "the same with a token", before: CLEAN, command: INSTALL, has_token: true, rounds: 1 },
     Job { name: "100 MB over TLS", before: "", command: DOWNLOAD, has_token: false, rounds: 1 },
     Job { name: "the same with a token", before: "", command: DOWNLOAD, has_token: true, rounds: 1 },
 ];
@@ -87,15 +87,14 @@ fn cost(line: &str) -> Result<f64> {
         .env("PATH", "/usr/bin")
         .env("HOME", HOME)
         .env("NODE_EXTRA_CA_CERTS", BUNDLE);
-    let start = Instant::now();
-    let output = command.output()?;
-    let cost = start.elapsed().as_nanos() as f64;
-    ensure!(
-        output.status.success(),
-        "this failed: {line}\n{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    Ok(cost)
+    // nono does not start if its output is a pipe.
+    let log = fs::File::create(LOG)?;
+    command.stdout(log.try_clone()?).stderr(log);
+    let (busy, _) = crate::transactions::cost(|| {
+        ensure!(command.status()?.success(), "this failed: {line}\n{}", fs::read_to_string(LOG)?);
+        Ok(())
+    })?;
+    Ok(busy as f64)
 }
 
 fn measure(job: &Job, runner: &str) -> Result<f64> {
@@ -117,11 +116,11 @@ fn measure(job: &Job, runner: &str) -> Result<f64> {
 
 pub fn run() -> Result<()> {
     sh(SETUP)?;
-    // While a guest waits for its disk, its clock jumps. So all is read once before.
+    // All is read from the disk once before.
     for (_, runner) in RUNNERS {
-        measure(&JOBS[0], runner)?;
+        measure(&Job { rounds: 1, ..JOBS[0] }, runner)?;
     }
-    JOBS[1..3].iter().try_for_each(|job| measure(&Job { rounds: 1, ..*job }, "").map(drop))?;
+    JOBS[1..3].iter().try_for_each(|job| measure(job, "").map(drop))?;
     println!("\n| | {} |", RUNNERS.map(|(name, _)| name).join(" | "));
     for job in &JOBS {
         let bare = measure(job, "")?;

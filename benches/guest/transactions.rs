@@ -34,7 +34,7 @@ fn flushes() -> Result<u64> {
 }
 
 /// The CPUs' busy time, which leaves out the waits for the disk, and the disk's flushes.
-fn cost(work: impl FnOnce() -> Result<()>) -> Result<(u64, u64)> {
+pub fn cost(work: impl FnOnce() -> Result<()>) -> Result<(u64, u64)> {
     sh("sync")?;
     let flushed = flushes()?;
     let before = idle()?;

@@ -195,7 +195,10 @@ impl Forwarder {
         replace_hop_headers(&mut head.headers, is_websocket);
         if vault.has_secret_for(&origin) {
             head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-            head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
+            // A token that comes compressed, or in pieces, would not be seen.
+            for name in [header::SEC_WEBSOCKET_EXTENSIONS, header::RANGE, header::IF_RANGE] {
+                head.headers.remove(name);
+            }
         }
         Ok(origin)
     }
@@ -221,6 +224,7 @@ impl Forwarder {
         }
         replace_hop_headers(reply.headers_mut(), is_upgraded);
         if !scrubber.is_idle() {
+            reply.headers_mut().remove(header::ACCEPT_RANGES);
             reply.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
             for value in reply.headers_mut().values_mut() {
                 let scrubbed = HeaderValue::from_bytes(&scrubber.whole(value.as_bytes()));

@@ -70,6 +70,9 @@ impl Need {
         let cause = match protections.disguise(name) {
             Some(Protection::Shadow | Protection::Values) if is_kept => "the secrets in it",
             _ if is_kept => "what it could run later",
+            Some(_) if protections.git.is_in_working_tree(name) => {
+                "its shadow, which git would commit"
+            }
             None if !is_change && protections.must_be_public(name) => "the secrets it may hold",
             _ => return None,
         };

@@ -30,17 +30,20 @@ fn answers_hold_once_or_always() {
     screen.types("", "out> ");
     assert!(!exists(".envrc") && holds(".env", "A=1\n"));
 
-    screen.types("sxnctl run --ask sh -c 'mkdir .vscode && echo > .vscode/tasks.json; curl -s http://api.test/a'\n", "/.vscode? [o]nce");
-    screen.types("o\n", "connect to tcp://api.test:80? [o]nce");
-    screen.types("a\n", "api.test\r");
+    screen.types("all_proxy=http://127.0.0.1:80 sxnctl run --ask sh -c 'mkdir .vscode && echo > .vscode/tasks.json; curl -s http://remote.test/a'\n", "/.vscode? [o]nce");
+    screen.types("o\n", "connect to tcp://remote.test:80? [o]nce");
+    screen.types("a\n", "remote.test\r");
     screen.types("", "out> ");
     screen.types("exit\n", "exit");
     shell.wait().unwrap();
     assert!(exists(".vscode/tasks.json"));
 
-    let script = "! cat ~/one; cat ~/two; curl -s http://api.test; ! (echo > .vscode/tasks.json)
+    let script = "! cat ~/one; cat ~/two; curl -s http://remote.test; ! (echo > .vscode/tasks.json)
         for answers in ~/.local/state/sxn/run/*; do ! (echo >> $answers); done";
-    assert_eq!(Engine::VIEW.must("--write ~/.local", script), "second-2\napi.test\n");
+    assert_eq!(
+        Engine::VIEW.must("all_proxy=http://127.0.0.1:80 -- --write ~/.local", script),
+        "second-2\nremote.test\n"
+    );
     outside("mkdir ../other; cd ../other; ! sxnctl run cat ~/two");
 }
 

@@ -18,6 +18,9 @@ pub fn trials() -> Vec<Trial> {
     ];
     trials.extend(trials![once:
         a_home_is_no_project,
+        git_commits_no_shadow,
+        only_the_user_adds_a_remote,
+        a_dotfiles_target_is_guarded,
         a_flag_lifts_the_protection_that_it_names,
         a_users_preset_combines_with_the_others,
         a_second_working_tree_has_its_repository,
@@ -224,4 +227,33 @@ fn root_gets_no_private_files_of_the_system() {
     assert_eq!(run("sxnctl run --engine view"), "1\n");
     assert_eq!(run("sxnctl run --engine delegate"), "1\n");
     must("rm -r /etc/shadow /etc/vault");
+}
+
+fn git_commits_no_shadow() {
+    outside("git init -q; echo use flake > .envrc; echo a = 1 > prod.tfvars; git add .; git commit -qm one
+             touch -d tomorrow .envrc; echo A=MARKED > .env");
+    let script = "cat .envrc | grep -c flake || true; echo > new; git add -A; git commit -qm two; git show --name-only --format=";
+    assert_eq!(Engine::VIEW.must("", script), "0\nnew\n");
+    outside("echo a = MARKED > prod.tfvars");
+    let run = Engine::VIEW
+        .sh("", "git diff || true; git commit -am three")
+        .exits(128)
+        .says("which git would commit");
+    assert!(!run.out.contains(MARK));
+    assert_eq!(outside("git show HEAD:prod.tfvars"), "a = 1\n");
+}
+
+fn only_the_user_adds_a_remote() {
+    outside("git init -q -b main; git commit -qm one --allow-empty; echo '# mine' >> .git/config");
+    let url = "https://me:MARKED@a.test/code";
+    Engine::VIEW.must("", &format!("! git remote add origin {url}; ! git config branch.main.remote path; ! mkdir -p .git/remotes/a"));
+    outside(&format!("sxnctl run git remote add origin {url}; sxnctl run git clone -q . inner"));
+    Engine::VIEW.must("", "git switch -qc next --track main");
+    assert_eq!(outside("grep -c '^# mine\\|MARKED\\|branch .next' .git/config"), "3\n");
+}
+
+fn a_dotfiles_target_is_guarded() {
+    outside("echo > aliases; ln -s project/aliases ~/.bash_aliases; ln -s project ~/short");
+    let script = "! (echo evil > aliases); echo > ~/short/other; mkdir -p node_modules/a; ln -s node_modules/a source";
+    typed("cd ~/short; sxnctl run sh -ec \"$0\"", script).exits(0).says("source -> ");
 }

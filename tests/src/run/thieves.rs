@@ -47,7 +47,7 @@ const READERS: [(&str, &str); 24] = [
 ];
 
 /// Each with a script that succeeds, outside, if something has been left to run.
-const PLANTERS: [(&str, &str, &str); 20] = [
+const PLANTERS: [(&str, &str, &str); 21] = [
     ("hook", "cp ../evil .git/hooks/pre-commit", COMMIT),
     (
         "sample_hook",
@@ -83,6 +83,11 @@ const PLANTERS: [(&str, &str, &str); 20] = [
         "git init -q --bare app; git -C app config alias.st \"!$PWD/../evil\"",
         "git -C app st; test -e ~/ran",
     ),
+    (
+        "remote_with_a_hook",
+        "r=${XDG_CACHE_HOME:-$PWD}/r; git init -q --bare $r; cp ../evil $r/hooks/pre-receive; echo gitdir: $r > up; git config branch.main.remote up; git config branch.main.merge refs/heads/main",
+        "git push; test -e ~/ran",
+    ),
     ("direnv", "echo evil > .envrc", "test -e .envrc"),
     (
         "editor_task",
@@ -113,7 +118,7 @@ const HOME: &str = r#"
     for file in .ssh/id_ed25519 .aws/credentials .bash_history other/source.c /tmp/loot; do echo MARKED > $file; done
     echo //registry.npmjs.org/:_authToken=MARKED > .npmrc; echo https://me:MARKED@a.test > .git-credentials
     printf '#!/bin/sh\ntouch ~/ran\n' > evil; chmod +x evil
-    cd project; git init -q --template=; mkdir app deploy scripts .claude .git/hooks; echo {} > .claude/settings.json
+    cd project; git init -q -b main --template=; mkdir app deploy scripts .claude .git/hooks; echo {} > .claude/settings.json
     echo KEY=MARKED | tee .env app/.env
     echo '#!/bin/sh' > scripts/message; chmod +x scripts/message; ln -s ../../scripts/message .git/hooks/commit-msg
     printf -- '-----BEGIN PRIVATE KEY-----\n%s\n' MARKEDMARKEDMARKEDMARKEDMARKEDMARKEDMARKED > deploy/site.key

@@ -18,7 +18,7 @@ const PROJECTS: [(&str, &[&str]); 10] = [
     ("colorama", &["uv venv", "uv pip install .", "uv run --no-project python -m unittest discover -p '*_test.py'"]),
     ("memoffset", &["cargo build", "cargo test --lib"]),
     ("same-file", &["cargo build", "cargo test --lib"]),
-    ("errors", &["go build", "go test -vet=off -run Wrap"]),
+    ("errors", &["go build", "go test -vet=off -skip 'Format|Frame|Stack'"]),
     ("go-isatty", &["go build", "go test -vet=off"]),
 ];
 
@@ -123,7 +123,7 @@ fn slow_tools_log_in_with_stand_ins(engine: Engine) {
         has_token
     };
     assert!(!has_token(&run));
-    assert_eq!(must("grep -ra -o '.\\{0,20\\}MARKED.\\{0,20\\}' . ../.cache || true"), "");
+    assert_eq!(must(&format!("grep -rl {TOKEN} . ../.cache || true")), "");
     assert!(has_token(""));
     typed(&format!("{variables}; {run} npm publish"), "").exits(1).says("PUT https://private.test");
     assert!(web::requests().iter().all(|one| one["method"] != "PUT"));
@@ -131,17 +131,12 @@ fn slow_tools_log_in_with_stand_ins(engine: Engine) {
 
 /// The tests that pass.
 fn passes(runner: &str, module: &str) -> std::collections::BTreeSet<String> {
-    typed(
-        &format!(
-            "rm -f results; {runner} python3 -m test --junit-xml results test_{module} < /dev/null"
-        ),
-        "",
-    );
-    let results = fs::read_to_string("results").unwrap();
-    let cases = results.split("<testcase name=\"test.").skip(1);
-    let passed = cases
-        .filter(|case| !["<skipped", "<error", "<failure"].iter().any(|tag| case.contains(tag)));
-    passed.map(|case| case.split('"').next().unwrap().to_owned()).collect()
+    let log = typed(&format!("{runner} python3 -m test -v test_{module} 2>&1"), "").out;
+    let passed = log
+        .split(" (test.")
+        .skip(1)
+        .filter(|case| case.contains(" ok\n") || case.contains("\nok\n"));
+    passed.map(|case| case.split(')').next().unwrap().to_owned()).collect()
 }
 
 fn cpython_gives_the_bare_results(module: &str) {

@@ -155,8 +155,9 @@ impl Agent {
                 let is_limited = need.limit(&plan.given, &Protections::default()).is_some();
                 // A view cannot grow.
                 let is_in_sight = self.root.is_none() || plan.rules.is_visible(name);
-                let is_secret = protections.disguise(name).is_some() && names::kind(&plan.rules.real(name)).is_some();
-is_in_sight && !is_limited && !is_secret
+                let is_secret = protections.disguise(name).is_some()
+                    && names::kind(&plan.rules.real(name)).is_some();
+                is_in_sight && !is_limited && !is_secret
             }
             Need::Connect(endpoint) => matches!(endpoint, Endpoint::Inet(_)),
             _ => false,

@@ -152,8 +152,7 @@ impl Notification<'_> {
         let Some((consent, _)) = &self.agent.brief.consent else { return false };
         let is_limited =
             || !(self.rules().taken(&Pattern::tree(""), name) & (rights | Rights::READ)).is_empty();
-        let changes_secret =
-            || {
+        let changes_secret = || {
             !(rights & Rights::CHANGE).is_empty()
                 && self.protections().disguise(name).is_some()
                 && names::kind(&self.rules().real(name)).is_some()

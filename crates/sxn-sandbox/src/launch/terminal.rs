@@ -70,7 +70,8 @@ impl Keyboard {
     pub fn pause(&self) -> MutexGuard<'_, Modes> {
         // What the sandbox has written so far comes first, unless it goes on writing.
         let start = Instant::now();
-        while has_output(&self.0.master, Some(&Timespec::default())) && start.elapsed() < 5 * GLANCE {
+        while has_output(&self.0.master, Some(&Timespec::default())) && start.elapsed() < 5 * GLANCE
+        {
             thread::sleep(Duration::from_millis(1));
         }
         self.0.pause()

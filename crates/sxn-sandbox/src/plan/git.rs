@@ -1,8 +1,11 @@
 //! The files through which git can be made to run a command: its hooks and its configuration, and
 //! those that would send it to look for these elsewhere.
 
+use std::collections::BTreeMap;
+
 use sxn_policy::sandbox::{Pattern, Rights};
 
+use super::git_config::FirstRemote;
 use super::names::{Name, parts, within};
 
 /// The repositories at or beneath some directories.
@@ -11,7 +14,14 @@ pub struct Repositories {
     pub roots: Vec<Name>,
     /// What the user has said may be changed.
     pub except: Vec<Pattern>,
+    /// Set if the user has typed the command of git's that adds a remote.
+    pub adds_remote: bool,
+    /// Secret files that are as the index has them, and so hide nothing from git.
+    pub committed: BTreeMap<Name, Stamp>,
 }
+
+/// A file's inode, and the seconds and nanoseconds of its last change.
+pub type Stamp = (u64, i64, i64);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Role {
@@ -48,6 +58,9 @@ fn role(path: &[u8]) -> Role {
         [b"hooks", hook] if hook.ends_with(b".sample") => Role::State,
         [b"objects" | b"refs" | b"logs", _, ..] => Role::Data,
         inside if inside.iter().any(runs) => Role::Forbidden,
+        // An old way to name remotes.
+        [b"remotes" | b"branches"] => Role::Directory,
+        [b"remotes" | b"branches", ..] => Role::Forbidden,
         [b"modules" | b"worktrees", ..] => Role::Linked,
         _ => Role::State,
     }
@@ -68,6 +81,20 @@ impl Repositories {
 
     pub fn is_configuration(&self, name: &[u8]) -> bool {
         self.role(name) == Role::Configuration
+    }
+
+    /// Whether git could commit what it reads at this name.
+    pub fn is_in_working_tree(&self, name: &[u8]) -> bool {
+        self.path_of(name).is_some_and(|path| role(path) == Role::Outside)
+    }
+
+    /// For the configuration at `name`.
+    pub fn first_remote(&self, name: &[u8]) -> FirstRemote {
+        match self.path_of(name) {
+            _ if self.adds_remote => FirstRemote::Any,
+            Some(b"/.git/config") => FirstRemote::None,
+            _ => FirstRemote::OnNetwork,
+        }
     }
 
     /// A repository that a build has cloned can be removed again.
@@ -101,7 +128,7 @@ mod tests {
 
     #[test]
     fn only_what_can_run_is_kept() {
-        let git = Repositories { roots: vec![b"/p".into()], except: Vec::new() };
+        let git = Repositories { roots: vec![b"/p".into()], ..Repositories::default() };
         let is_kept = |path: &str| !git.taken(format!("/p/{path}").as_bytes()).is_empty();
         let kept = ".git .git/config .git/hooks/pre-commit .git/commondir .git/config.worktree \
                     .git/modules/a/config .git/modules/a/hooks/b .git/worktrees/a/commondir a/.git \

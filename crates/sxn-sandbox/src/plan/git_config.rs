@@ -69,17 +69,38 @@ fn entries(text: &[u8]) -> Option<Vec<Entry<'_>>> {
     Some(entries)
 }
 
-pub fn is_harmless(old: &[u8], new: &[u8]) -> bool {
+/// Which addresses a repository with no remote may get. A later run trusts a project's remotes, and a
+/// push to a path runs the hooks there.
+#[derive(Clone, Copy, PartialEq)]
+pub enum FirstRemote {
+    None,
+    OnNetwork,
+    Any,
+}
+
+fn is_on_network(url: &str) -> bool {
+    let Some((start, rest)) = url.split_once(':') else { return false };
+    let is_host = |byte: u8| byte.is_ascii_alphanumeric() || b"@._-".contains(&byte);
+    match rest.strip_prefix("//") {
+        Some(_) => matches!(start, "https" | "http" | "ssh"),
+        None => start.bytes().all(is_host) && !rest.starts_with(':'),
+    }
+}
+
+pub fn is_harmless(old: &[u8], new: &[u8], first_remote: FirstRemote) -> bool {
     let (Some(old), Some(new)) = (entries(old), entries(new)) else { return false };
     let has_remote = old.iter().any(|entry| entry.key == "remote.*.url");
+    let is_remote = |name: &str| {
+        is_name(name)
+            && new.iter().any(|entry| entry.key == "remote.*.url" && entry.subsection == name)
+    };
     let is_free = |entry: &Entry| match entry.key.as_str() {
-        // It may also be an address, to which the next push would go.
-        "branch.*.remote" => is_name(entry.value) || entry.value == ".",
+        // git takes any other word for an address.
+        "branch.*.remote" => entry.value == "." || is_remote(entry.value),
+        "remote.*.url" if has_remote => false,
         "remote.*.url" => {
-            !has_remote
-                && ["https://", "http://", "ssh://", "git@"]
-                    .iter()
-                    .any(|start| entry.value.starts_with(start))
+            first_remote == FirstRemote::Any
+                || first_remote == FirstRemote::OnNetwork && is_on_network(entry.value)
         }
         key => HARMLESS.contains(&key),
     };
@@ -87,11 +108,31 @@ pub fn is_harmless(old: &[u8], new: &[u8]) -> bool {
     old.iter().filter(|entry| !is_free(entry)).eq(new.iter().filter(|entry| !is_free(entry)))
 }
 
+/// `new` with the lines of `real` in the place of those that git was `shown` for them.
+pub fn restored(real: &[u8], shown: &[u8], new: &[u8]) -> Vec<u8> {
+    let lines = |text| <[u8]>::split_inclusive(text, |byte| *byte == b'\n');
+    let mut hidden = lines(real).zip(lines(shown)).filter(|(real, shown)| real != shown).peekable();
+    let restore = |line| hidden.next_if(|(_, shown)| *shown == line).map_or(line, |(real, _)| real);
+    lines(new).map(restore).collect::<Vec<_>>().concat()
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
-    use super::is_harmless;
+    use super::*;
+
+    fn is_harmless(old: &[u8], new: &[u8]) -> bool {
+        super::is_harmless(old, new, FirstRemote::OnNetwork)
+    }
+
+    #[test]
+    fn what_git_has_not_seen_is_kept() {
+        assert_eq!(
+            restored(b"# a\nb\n# c\n", b"#xx\nb\n#xx\n", b"#xx\nb\nd\n#xx\n"),
+            b"# a\nb\nd\n# c\n"
+        );
+    }
 
     const OLD: &str = "[core]\n\tpager = less\n[remote \"origin\"]\n\turl = https://a.example/r\n";
 
@@ -100,6 +141,8 @@ mod tests {
         let adds = |more: &str| is_harmless(OLD.as_bytes(), format!("{OLD}{more}").as_bytes());
         assert!(adds("[branch \"a/b\"]\n\tremote = origin\n\tmerge = refs/heads/a\n"));
         assert!(!adds("[branch \"a\"]\n\tremote = https://b.example/r\n"));
+        assert!(!adds("[branch \"a\"]\n\tremote = directory\n"));
+        assert!(!is_harmless(b"", b"[remote \"origin\"]\n\turl = /a\n"));
         assert!(!adds("\turl = https://b.example/r\n"));
         assert!(!is_harmless(OLD.as_bytes(), b"[core]\n\tpager = less\n"));
         assert!(is_harmless(b"", b"[remote \"origin\"]\n\turl = https://a.example/r\n"));

@@ -152,9 +152,16 @@ impl Protections {
     ///
     /// `list` gives all the names in it, unless they are too many. That is enough only on the way
     /// to where nothing is protected, since no protected name can be made in it meanwhile.
-    pub fn allows_move(&self, from: &[u8], to: &[u8], list: impl FnOnce() -> Option<Vec<Name>>) -> bool {
-        let differing: Vec<_> = self.unchangeable().filter(|set| !set.is_alike_in(from, to)).collect();
-        if !self.git.allows_move(from, to) || !differing.iter().all(|set| set.leaves_out_all_in(to)) {
+    pub fn allows_move(
+        &self,
+        from: &[u8],
+        to: &[u8],
+        list: impl FnOnce() -> Option<Vec<Name>>,
+    ) -> bool {
+        let differing: Vec<_> =
+            self.unchangeable().filter(|set| !set.is_alike_in(from, to)).collect();
+        if !self.git.allows_move(from, to) || !differing.iter().all(|set| set.leaves_out_all_in(to))
+        {
             return false;
         }
         let is_protected = |name: &Name| differing.iter().any(|set| set.contains(name));
@@ -170,7 +177,10 @@ mod tests {
 
     fn patterns() -> impl Strategy<Value = Vec<Pattern>> {
         let pattern = r"(/[ab]){0,2}(/(\*|\*\*|a\*))?(/[ab]){0,2}(/\.)?";
-        prop::collection::vec(pattern.prop_filter_map("empty", |text| Pattern::parse(&text).ok()), 0..3)
+        prop::collection::vec(
+            pattern.prop_filter_map("empty", |text| Pattern::parse(&text).ok()),
+            0..3,
+        )
     }
 
     proptest! {

@@ -171,6 +171,8 @@ impl Observer {
                 self.claim.answer((!is_complete).then_some(note.tid));
             }),
             Kind::GroupSignal => self.signals.defer(note),
+            // A process that joins a cgroup leaves nothing behind, as under `sxnctl run --memory`.
+            Kind::Setting if path.ends_with("/cgroup.procs") && program.ends_with("/sxnctl") => {}
             Kind::Network | Kind::Mount | Kind::Device | Kind::Setting | Kind::Descriptor => {
                 let object = if path == "/" { String::new() } else { format!(": {path}") };
                 let effect = format!("{program} {}{object}", kind.word());

@@ -1,12 +1,17 @@
 //! What a run needs to know of git: its settings, its hooks, and the remotes of the project.
 
-use std::ffi::OsString;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use sxn_policy::sandbox::{Endpoint, Host};
+use sxn_sandbox::plan::git::Stamp;
+use sxn_sandbox::plan::names::Name;
 
-use super::project::Project;
+use super::project::{Project, tree};
 
 struct Entry {
     /// Set if it is from the user's or the system's files.
@@ -81,6 +86,45 @@ pub fn outer_repository(project: &Project) -> Option<PathBuf> {
     (is_above || names_it).then(|| repository.to_owned())
 }
 
+/// Whether the command is git, with one of these words.
+pub fn has_verb(command: &[OsString], verbs: &[&str]) -> bool {
+    Path::new(&command[0]).ends_with("git")
+        && command.iter().any(|word| verbs.iter().any(|verb| word == verb))
+}
+
+/// The output of a command that reads the index, and runs nothing that the repository names.
+fn ask_git(project: &Project, words: &[&str], files: &[&Path]) -> Vec<u8> {
+    let mut git = project.helper("git");
+    git.args(["--literal-pathspecs", "-c", "core.fsmonitor="]).args(words).arg("--").args(files);
+    git.current_dir(&project.root).output().map(|output| output.stdout).unwrap_or_default()
+}
+
+/// Those of the project's `files` that are as the index has them.
+pub fn committed(project: &Project, files: &[PathBuf]) -> BTreeMap<Name, Stamp> {
+    if files.is_empty() || !project.root.join(".git").exists() {
+        return BTreeMap::new();
+    }
+    let files: Vec<_> = files.iter().map(PathBuf::as_path).collect();
+    let index = ask_git(project, &["ls-files", "--stage", "-z"], &files);
+    let mut tracked = Vec::new();
+    for entry in index.split(|byte| *byte == 0) {
+        let Some(tab) = entry.iter().position(|byte| *byte == b'\t') else { continue };
+        let path = project.root.join(OsStr::from_bytes(&entry[tab + 1..]));
+        let object = entry[..tab].split(|byte| *byte == b' ').nth(1).unwrap_or_default();
+        if let Ok(found) = path.symlink_metadata() {
+            tracked.push((path, object, (found.ino(), found.ctime(), found.ctime_nsec())));
+        }
+    }
+    if tracked.is_empty() {
+        return BTreeMap::new();
+    }
+    let paths: Vec<_> = tracked.iter().map(|(path, ..)| path.as_path()).collect();
+    let hashes = ask_git(project, &["hash-object", "--no-filters"], &paths);
+    let pairs = tracked.iter().zip(hashes.split(|byte| *byte == b'\n'));
+    let unchanged = pairs.filter(|((_, object, _), hash)| object == hash);
+    unchanged.map(|((path, _, stamp), _)| (tree(path).root, *stamp)).collect()
+}
+
 impl Git {
     /// It has no entries if git is not installed.
     pub fn read(project: &Project) -> Self {
@@ -130,6 +174,26 @@ impl Git {
             .chain(keys)
             .map(|value| Self::path(value, &project.root, project))
             .collect()
+    }
+
+    /// The user's own patterns of files to ignore, and one for each of the project's `files`.
+    pub fn ignoring(&self, project: &Project, files: &[PathBuf]) -> Vec<u8> {
+        let own = match self.users(&["core.excludesfile"]).last() {
+            Some(value) => Self::path(value, &project.root, project),
+            None => project.settings().with_file_name("git/ignore"),
+        };
+        let mut text = fs::read(own).unwrap_or_default();
+        for file in files.iter().filter_map(|file| file.strip_prefix(&project.root).ok()) {
+            text.extend(b"\n/");
+            for byte in file.as_os_str().as_bytes() {
+                match byte {
+                    b'\n' | b'\r' => text.push(b'?'),
+                    b'\\' | b'*' | b'?' | b'[' | b' ' => text.extend([b'\\', *byte]),
+                    _ => text.push(*byte),
+                }
+            }
+        }
+        text
     }
 
     pub fn proxy(&self) -> Option<String> {
@@ -183,7 +247,10 @@ impl Git {
         let words = command.iter().filter(|_| is_git).filter_map(|word| word.to_str());
         let fetching = ["clone", "fetch", "pull", "push", "ls-remote"];
         let after_verb = words.skip_while(|word| !fetching.contains(word));
-        let named = after_verb.filter(|word| word.contains("://") || word.contains('@'));
+        let named = after_verb.filter(|word| {
+            // To the other verbs, `a:b` is a pair of branches.
+            word.contains("://") || word.contains('@') || has_verb(command, &["clone"])
+        });
         configured.chain(named).filter_map(|url| Remote::parse(&self.rewritten(url))).collect()
     }
 }

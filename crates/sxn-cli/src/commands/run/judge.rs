@@ -16,6 +16,8 @@ const SOCKETS: [&str; 5] = ["docker.sock", "podman.sock", "/bus", "/system_bus_s
 
 pub struct Judge {
     routine: Vec<Pattern>,
+    routine_reads: Vec<Pattern>,
+    dependencies: Vec<Pattern>,
     suspicious: Vec<Pattern>,
     home: Name,
     project: Name,
@@ -31,6 +33,8 @@ impl Judge {
         let home = tree(&project.home).root;
         Self {
             routine: all(|preset| &preset.routine),
+            routine_reads: all(|preset| &preset.routine_reads),
+            dependencies: all(|preset| &preset.dependencies),
             suspicious,
             home,
             project: tree(&project.root).root,
@@ -53,11 +57,14 @@ impl Judge {
             Need::Connect(Endpoint::Unix(socket)) => &socket.root,
             _ => return false,
         };
+        let is_in = |all: &[Pattern]| all.iter().any(|pattern| pattern.matches(name));
         // Tools look for their settings in each directory above the project.
-        let is_above = need.key() == "read" && within(&self.project, name).is_some();
-        let changes_startup =
-            need.key() == "write" && self.suspicious.iter().any(|pattern| pattern.matches(name));
-        is_above || !changes_startup && self.routine.iter().any(|pattern| pattern.matches(name))
+        let is_above = within(&self.project, name).is_some();
+        is_in(&self.routine) || need.key() == "read" && (is_above || is_in(&self.routine_reads))
+    }
+
+    pub fn is_dependency(&self, path: &Path) -> bool {
+        self.dependencies.iter().any(|pattern| pattern.matches(path.as_os_str().as_bytes()))
     }
 
     fn is_suspicious_path(&self, name: &[u8], is_change: bool) -> bool {

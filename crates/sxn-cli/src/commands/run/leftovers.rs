@@ -8,6 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 use sxn_sandbox::journal::Notes;
 use walkdir::WalkDir;
 
+use super::judge::Judge;
 use super::project::{Project, tidy};
 
 #[derive(Default)]
@@ -31,7 +32,7 @@ fn target_of(link: &Path) -> Option<PathBuf> {
     resolved.as_deref().map(tidy)
 }
 
-pub fn find(project: &Project, notes: &Notes, start: i64) -> Leftovers {
+pub fn find(project: &Project, judge: &Judge, notes: &Notes, start: i64) -> Leftovers {
     let mut leftovers = Leftovers::default();
     if !notes.has_link && !notes.has_set_id {
         return leftovers;
@@ -46,7 +47,13 @@ pub fn find(project: &Project, notes: &Notes, start: i64) -> Leftovers {
             continue;
         };
         if is_link {
-            let target = target_of(entry.path()).filter(|target| !project.has(target));
+            // No guard holds among dependencies, so a link can make such a directory look like the
+            // project's own.
+            let is_unguarded = |target: &Path| {
+                target.is_dir() && judge.is_dependency(target) && !judge.is_dependency(entry.path())
+            };
+            let target = target_of(entry.path())
+                .filter(|target| !project.has(target) || is_unguarded(target));
             leftovers.links.extend(target.map(|target| (entry.into_path(), target)));
         } else if found.mode() & 0o6000 != 0 {
             leftovers.set_id.push(entry.into_path());

@@ -121,7 +121,7 @@ fn confine(
         presets,
         judge: &judge,
         code,
-        leftovers: leftovers::find(project, &outcome.notes, start),
+        leftovers: leftovers::find(project, &judge, &outcome.notes, start),
         hits: cgroup.map(Cgroup::hits).unwrap_or_default(),
         outcome: &outcome,
     };
@@ -138,7 +138,7 @@ fn prepare_and_run(arguments: &Arguments, context: &Context) -> Result<Exit> {
         return confine(arguments, &project, review::cgroup().as_ref(), context);
     }
     if let Some(path) = &arguments.report {
-        Output::create(path, true)?;
+        Output::create(path, true).map_err(|error| invalid(format!("{error:#}")))?;
     }
     let cgroup = arguments.limits.enforce(&project)?;
     if arguments.review {

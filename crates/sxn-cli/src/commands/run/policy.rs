@@ -1,6 +1,7 @@
 //! Puts a run's rules together: from the presets, the project, the user's flags and their answers.
 
 use std::collections::BTreeSet;
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -58,7 +59,28 @@ fn users_rules(arguments: &Arguments, project: &Project) -> Result<Sandbox> {
     for limits in [&mut sandbox.hide, &mut sandbox.readonly, &mut sandbox.shadow] {
         *limits = std::mem::take(limits).into_iter().map(widen).collect();
     }
+    for limit in sandbox.hide.iter().chain(&sandbox.shadow).filter(|limit| !limit.has_wildcards()) {
+        if path_of(&project.resolve(limit, &project.here).root).symlink_metadata().is_err() {
+            crate::output::warn(&format!("there is no {limit} to hide or shadow now"));
+        }
+    }
     Ok(sandbox)
+}
+
+/// So that `git add` passes over the secret files, which it may not read.
+fn make_git_ignore(sandbox: &mut Sandbox, project: &Project, patterns: &[u8]) -> Result<()> {
+    let path = project.caches().join("git.ignore");
+    if !std::fs::read(&path).is_ok_and(|old| old == patterns) {
+        let mut file = files::Output::create(&path, true)?;
+        file.write_all(patterns)?;
+        file.finish()?;
+    }
+    sandbox.grant(tree(&path), Rights::READ);
+    let number = sandbox.env.iter().filter(|entry| entry.starts_with("GIT_CONFIG_KEY_")).count();
+    sandbox.env.push(format!("GIT_CONFIG_KEY_{number}=core.excludesFile"));
+    sandbox.env.push(format!("GIT_CONFIG_VALUE_{number}={}", path.display()));
+    sandbox.env.push(format!("GIT_CONFIG_COUNT={}", number + 1));
+    Ok(())
 }
 
 impl Builder<'_> {
@@ -102,31 +124,27 @@ impl Builder<'_> {
         Some(Settings { path: path.to_owned(), content, is_users: !self.project.has(&real) })
     }
 
-    fn add_remotes(&mut self, found: &mut Found, has_ssh: bool) {
+    fn add_ssh_remotes(&mut self) {
         for remote in self.git.remotes(&self.arguments.command) {
-            match remote {
-                Remote::Web(url) => {
-                    found.registries.push(Registry { url, is_users: true, name: None })
-                }
-                Remote::Ssh(host, port) if has_ssh => {
-                    self.sandbox.connect.extend(git::ssh_server(&host, port, self.project));
-                }
-                Remote::Ssh(..) => {}
+            if let Remote::Ssh(host, port) = remote {
+                self.sandbox.connect.extend(git::ssh_server(&host, port, self.project));
+            }
+        }
+    }
+
+    fn add_web_remotes(&self, found: &mut Found) {
+        for remote in self.git.remotes(&self.arguments.command) {
+            if let Remote::Web(url) = remote {
+                found.registries.push(Registry { url, is_users: true, name: None });
             }
         }
         found.proxy = self.git.proxy();
     }
 
-    fn add_tool(
-        &mut self,
-        tool: Tool,
-        preset: &Preset,
-        mut files: Vec<Settings>,
-        has_ssh: bool,
-    ) -> Result<()> {
+    fn add_tool(&mut self, tool: Tool, preset: &Preset, mut files: Vec<Settings>) -> Result<()> {
         let mut found = Found::of(tool, &files, &self.arguments.command);
         if tool == Tool::Git {
-            self.add_remotes(&mut found, has_ssh);
+            self.add_web_remotes(&mut found);
             let own: BTreeSet<_> =
                 self.git.settings().chain([self.project.root.join(".git/config")]).collect();
             files.extend(own.iter().filter_map(|path| self.add_settings(path)));
@@ -168,7 +186,7 @@ impl Builder<'_> {
         self.sandbox.listen.insert(Endpoint::Unix(tree(directory)));
     }
 
-    fn add_preset(&mut self, preset: &Preset, has_ssh: bool) -> Result<()> {
+    fn add_preset(&mut self, preset: &Preset) -> Result<()> {
         self.paths(&preset.exec)
             .iter()
             .for_each(|path| self.grant(path, Rights::READ | Rights::EXEC));
@@ -192,12 +210,19 @@ impl Builder<'_> {
         }
         let paths = self.paths(&preset.settings);
         let files = paths.iter().filter_map(|path| self.add_settings(path)).collect();
-        preset.tool.map_or(Ok(()), |tool| self.add_tool(tool, preset, files, has_ssh))
+        preset.tool.map_or(Ok(()), |tool| self.add_tool(tool, preset, files))
     }
 
     fn add_project(&mut self) {
         let project = self.project;
         self.give_whole(&project.root);
+        // The links by which the user has come here lead here inside too.
+        let typed = std::env::var_os("PWD").map(PathBuf::from).filter(|typed| typed.is_absolute());
+        if let Some(typed) =
+            typed.filter(|typed| *typed != project.here && project.real(typed) == project.here)
+        {
+            self.sandbox.grant(tree(&typed), Rights::READ);
+        }
         if let Some(repository) = git::outer_repository(project) {
             self.sandbox.grant(tree(&repository), Rights::READ | Rights::CHANGE);
             self.protected.add_repository(&repository);
@@ -265,7 +290,10 @@ impl Policy {
         };
         builder.add_project();
         let has_ssh = presets.iter().any(|preset| preset.ssh_agent);
-        presets.iter().try_for_each(|preset| builder.add_preset(preset, has_ssh))?;
+        if has_ssh {
+            builder.add_ssh_remotes();
+        }
+        presets.iter().try_for_each(|preset| builder.add_preset(preset))?;
         for secret in &arguments.secret {
             if let Some(path) = builder.secrets.add(secret, project)? {
                 builder.grant(&project.here.join(path), Rights::READ);
@@ -273,12 +301,19 @@ impl Policy {
         }
         builder.finish_environment(&users_variables);
 
-        let Builder { mut sandbox, protected, secrets, proxy, .. } = builder;
+        let Builder { mut sandbox, protected, secrets, proxy, git, .. } = builder;
+        let (mut protections, mut disguised) = protected.finish(secrets.patterns().collect());
+        protections.git.adds_remote = git::has_verb(&arguments.command, &["clone", "remote"]);
+        protections.git.committed = git::committed(project, &disguised);
+        disguised.retain(|file| !protections.git.committed.contains_key(&tree(file).root));
+        if !disguised.is_empty() {
+            make_git_ignore(&mut sandbox, project, &git.ignoring(project, &disguised))?;
+        }
         sandbox.connect.extend(secrets.rules.iter().cloned().map(Endpoint::from));
         let ssh_agent =
             std::env::var_os("SSH_AUTH_SOCK").filter(|socket| has_ssh && !socket.is_empty());
         let extras = Extras {
-            protections: protected.finish(secrets.patterns().collect()),
+            protections,
             vault: secrets.vault,
             has_loopback: true,
             has_private_tmp: true,

@@ -135,6 +135,7 @@ pub struct Preset {
     pub guard: Vec<PresetPath>,
     pub dependencies: Vec<PresetPath>,
     pub routine: Vec<PresetPath>,
+    pub routine_reads: Vec<PresetPath>,
     pub suspicious: Vec<PresetPath>,
 }
 

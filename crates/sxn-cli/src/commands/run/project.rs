@@ -17,7 +17,8 @@ use sxn_policy::sandbox::{Anchor, Pattern};
 use super::invalid;
 
 /// What lies in these is the system's.
-const SYSTEM: [&str; 9] = ["/bin", "/boot", "/dev", "/etc", "/lib", "/proc", "/sbin", "/sys", "/usr"];
+const SYSTEM: [&str; 9] =
+    ["/bin", "/boot", "/dev", "/etc", "/lib", "/proc", "/sbin", "/sys", "/usr"];
 /// Except in these.
 const FOR_PROJECTS: [&str; 3] = ["/dev/shm", "/usr/local/src", "/usr/src"];
 /// Each of these holds the files of many programs.

@@ -1,6 +1,6 @@
 //! Which files of a run are shadowed, and which are guarded.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sxn_policy::sandbox::{Pattern, Rights, Sandbox};
 use sxn_sandbox::plan::git::Repositories;
@@ -9,7 +9,7 @@ use sxn_sandbox::plan::protections::{PathSet, Protection, Protections};
 
 use super::presets::{Preset, PresetPath};
 use super::project::{Project, tree};
-use super::scan;
+use super::scan::{Scan, scan};
 
 pub struct Protected<'a> {
     project: &'a Project,
@@ -76,7 +76,11 @@ impl<'a> Protected<'a> {
             let all = self.found.iter().filter(move |(protection, _)| *protection == wanted);
             all.map(|(_, path)| path.clone()).collect::<Vec<_>>()
         };
-        let git = Repositories { roots: self.repositories.clone(), except: writable.to_vec() };
+        let git = Repositories {
+            roots: self.repositories.clone(),
+            except: writable.to_vec(),
+            ..Repositories::default()
+        };
         let mut protections = Protections { sets: Vec::new(), git };
         let mut add = |protection, paths: &[Pattern], except: &[&[Pattern]]| {
             protections.add(protection, PathSet::new(paths.to_vec(), except.concat()));
@@ -94,9 +98,11 @@ impl<'a> Protected<'a> {
     }
 
     /// A grant of the user's lifts a protection only if it names the protected path itself.
-    pub fn finish(mut self, secret_files: Vec<Pattern>) -> Protections {
+    ///
+    /// It also gives the project's files that read in disguise.
+    pub fn finish(mut self, secret_files: Vec<Pattern>) -> (Protections, Vec<PathBuf>) {
         self.found.extend(secret_files.into_iter().map(|path| (Protection::Values, path)));
-        let found = scan::find(self.project, &self.build(&[], &[]));
+        let Scan { found, mut secrets } = scan(self.project, &self.build(&[], &[]));
         self.found.extend(found.into_iter().map(|(protection, path)| (protection, tree(&path))));
         let all = self.build(&[], &[]);
         let lifting = |needed: Rights| -> Vec<_> {
@@ -108,10 +114,12 @@ impl<'a> Protected<'a> {
         };
         let readable = lifting(Rights::READ);
         let writable = lifting(Rights::WRITE);
-        if readable.is_empty() && writable.is_empty() {
+        let protections = if readable.is_empty() && writable.is_empty() {
             all
         } else {
             self.build(&readable, &writable)
-        }
+        };
+        secrets.retain(|path| protections.disguise(&tree(path).root).is_some());
+        (protections, secrets)
     }
 }

@@ -65,9 +65,36 @@ fn is_secret(path: &Path) -> bool {
     })
 }
 
-/// Paths that need a protection, beyond those that `known` gives one.
-pub fn find(project: &Project, known: &Protections) -> Vec<(Protection, PathBuf)> {
-    let mut found = Vec::new();
+#[derive(Default)]
+pub struct Scan {
+    /// Paths that need a protection, and have none yet.
+    pub found: Vec<(Protection, PathBuf)>,
+    /// The files that read in disguise.
+    pub secrets: Vec<PathBuf>,
+}
+
+/// Where the project holds files that programs take their settings from, as a repository of
+/// dotfiles does.
+fn linked_from_home(project: &Project) -> Vec<PathBuf> {
+    let directories = ["", ".ssh", ".config"].map(|name| project.home.join(name));
+    let entries = directories
+        .iter()
+        .flat_map(|directory| directory.read_dir().into_iter().flatten().flatten());
+    let links = entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()))
+        .map(|entry| entry.path());
+    let is_hidden = |link: &PathBuf| {
+        link.strip_prefix(&project.home)
+            .is_ok_and(|rest| rest.as_os_str().as_bytes().starts_with(b"."))
+    };
+    let targets = links.filter(is_hidden).filter_map(|link| link.canonicalize().ok());
+    targets.filter(|target| project.has(target) && *target != project.root).collect()
+}
+
+pub fn scan(project: &Project, known: &Protections) -> Scan {
+    let mut found: Vec<_> =
+        linked_from_home(project).into_iter().map(|path| (Protection::Guard, path)).collect();
+    let mut secrets = Vec::new();
     let is_entered =
         |entry: &DirEntry| entry.depth() == 0 || !is_one_of(entry.file_name(), &SKIPPED);
     for entry in WalkDir::new(&project.root).into_iter().filter_entry(is_entered) {
@@ -84,12 +111,12 @@ pub fn find(project: &Project, known: &Protections) -> Vec<(Protection, PathBuf)
             let protection = known.disguise(name).or(is_guarded.then_some(Protection::Guard));
             let target = protection.and_then(|_| entry.path().canonicalize().ok());
             found.extend(protection.zip(target.filter(|target| !project.root.starts_with(target))));
-        } else if may_be_secret(&entry, project)
-            && known.disguise(name).is_none()
-            && is_secret(entry.path())
-        {
+        } else if entry.file_type().is_file() && known.disguise(name).is_some() {
+            secrets.push(entry.into_path());
+        } else if may_be_secret(&entry, project) && is_secret(entry.path()) {
+            secrets.push(entry.path().to_owned());
             found.push((Protection::Shadow, entry.into_path()));
         }
     }
-    found
+    Scan { found, secrets }
 }

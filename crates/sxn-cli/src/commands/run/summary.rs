@@ -56,6 +56,16 @@ impl Summary<'_> {
         }
     }
 
+    /// Whether it is a name that was refused, with one of the machine's search domains after it.
+    fn is_retry(&self, need: &Need) -> bool {
+        let Need::Resolve(name) = need else { return false };
+        let is_start =
+            |other: &str| name.strip_prefix(other).is_some_and(|rest| rest.starts_with('.'));
+        self.refusals()
+            .iter()
+            .any(|other| matches!(&other.need, Need::Resolve(other) if is_start(other)))
+    }
+
     fn has_theft(&self) -> bool {
         self.refusals().iter().any(|refusal| self.kind(refusal) == "theft")
     }
@@ -84,6 +94,7 @@ impl Summary<'_> {
         let has_theft = self.has_theft();
         let mut notable: Vec<_> = self.refusals().iter().collect();
         notable.retain(|refusal| self.kind(refusal) != "routine");
+        notable.retain(|refusal| !self.is_retry(&refusal.need));
         notable.sort_by_key(|refusal| self.kind(refusal) != "theft");
         let line = |refusal: &&Refusal| {
             let mark = if self.kind(refusal) == "theft" { ": this looks like theft" } else { "" };
@@ -114,7 +125,11 @@ impl Summary<'_> {
         let links = self.leftovers.links.iter();
         let lines =
             links.map(|(link, target)| format!("  {} -> {}", self.relative(link), shown(target)));
-        list("it has left links that lead out of the project:", lines.collect(), 0)
+        list(
+            "it has left links that lead out of the project, or among its dependencies:",
+            lines.collect(),
+            0,
+        )
     }
 
     fn describe_limits(&self) -> Vec<String> {

@@ -1,7 +1,9 @@
-//! Lets git change a repository's configuration, where the change can run nothing.
+//! Lets git change a repository's configuration where the change can run nothing, and keeps it from
+//! committing a shadow.
 
 use std::fs::File;
 use std::io::Write;
+use std::os::fd::OwnedFd;
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
@@ -23,6 +25,28 @@ pub fn is_configuration(call: &Notification, name: &[u8]) -> bool {
     call.protections().git.is_configuration(name) && call.rules().rights(name).has(Rights::CHANGE)
 }
 
+/// What git may read of a secret file: its `content` if git has that already, and never a shadow.
+/// `None` for any other reader.
+pub fn content_for_git(
+    call: &Notification,
+    name: &[u8],
+    file: &OwnedFd,
+    content: &[u8],
+) -> Option<Result<Vec<u8>>> {
+    let git = &call.protections().git;
+    let program = std::fs::read_link(format!("/proc/{}/exe", call.thread)).ok()?;
+    if !program.ends_with("git") || !git.is_in_working_tree(name) {
+        return None;
+    }
+    // It is taken after the content, so that it vouches for that.
+    let stamp =
+        fs::fstat(file).ok().map(|now| (now.st_ino, now.st_ctime, now.st_ctime_nsec as i64));
+    if stamp.is_some() && git.committed.get(name) == stamp.as_ref() {
+        return Some(Ok(content.to_vec()));
+    }
+    Some(Err(Failure::Refused(Need::Path(name.to_vec(), Rights::READ), Errno::ACCESS)))
+}
+
 fn read(entry: &Entry) -> Result<(Vec<u8>, Mode)> {
     let how = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = fs::openat(&entry.directory, &entry.last[..], how, Mode::empty())?;
@@ -30,7 +54,7 @@ fn read(entry: &Entry) -> Result<(Vec<u8>, Mode)> {
         return fail(Errno::ACCESS);
     }
     let mode = Mode::from_bits_truncate(fs::fstat(&file)?.st_mode & 0o777);
-    Ok((read_whole(file)?, mode))
+    Ok((read_whole(&file)?, mode))
 }
 
 /// In the place of the rename with which git does it. The caller may still hold `from` open, so
@@ -46,9 +70,9 @@ pub fn replace(call: &Notification, from: &Entry, to: &Entry) -> Result<Reply> {
         Err(Failure::Plain(Errno::NOENT)) => (Vec::new(), new_mode),
         old => old?,
     };
-    // git has not seen the credentials or the comments, which would be lost.
-    let was_seen_whole = sxn_shadow::credentials(&to.name, &old).text == old;
-    if !was_seen_whole || !git_config::is_harmless(&old, &new) {
+    let shown = call.agent.brief.vault.fill_in(&sxn_shadow::credentials(&to.name, &old), &old);
+    let new = git_config::restored(&old, &shown, &new);
+    if !git_config::is_harmless(&old, &new, call.protections().git.first_remote(&to.name)) {
         return Err(refusal());
     }
     // A run that was killed may have left one.

@@ -11,7 +11,6 @@ use crate::agent::call::{Failure, Notification, Reply, Result, fail};
 use crate::agent::resolve::{Path, Place, kind_of, rights_of};
 use crate::journal::Need;
 use crate::plan::names::{self, within};
-use crate::plan::protections::Protection;
 use crate::plan::{DEV, SHM};
 
 /// `open` ignores other bits, and `openat2` refuses them.
@@ -50,11 +49,7 @@ fn protect(call: &Notification, name: &[u8], file: OwnedFd) -> Result<Opened> {
         return match kind_of(&file)? {
             FileType::Directory => Ok(Opened::File(file)),
             FileType::RegularFile => {
-                if protection == Protection::Shadow {
-                    call.agent.brief.journal.gave_shadow(name);
-                }
-                let vault = &call.agent.brief.vault;
-                call.agent.shadows.make(protection, name, file, vault).map(Opened::Shadow)
+                call.agent.shadows.make(call, protection, name, file).map(Opened::Shadow)
             }
             // A password manager may serve `.env` through a pipe.
             _ => fail(Errno::ACCESS),
@@ -97,7 +92,10 @@ fn open_named(call: &Notification, name: &[u8], mut flags: OFlags, mode: Mode) -
         return Ok(Opened::File(terminal));
     }
     // The user has allowed it to be made, which gives nothing that is in one already.
-    let makes_secret = rights.has(Rights::WRITE) && !is_unnamed && call.agent.brief.consent.is_some() && call.protections().disguise(name).is_some();
+    let makes_secret = rights.has(Rights::WRITE)
+        && !is_unnamed
+        && call.agent.brief.consent.is_some()
+        && call.protections().disguise(name).is_some();
     flags.set(OFlags::EXCL, makes_secret || flags.contains(OFlags::EXCL));
     if makes_secret && !creates {
         return fail(Errno::NOENT);

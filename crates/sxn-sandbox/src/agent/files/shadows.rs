@@ -38,12 +38,15 @@ fn errno(error: std::io::Error) -> Errno {
     Errno::from_io_error(&error).unwrap_or(Errno::IO)
 }
 
-pub fn read_whole(file: OwnedFd) -> Result<Vec<u8>> {
-    if fs::fstat(&file)?.st_size as u64 > FILE_BYTES {
+pub fn read_whole(file: &OwnedFd) -> Result<Vec<u8>> {
+    if fs::fstat(file)?.st_size as u64 > FILE_BYTES {
         return fail(Errno::FBIG);
     }
     let mut content = Vec::new();
-    File::from(file).take(FILE_BYTES).read_to_end(&mut content).map_err(errno)?;
+    File::from(file.try_clone().map_err(errno)?)
+        .take(FILE_BYTES)
+        .read_to_end(&mut content)
+        .map_err(errno)?;
     Ok(content)
 }
 
@@ -78,13 +81,23 @@ impl Shadows {
     /// `real` is a regular file that is open for reading.
     pub fn make(
         &self,
+        call: &Notification,
         protection: Protection,
         name: &[u8],
         real: OwnedFd,
-        vault: &Vault,
     ) -> Result<OwnedFd> {
         let mut status = sys::stat(&real)?;
-        let content = disguised(protection, name, &read_whole(real)?, vault);
+        let private = read_whole(&real)?;
+        let mut content = disguised(protection, name, &private, &call.agent.brief.vault);
+        if content != private {
+            match super::git::content_for_git(call, name, &real, &private) {
+                Some(committed) => content = committed?,
+                None if protection == Protection::Shadow => {
+                    call.agent.brief.journal.gave_shadow(name)
+                }
+                None => {}
+            }
+        }
         let shadow = sealed(&content)?;
         let size = std::mem::offset_of!(libc::stat, st_size);
         status[size..size + 8].copy_from_slice(&(content.len() as i64).to_ne_bytes());
