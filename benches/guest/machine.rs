@@ -58,6 +58,10 @@ pub fn prepare(peers: &[String]) -> Result<()> {
             "mkdir -p /run/disk/opt/peers; cp -a '{directory}' /run/disk/opt/peers/{name}"
         ))?;
     }
+    if !peers.is_empty() {
+        // The disk has no modules.
+        sh("modprobe veth")?;
+    }
     // Transactions refuse a chroot.
     unshare(CloneFlags::CLONE_NEWNS)?;
     sh("mount --make-rprivate /")?;

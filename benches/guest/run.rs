@@ -16,10 +16,14 @@ const LOG: &str = "/srv/output";
 const TOKEN: &str = "npm_0123456789abcdefghijklmnopqrstuvwxyz";
 const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
-/// nginx serves the mirror.
+/// nginx serves the mirror from a network namespace, since sandbox-runtime reaches no address of its
+/// own machine. That also wants /tmp/claude.
 const SETUP: &str = r#"
     mkdir -p /srv/web /srv/home/project /srv/home/.npm; cd /srv/web
-    ip address add 198.51.100.1/32 dev lo; echo '198.51.100.1 registry.test' >> /etc/hosts
+    mkdir -m 1777 /tmp/claude; ip netns add far; ip link add near type veth peer far netns far
+    ip address add 198.51.100.2/24 dev near; ip link set near up
+    ip -n far address add 198.51.100.1/24 dev far; ip -n far link set far up
+    echo '198.51.100.1 registry.test' >> /etc/hosts
     key='-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2'
     openssl req -x509 $key -subj /CN=bench -addext keyUsage=keyCertSign -keyout ca.key -out ca.crt 2> /dev/null
     openssl req -x509 $key -subj /CN=site -addext subjectAltName=DNS:registry.test -addext basicConstraints=CA:FALSE \
@@ -28,7 +32,7 @@ const SETUP: &str = r#"
     cp -r /opt/mirror/npm .; head -c 100000000 /dev/zero > large
     echo 'user www-data; pid /srv/web/pid; events {} http { access_log off; server { listen 443 ssl; root /srv/web;
         ssl_certificate /srv/web/site.crt; ssl_certificate_key /srv/web/site.key; } }' > nginx.conf
-    nginx -c /srv/web/nginx.conf
+    ip netns exec far nginx -c /srv/web/nginx.conf
     cd /srv/home; cp -r /opt/mirror/projects/tinycdb/. project
     echo '{"network": {"allowedDomains": ["registry.test"], "deniedDomains": []},
         "filesystem": {"denyRead": [], "allowWrite": [".", "/srv/home/.npm", "/tmp"], "denyWrite": []}}' > .srt-settings.json
@@ -47,9 +51,9 @@ const RUNNERS: [(&str, &str); 6] = [
     (
         "nono",
         "/opt/peers/nono/bin/nono run --silent --allow /srv/home/project --allow /srv/home/.npm \
-         --read-file /srv/home/.npmrc --allow-domain registry.test --",
+         --allow /tmp --read /usr --allow-command npm --allow-domain registry.test --",
     ),
-    ("sandbox-runtime", "/opt/peers/runtime/bin/srt"),
+    ("sandbox-runtime", "/opt/peers/runtime/bin/srt --"),
     ("`run`", "sxnctl run --preset npm --"),
     ("delegated", "sxnctl run --preset npm --engine delegate --"),
 ];
@@ -59,13 +63,13 @@ struct Job {
     /// A script that is not measured.
     before: &'static str,
     command: &'static str,
-    /// Only `run` keeps it from the command; the others hand it over.
+    /// Only `run` keeps it from the command; the others hand it over, or hide its file.
     has_token: bool,
     rounds: usize,
 }
 
 const CLEAN: &str = "rm -rf node_modules package-lock.json ../.npm/* ../.cache/sxn/run/*/npm/*; echo {} > package.json";
-const INSTALL: &str = "npm install --silent express";
+const INSTALL: &str = "npm install --loglevel=error --no-audit --no-update-notifier --registry=https://registry.test/npm/ express";
 const DOWNLOAD: &str = "curl -fsS -o /dev/null https://registry.test/large";
 
 #[rustfmt::skip]
@@ -103,7 +107,7 @@ fn measure(job: &Job, runner: &str) -> Result<f64> {
     } else {
         String::new()
     };
-    let settings = "registry=https://registry.test/npm/\naudit=false\nupdate-notifier=false\n";
+    let settings = "registry=https://registry.test/npm/\n";
     fs::write(format!("{HOME}/.npmrc"), format!("{settings}{token}"))?;
     let mut costs = Vec::new();
     for _ in 0..job.rounds {
@@ -126,7 +130,14 @@ pub fn run() -> Result<()> {
         let bare = measure(job, "")?;
         let mut cells = vec![format!("{:.1}", bare / 1e6)];
         for (_, runner) in &RUNNERS[1..] {
-            let cost = measure(job, runner)?;
+            let cost = match measure(job, runner) {
+                Err(error) if !runner.starts_with("sxnctl") => {
+                    eprintln!("{error:#}");
+                    cells.push("fails".into());
+                    continue;
+                }
+                cost => cost?,
+            };
             cells.push(format!("{:.1} ({:+.1}%)", cost / 1e6, 100.0 * (cost - bare) / bare));
         }
         println!("| {}, in millions | {} |", job.name, cells.join(" | "));

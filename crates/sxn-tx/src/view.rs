@@ -1,6 +1,7 @@
 //! The mount namespace in which a transaction's processes run.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,7 +13,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use rustix::mount::{
     FsPickFlags, MountFlags, MoveMountFlags, OpenTreeFlags, fsconfig_reconfigure,
-    fsconfig_set_flag, fspick, mount_remount, move_mount, open_tree,
+    fsconfig_set_flag, fspick, mount_bind, mount_remount, move_mount, open_tree,
 };
 use sxn_api::keeper::{SOURCE, transaction_of};
 use sxn_api::text::shown;
@@ -29,6 +30,8 @@ use sxn_host::mounts;
 /// Directories can be renamed, hard links stay one file, a copy is whole, and syncs wait for the
 /// commit.
 const OPTIONS: &str = "redirect_dir=on,index=on,metacopy=off,nfs_export=off,xino=off,volatile";
+/// Where logind mounts a tmpfs for each user who is logged in.
+const SESSIONS: &str = "/run/user";
 const CLOSING: Duration = Duration::from_secs(20);
 
 pub struct View {
@@ -120,7 +123,12 @@ impl View {
         let limits = if claim.rank().uid == 0 { MountFlags::empty() } else { MountFlags::NOSUID };
         let top = place("view")?;
         let mut read_only = Vec::new();
-        for entry in entries {
+        let first_session = entries.iter().position(is_sessions);
+        for (index, entry) in entries.iter().enumerate() {
+            if first_session == Some(index) {
+                cover_sessions(entries, &top)
+                    .with_context(|| format!("cannot cover {SESSIONS}"))?;
+            }
             match bind(entry, &overlays, &top, limits) {
                 Ok(true) => {}
                 Err(error)
@@ -180,6 +188,35 @@ impl View {
         }
         Ok(())
     }
+}
+
+fn is_sessions(entry: &Entry) -> bool {
+    entry.mount.path.parent() == Some(Path::new(SESSIONS))
+}
+
+/// Gives the sessions' mounts places of the view's own. A mount point in an overlay is in the read
+/// set, so each user's logout would be a conflict.
+fn cover_sessions(entries: &[Entry], top: &Path) -> Result<()> {
+    let sessions = Path::new(SESSIONS);
+    let names = fs::read_dir(sessions)?.collect::<io::Result<Vec<_>>>()?;
+    let is_passed_through = |entry: &Entry| {
+        matches!(entry.source, Source::Passthrough) && sessions.starts_with(&entry.mount.path)
+    };
+    let is_directory = |name: &fs::DirEntry| name.file_type().is_ok_and(|kind| kind.is_dir());
+    if !names.iter().all(is_directory) || entries.iter().any(is_passed_through) {
+        return Ok(());
+    }
+    let covered = Node::at(top)?.beneath(sessions)?;
+    mount(Some("tmpfs"), &covered.link(), Some("tmpfs"), MsFlags::empty(), Some("mode=755"))?;
+    let cover = Node::at(top)?.beneath(sessions)?;
+    for name in names {
+        let place = cover.link().join(name.file_name());
+        fs::create_dir(&place)?;
+        if !entries.iter().any(|entry| entry.mount.path == name.path()) {
+            mount_bind(covered.beneath(name.file_name().as_ref())?.link(), &place)?;
+        }
+    }
+    Ok(mount_remount(cover.link(), MountFlags::BIND | MountFlags::RDONLY, "")?)
 }
 
 /// Gives whether it is as writable as the real mount.

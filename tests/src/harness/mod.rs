@@ -44,6 +44,19 @@ macro_rules! trials {
     ($($test:ident),* $(,)?) => { trials![$crate::harness::with_defaults: $($test),*] };
 }
 
+/// Makes a trial of each function for each engine of the sandbox. The caller has `start` and `Engine`.
+macro_rules! in_both_engines {
+    ($($test:ident),* $(,)?) => {
+        [$(["view", "delegate"].map(|engine| {
+            let name = format!("{}::{engine}", stringify!($test));
+            $crate::harness::trial(module_path!(), &name, move || {
+                start();
+                $test(Engine(engine));
+            })
+        })),*].into_iter().flatten().collect::<Vec<_>>()
+    };
+}
+
 /// On a new stage, with sxnd running its defaults.
 pub fn with_defaults(test: fn()) {
     sxnd::reset();

@@ -1,19 +1,6 @@
 //! `sxnctl run`, by an ordinary user with no daemon. Each test starts in `project` in that user's
 //! home.
 
-/// Makes a trial of each function for each engine.
-macro_rules! in_both_engines {
-    ($($test:ident),* $(,)?) => {
-        [$(["view", "delegate"].map(|engine| {
-            let name = format!("{}::{engine}", stringify!($test));
-            $crate::harness::trial(module_path!(), &name, move || {
-                $crate::run::start();
-                $test($crate::run::Engine(engine));
-            })
-        })),*].into_iter().flatten().collect::<Vec<_>>()
-    };
-}
-
 mod asking;
 mod hosts;
 mod limits;

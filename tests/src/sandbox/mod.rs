@@ -1,17 +1,5 @@
 //! The sandbox, run by an ordinary user with no daemon. Each test starts in that user's `home`.
 
-/// Makes a trial of each function for each engine.
-macro_rules! in_both_engines {
-    ($($test:ident),* $(,)?) => {
-        [$(["view", "delegate"].map(|engine| {
-            $crate::harness::trial(module_path!(), &format!("{}::{engine}", stringify!($test)), move || {
-                $crate::sandbox::start();
-                $test($crate::sandbox::Engine(engine));
-            })
-        })),*].into_iter().flatten().collect::<Vec<_>>()
-    };
-}
-
 mod commands;
 mod escapes;
 mod files;

@@ -9,6 +9,7 @@ use crate::harness::tree::Tree;
 pub fn trials() -> Vec<Trial> {
     trials![
         a_hung_mount_that_it_does_not_use_is_none,
+        a_logout_is_none,
         a_full_disk,
         immutable_and_mounted_targets,
         a_running_program,
@@ -119,4 +120,18 @@ fn a_hung_mount_that_it_does_not_use_is_none() {
     mount.hang();
     must("timeout -s KILL 120 sxnctl tx run -- cp etc/config etc/copy");
     assert!(holds("etc/copy", CONFIG));
+}
+
+fn a_logout_is_none() {
+    must(
+        "mkdir -p /run/user/plain; for user in 1001 1002; do mkdir -p /run/user/$user; mount -t tmpfs session /run/user/$user; done",
+    );
+    let logout = "umount --lazy /run/user/1001; rmdir /run/user/1001";
+    let inside = "cp etc/config etc/copy; echo new | tee /run/user/1002/file > /run/user/plain/file; echo up; cat > /dev/null";
+    must(&format!(
+        "mkfifo tmp/up; (read _ < tmp/up; {logout}) | sxnctl tx run -- sh -ec '{inside}' > tmp/up"
+    ));
+    assert!(holds("etc/copy", CONFIG) && holds("/run/user/1002/file", "new\n"));
+    assert!(holds("/run/user/plain/file", "new\n"));
+    must("umount /run/user/1002; rm -r /run/user/1002 /run/user/plain");
 }

@@ -2,7 +2,6 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering;
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use rustix::fs::Mode;
@@ -212,9 +211,11 @@ impl Notification<'_> {
 
     /// Each of the agent's threads has a umask of its own.
     pub fn adopt_umask(&self) -> Result<()> {
-        if self.agent.has_other_umask.load(Ordering::Acquire) {
-            rustix::process::umask(Mode::from_bits_truncate(self.status("Umask", 8)? as u32));
-        }
+        let mask = match self.agent.umasks.common() {
+            Some(common) => common,
+            None => Mode::from_bits_truncate(self.status("Umask", 8)? as u32),
+        };
+        rustix::process::umask(mask);
         Ok(())
     }
 

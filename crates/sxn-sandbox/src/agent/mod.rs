@@ -8,9 +8,9 @@ pub mod pool;
 mod processes;
 pub mod resolve;
 mod retrace;
+mod umask;
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use libc::c_long;
@@ -25,6 +25,7 @@ use self::files::terminals::Terminals;
 use self::ids::Emulation;
 pub use self::net::dns::Resolver;
 use self::net::loopback::OwnSockets;
+use self::umask::Umasks;
 use crate::Engine;
 use crate::consent::Consent;
 use crate::journal::{Journal, Need};
@@ -110,8 +111,7 @@ pub struct Agent {
     listener: Listener,
     /// The process between the agent and the command.
     reaper: i32,
-    /// Until then, every process inside has the agent's own.
-    has_other_umask: AtomicBool,
+    umasks: Umasks,
     /// Held while a directory is made or anything is moved, so that a file stays a file until it
     /// has moved.
     moving: Mutex<()>,
@@ -128,7 +128,7 @@ impl Agent {
     pub fn new(brief: Arc<Brief>, listener: Listener, reaper: i32, root: Option<OwnedFd>) -> Self {
         _ = listener.hand_over();
         Self {
-            has_other_umask: AtomicBool::new(brief.duties.watch == Watch::Nothing),
+            umasks: Umasks::new(brief.duties.watch != Watch::Nothing),
             terminals: Terminals::new(&brief),
             brief,
             listener,

@@ -42,7 +42,7 @@ use crate::journal::{Journal, Notes, Witness};
 use crate::plan::layout::Layout;
 use crate::plan::names::Name;
 use crate::plan::protections::{PathSet, Protection, Protections};
-use crate::plan::{Plan, TMP, programs};
+use crate::plan::{Plan, programs};
 use crate::{Engine, Unenforceable};
 
 /// Where a run that has a /tmp of its own keeps its directories.
@@ -226,10 +226,9 @@ pub fn run(request: Request) -> Result<Outcome> {
             resolver: Default::default(),
             terminal: terminal.as_ref().map(|terminal| terminal.name.clone()),
         });
-        // Under the delegate engine, `chdir` and `execve` know only the real name.
-        let is_mounted = plan.rules.has_private_tmp && !is_delegate;
-        let shown_tmpdir = if is_mounted { Some(TMP) } else { tmpdir.as_deref() };
-        let mut environment = environment::build(&sandbox.env, shown_tmpdir, std::env::vars_os());
+        // Only under its real name is a socket bound as the command has named it.
+        let mut environment =
+            environment::build(&sandbox.env, tmpdir.as_deref(), std::env::vars_os());
         environment.extend(lent.variables.clone());
         let orders = reaper::Orders {
             brief,

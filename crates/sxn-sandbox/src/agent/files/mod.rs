@@ -10,8 +10,6 @@ mod open;
 pub mod shadows;
 pub mod terminals;
 
-use std::sync::atomic::Ordering;
-
 use libc::*;
 
 use self::attributes::{Times, chmod, chown, remove_xattr, set_times, set_xattr, truncate};
@@ -112,7 +110,7 @@ pub fn handler(number: c_long, duties: &Duties) -> Option<Handler> {
         SYS_fremovexattr => |c| remove_xattr(c, Path::held(c.int(0))),
 
         SYS_umask => |c| {
-            c.agent.has_other_umask.store(true, Ordering::Release);
+            c.agent.umasks.note(c.thread, c.int(0) as u32);
             Ok(Reply::Run)
         },
         _ => return None,
