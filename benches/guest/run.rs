@@ -51,7 +51,7 @@ const RUNNERS: [(&str, &str); 6] = [
     (
         "nono",
         "/opt/peers/nono/bin/nono run --silent --allow /srv/home/project --allow /srv/home/.npm \
-         --allow /tmp --read /usr --allow-command npm --allow-domain registry.test --",
+         --allow /tmp --read /usr --read /opt/peers --allow-command npm --allow-domain registry.test --",
     ),
     ("sandbox-runtime", "/opt/peers/runtime/bin/srt --"),
     ("`run`", "sxnctl run --preset npm --"),
@@ -69,7 +69,7 @@ struct Job {
 }
 
 const CLEAN: &str = "rm -rf node_modules package-lock.json ../.npm/* ../.cache/sxn/run/*/npm/*; echo {} > package.json";
-const INSTALL: &str = "npm install --loglevel=error --no-audit --no-update-notifier --registry=https://registry.test/npm/ express";
+const INSTALL: &str = "/opt/peers/runtime/bin/npm install --loglevel=error --no-audit --no-update-notifier --registry=https://registry.test/npm/ express";
 const DOWNLOAD: &str = "curl -fsS -o /dev/null https://registry.test/large";
 
 #[rustfmt::skip]

@@ -22,6 +22,7 @@ pub fn trials() -> Vec<Trial> {
         a_resolved_link_that_lends_nothing,
         a_scripts_caller_is_left_alone,
         the_next_resolution_is_another,
+        a_comparison_reads_a_link_to_dots,
         a_command_that_was_not_given_the_result,
         a_script_reads_the_place_by_its_own_path,
     ]
@@ -191,4 +192,9 @@ fn a_command_that_was_not_given_the_result() {
     plant("etc", "home/dir");
     fs::write("job", format!("echo more >> {}", full("etc/secret"))).unwrap();
     must("place=$(readlink -f home/dir); sh job");
+}
+
+fn a_comparison_reads_a_link_to_dots() {
+    link_as(MALLORY, "..", "home/up");
+    must("cp -a home tmp/copy; diff -r --no-dereference tmp/copy home; chmod 755 $PWD");
 }

@@ -21,6 +21,8 @@ const PACKAGES: &[&str] = &[
 ];
 const NONO: &str = "nono-cli@0.80.0";
 const SANDBOX_RUNTIME: &str = "@anthropic-ai/sandbox-runtime@0.0.84";
+/// Debian's cannot log in to that one's proxy.
+const NPM: &str = "npm@10.9.2";
 
 pub fn disk(sh: &Shell) -> Result<PathBuf> {
     let mirror = mirror::fetch(sh)?;
@@ -39,12 +41,13 @@ pub fn peers(sh: &Shell) -> Result<[PathBuf; 2]> {
         Ok(cmd!(sh, "cargo install --quiet --locked --root {directory} {NONO}").run()?)
     })?;
     let runtime =
-        cache::entry(sh, &cache::keyed("sandbox-runtime", SANDBOX_RUNTIME), |directory| {
+        cache::entry(sh, &cache::keyed("sandbox-runtime", (SANDBOX_RUNTIME, NPM)), |directory| {
             if !setup::on_path("npm") {
                 setup::packages(sh, &["npm"])?;
             }
             let options = ["--global", "--silent", "--ignore-scripts"];
-            Ok(cmd!(sh, "npm install {options...} --prefix {directory} {SANDBOX_RUNTIME}").run()?)
+            Ok(cmd!(sh, "npm install {options...} --prefix {directory} {SANDBOX_RUNTIME} {NPM}")
+                .run()?)
         })?;
     Ok([nono, runtime])
 }

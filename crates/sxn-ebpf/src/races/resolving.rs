@@ -150,8 +150,11 @@ global! {
         }
         if text.shape.names == 0 {
             resolution.has_arrived = 1;
-            // The root would cover everything, so only what is resolved beneath it counts.
-            return if resolution.spot.name == 0 { 0 } else { arrive(resolution) };
+            // A text such as `..` needs no look, so only a program's name shows a resolver. The
+            // root would cover everything, so only what is resolved beneath it counts.
+            let task = Task::current_untyped();
+            let is_resolver = task.is_named(b"readlink") || task.is_named(b"realpath");
+            return if is_resolver && resolution.spot.name != 0 { arrive(resolution) } else { 0 };
         }
         await_text(resolution, text);
         if Task::current_untyped().is_named(b"readlink") {
