@@ -1,7 +1,5 @@
 use std::ffi::OsStr;
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context as _, Result};
@@ -23,33 +21,6 @@ pub struct Arguments {
     seconds: Option<u64>,
 }
 
-/// The topmost directory of the culprit's above their link, or else the link's own. Releases and
-/// uploads come and go beneath it.
-fn tree_of(link: &str, culprit: u32) -> Option<String> {
-    let directory = Path::new(link).parent()?;
-    let is_theirs = |above: &&Path| {
-        let bytes = unescape(&above.to_string_lossy());
-        fs::symlink_metadata(OsStr::from_bytes(&bytes)).is_ok_and(|found| found.uid() == culprit)
-    };
-    let top = directory.ancestors().filter(is_theirs).last().unwrap_or(directory);
-    top.to_str().map(str::to_owned)
-}
-
-/// The path and the target that an exception for an event should name. For a link they are
-/// directories, so that it lasts, but the link still cannot be pointed elsewhere.
-pub fn places(event: &Event) -> [Option<String>; 2] {
-    let exact = [event.path.clone(), event.target.clone()];
-    let (Some(link), Some(target), Some(culprit)) = (&event.path, &event.target, &event.culprit)
-    else {
-        return exact;
-    };
-    if event.rule != Rule::Symlink.word() || link == target || !target.starts_with('/') {
-        return exact;
-    }
-    let directory = event.leads_to.as_ref().filter(|directory| !is_too_wide(directory));
-    [tree_of(link, culprit.uid), Some(directory.unwrap_or(target).clone())]
-}
-
 /// Why no exception fits an event. One for a directory holds for all that is in it.
 pub fn obstacle(event: &Event) -> Option<String> {
     let target = event.target.as_ref().filter(|_| event.rule == Rule::Symlink.word())?;
@@ -63,7 +34,7 @@ pub fn exception(event: &Event) -> Option<String> {
     if obstacle(event).is_some() {
         return None;
     }
-    let [paths, targets] = places(event).map(|path| path.into_iter().collect());
+    let [paths, targets] = [&event.path, &event.target].map(|path| path.iter().cloned().collect());
     Some(Group::of(event)?.exception(
         &paths,
         &targets,

@@ -37,7 +37,7 @@ pub enum Command {
     Report(report::Arguments),
     /// Show one event in full, and what to do about it
     Explain(explain::Arguments),
-    /// Load an exception that allows an event
+    /// Load the narrowest exception that allows an event
     Allow(allow::Arguments),
     /// Check, load and inspect policies
     #[command(subcommand)]

@@ -1,4 +1,9 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -8,7 +13,9 @@ use sxn_api::event::Event;
 use sxn_api::filter::Filter;
 use sxn_api::methods::GetEvents;
 use sxn_api::secrets::Trust;
-use sxn_policy::suggest::{Group, Subject, trust_entry};
+use sxn_api::text::unescape;
+use sxn_common::races::Rule;
+use sxn_policy::suggest::{Group, Subject, is_too_wide, trust_entry};
 
 use crate::context::{Context, Exit};
 use crate::output::{self, FAINT, NOTABLE, counted};
@@ -50,6 +57,33 @@ struct Summary {
     trust: BTreeMap<String, BTreeSet<Trust>>,
 }
 
+/// The topmost directory of the culprit's above their link, or else the link's own. Releases and
+/// uploads come and go beneath it.
+fn tree_of(link: &str, culprit: u32) -> Option<String> {
+    let directory = Path::new(link).parent()?;
+    let is_theirs = |above: &&Path| {
+        let bytes = unescape(&above.to_string_lossy());
+        fs::symlink_metadata(OsStr::from_bytes(&bytes)).is_ok_and(|found| found.uid() == culprit)
+    };
+    let top = directory.ancestors().filter(is_theirs).last().unwrap_or(directory);
+    top.to_str().map(str::to_owned)
+}
+
+/// The path and the target that an exception for an event should name. For a link they are
+/// directories, so that it lasts, but the link still cannot be pointed elsewhere.
+fn places(event: &Event) -> [Option<String>; 2] {
+    let exact = [event.path.clone(), event.target.clone()];
+    let (Some(link), Some(target), Some(culprit)) = (&event.path, &event.target, &event.culprit)
+    else {
+        return exact;
+    };
+    if event.rule != Rule::Symlink.word() || link == target || !target.starts_with('/') {
+        return exact;
+    }
+    let directory = event.leads_to.as_ref().filter(|directory| !is_too_wide(directory));
+    [tree_of(link, culprit.uid), Some(directory.unwrap_or(target).clone())]
+}
+
 impl Summary {
     fn add(&mut self, event: Event) {
         if self.count == 0 {
@@ -58,7 +92,7 @@ impl Summary {
         if let Some(obstacle) = super::allow::obstacle(&event) {
             self.obstacle = Some(obstacle);
         } else {
-            for (all, place) in self.places.iter_mut().zip(super::allow::places(&event)) {
+            for (all, place) in self.places.iter_mut().zip(places(&event)) {
                 all.extend(place);
             }
         }
