@@ -83,7 +83,10 @@ fn open() -> Vec<Transaction> {
 
 /// Whether an open transaction's files are at any of these roots.
 pub fn has_store(roots: &str) -> bool {
-    !must(&format!("find {roots} -maxdepth 2 -path '*/.sxn-tx/*' ! -name 'undo-*'")).is_empty()
+    !must(&format!(
+        "find {roots} -maxdepth 2 -path /proc -prune -o -path '*/.sxn-tx/*' ! -name 'undo-*' -print"
+    ))
+    .is_empty()
 }
 
 /// The one event about a transaction, once nothing is left of that.
