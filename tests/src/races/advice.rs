@@ -27,6 +27,11 @@ fn refusal_of(actor: u32, script: &str) -> Event {
     events.races().into_iter().find(|event| event.prevented).unwrap()
 }
 
+fn load_report_since(event: &Event) {
+    must(&format!("sxnctl report --since {} > site.toml", event.time));
+    sxnctl("policy load site.toml").exits(0);
+}
+
 fn an_exception_lasts_through_uploads_and_releases() {
     must_as(SERVICE, "mkdir -p logs/uploads/2026 logs/uploads/2027 logs/private");
     release(1, "uploads", "logs/uploads");
@@ -36,10 +41,7 @@ fn an_exception_lasts_through_uploads_and_releases() {
     let held = refusal_of(SERVICE, "cd home/current/uploads; touch 2026/a");
     assert_eq!(held.leads_to, event.leads_to);
 
-    must(&format!(
-        "sxnctl report --since {} > site.toml; sxnctl policy load site.toml",
-        event.time
-    ));
+    load_report_since(&event);
     release(2, "uploads", "logs/uploads");
     must_as(SERVICE, "touch home/current/uploads/b home/current/uploads/2027/c");
     release(3, "uploads", "logs/private");
@@ -50,7 +52,7 @@ fn an_exception_for_a_file_covers_no_other() {
     release(1, "settings", "etc/config");
     let event = refusal_of(ROOT, "tee -a home/current/settings");
     assert_eq!(event.leads_to, None);
-    sxnctl(&format!("allow {}", event.id)).exits(0);
+    load_report_since(&event);
     release(2, "settings", "etc/config");
     must("tee -a home/current/settings");
     release(3, "settings", "etc/secret");
