@@ -1,4 +1,4 @@
 fn main() {
-    // Its interface only ever grows, so its name has no number.
-    println!("cargo:rustc-cdylib-link-arg=-Wl,-soname,libsxn.so");
+    // The number changes only if a program that was built for it would no longer work.
+    println!("cargo:rustc-cdylib-link-arg=-Wl,-soname,libsxn.so.1");
 }

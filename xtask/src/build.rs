@@ -11,6 +11,8 @@ use crate::setup::unpack;
 
 /// Everything that builds for the host.
 pub const HOST: [&str; 3] = ["--workspace", "--exclude", "sxn-ebpf"];
+/// The name by which programs ask for libsxn.
+pub const LIBRARY: &str = "libsxn.so.1";
 /// The commit of the last release.
 const RELEASED: &str = "5ec6a1a";
 const C_PROGRAMS: [&str; 6] = [

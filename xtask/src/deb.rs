@@ -1,5 +1,6 @@
 //! Builds the Debian package from `packaging/`.
 
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -28,6 +29,7 @@ const FILES: &[(&str, &str)] = &[
     ("crates/libsxn/include/sxn.h", "usr/include/sxn.h"),
     ("packaging/debian/lintian-overrides", "usr/share/lintian/overrides/sxn"),
     ("packaging/debian/triggers", "DEBIAN/triggers"),
+    ("packaging/debian/shlibs", "DEBIAN/shlibs"),
     ("packaging/debian/conffiles", "DEBIAN/conffiles"),
     ("packaging/debian/postinst", "DEBIAN/postinst"),
     ("packaging/debian/prerm", "DEBIAN/prerm"),
@@ -61,7 +63,7 @@ pub fn release(sh: &Shell) -> Result<()> {
 }
 
 fn lint(sh: &Shell, package: &Path) -> Result<()> {
-    Ok(cmd!(sh, "lintian --allow-root --fail-on error {package}").run()?)
+    Ok(cmd!(sh, "lintian --allow-root --fail-on error,warning {package}").run()?)
 }
 
 /// Packs the programs and the library from the directory `programs`, and gives the package's path
@@ -101,8 +103,11 @@ fn place(sh: &Shell, from: &Path, to: &Path) -> Result<()> {
 fn library(sh: &Shell, programs: &Path, tree: &Path) -> Result<()> {
     let triplet = cmd!(sh, "dpkg-architecture -qDEB_HOST_MULTIARCH").read()?;
     let directory = sh.create_dir(tree.join("usr/lib").join(&triplet))?;
-    cmd!(sh, "strip --strip-unneeded --remove-section=.comment -o {directory}/libsxn.so {programs}/libsxn.so").quiet().run()?;
-    cmd!(sh, "chmod 644 {directory}/libsxn.so").quiet().run()?;
+    let library = directory.join(build::LIBRARY);
+    let strip = cmd!(sh, "strip --strip-unneeded --remove-section=.comment -o {library}");
+    strip.arg(programs.join("libsxn.so")).quiet().run()?;
+    cmd!(sh, "chmod 644 {library}").quiet().run()?;
+    symlink(build::LIBRARY, directory.join("libsxn.so"))?;
     let description = sh.read_file("crates/libsxn/sxn.pc.in")?.replace("@TRIPLET@", &triplet);
     Ok(sh.write_file(
         directory.join("pkgconfig/sxn.pc"),

@@ -57,7 +57,7 @@ pub fn prepare() {
     ] {
         fs::copy(own.with_file_name(program), format!("/usr/bin/{program}")).unwrap();
     }
-    fs::copy(own.with_file_name("libsxn.so"), "/usr/lib/libsxn.so").unwrap();
+    fs::copy(own.with_file_name("libsxn.so"), "/usr/lib/libsxn.so.1").unwrap();
 }
 
 /// The kernel's flags for a warning, an oops and a soft lockup.
