@@ -79,8 +79,9 @@ impl Tracer {
         }
     }
 
-    /// To be called after each SIGCHLD.
-    pub fn collect(&self) {
-        self.stops.collect();
+    /// Hands the tracees' stops to their pairs, until it fails. It has to be a local task, and every
+    /// thread must have SIGCHLD blocked.
+    pub async fn collect(self: Rc<Self>) -> std::io::Result<()> {
+        self.stops.collect().await
     }
 }

@@ -9,7 +9,11 @@ use std::ptr::{from_mut, from_ref};
 use nix::errno::Errno;
 use nix::libc::{self, c_uint, siginfo_t};
 use nix::sys::ptrace as safe;
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 pub type Registers = libc::user_regs_struct;
 
@@ -138,19 +142,41 @@ pub fn send_signal(pid: i32, signal: i32) -> nix::Result<()> {
     Errno::result(unsafe { libc::kill(pid, signal) }).map(drop)
 }
 
-/// A tracee of this thread's that has stopped or ended, and its status.
-pub fn next_stop() -> Option<(i32, i32)> {
+fn wait(flags: i32) -> Option<(i32, i32)> {
     let mut status = 0;
-    let flags = libc::WNOHANG | libc::__WALL | libc::__WNOTHREAD;
     // SAFETY: the status is a valid place.
-    let tid = unsafe { libc::waitpid(-1, &raw mut status, flags) };
+    let tid =
+        unsafe { libc::waitpid(-1, &raw mut status, flags | libc::__WALL | libc::__WNOTHREAD) };
     (tid > 0).then_some((tid, status))
+}
+
+/// A tracee of this thread's that has stopped or ended, and its status.
+pub fn ready_stop() -> Option<(i32, i32)> {
+    wait(libc::WNOHANG)
+}
+
+/// The same after a wait. `None` if a signal comes first, or there is no tracee.
+pub fn await_stop() -> Option<(i32, i32)> {
+    wait(0)
+}
+
+pub fn readable(signals: SignalFd) -> io::Result<AsyncFd<SignalFd>> {
+    // SAFETY: it owns its descriptor, which stays open and the same for as long as the result.
+    Ok(unsafe { AsyncFd::register_with_interest(signals, Interest::READABLE) }?)
+}
+
+/// From now on `signal` ends a call that waits, and does nothing else.
+pub fn interrupt_on(signal: Signal) -> nix::Result<()> {
+    extern "C" fn do_nothing(_: i32) {}
+    let action = SigAction::new(SigHandler::Handler(do_nothing), SaFlags::empty(), SigSet::empty());
+    // SAFETY: the handler touches nothing.
+    unsafe { sigaction(signal, &action) }.map(drop)
 }
 
 /// Has the command run as `id` alone, with no network and no way back to any privilege.
 pub fn isolate(command: &mut Command, id: u32) {
     let drop_all = move || -> io::Result<()> {
-        nix::sys::signal::SigSet::empty().thread_set_mask()?;
+        SigSet::empty().thread_set_mask()?;
         nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET)?;
         nix::sys::prctl::set_no_new_privs()?;
         nix::unistd::setgroups(&[])?;

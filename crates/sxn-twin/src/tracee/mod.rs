@@ -72,6 +72,8 @@ pub struct Tracee {
     stops: UnboundedReceiver<i32>,
     options: i32,
     order: Order,
+    /// It has been let into a call, so its next stop at one is that call's end.
+    is_in_call: bool,
     /// The signal that it gets when it goes on, and those that the tracer has blocked for now.
     signal: i32,
     deferred: u64,
@@ -102,6 +104,7 @@ impl Tracee {
             stops: tracer.stops.of(tid),
             options: OPTIONS,
             order: Order::Step,
+            is_in_call: false,
             signal: 0,
             deferred: 0,
             is_native: true,
@@ -162,14 +165,15 @@ impl Tracee {
 
     pub fn resume(&mut self, order: Order) -> Outcome {
         self.order = order;
+        self.is_in_call = self.place == Place::Entry && order == Order::Step;
         self.place = Place::Running;
         Ok(sys::order(order, self.tid, std::mem::take(&mut self.signal))?)
     }
 
     /// Its next stop of any kind.
     async fn stop(&mut self) -> Outcome<Stop> {
-        let Some(status) = self.stops.recv().await.filter(|status| libc::WIFSTOPPED(*status))
-        else {
+        let status = self.tracer.stops.next(&mut self.stops).await;
+        let Some(status) = status.filter(|status| libc::WIFSTOPPED(*status)) else {
             self.place = Place::Gone;
             return end(Obstacle::Diverged, "it has ended");
         };
@@ -177,8 +181,10 @@ impl Tracee {
         self.place = Place::Between;
         Ok(match (status >> 16, libc::WSTOPSIG(status)) {
             (0, signal) if signal == SIGTRAP | 0x80 => {
-                let is_entry;
-                (is_entry, self.is_native) = sys::call_stop(self.tid)?;
+                let mut is_entry = false;
+                if !self.is_in_call {
+                    (is_entry, self.is_native) = sys::call_stop(self.tid)?;
+                }
                 if !is_entry {
                     self.hide_interruption()?;
                     return Ok(Stop::Exit);

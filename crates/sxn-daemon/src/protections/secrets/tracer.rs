@@ -10,13 +10,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use aya::maps::{Array, MapData};
 use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
 use serde::{Deserialize, Serialize};
 use sxn_api::keeper::Channel;
 use sxn_common::secrets::Word;
 use sxn_host::journal::{self, Priority};
 use sxn_twin::{Scrubber, Tracer};
-use tokio::task::LocalSet;
+use tokio::task::{LocalSet, spawn_local};
 
 use crate::bpf::Ring;
 use crate::bpf::mapped::Mapped;
@@ -39,14 +38,12 @@ pub struct Order {
 pub fn serve(mut daemon: Channel) -> Result<()> {
     // Its memory holds secrets.
     nix::sys::prctl::set_dumpable(false)?;
-    let stops = SigSet::from(Signal::SIGCHLD);
-    stops.thread_block()?;
-    let stops = SignalFd::with_flags(&stops, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    SigSet::from(Signal::SIGCHLD).thread_block()?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(SCRUBBERS)
         .build()?;
-    if let Err(error) = LocalSet::new().block_on(&runtime, trace(&mut daemon, &stops)) {
+    if let Err(error) = LocalSet::new().block_on(&runtime, trace(&mut daemon)) {
         // If the daemon has gone, nobody needs to know.
         _ = daemon.send(&Err::<(), _>(format!("{error:#}")));
     }
@@ -68,7 +65,7 @@ fn watchdog() -> Result<Sender<()>> {
     Ok(alive)
 }
 
-async fn trace(daemon: &mut Channel, stops: &SignalFd) -> Result<()> {
+async fn trace(daemon: &mut Channel) -> Result<()> {
     let mut order: Order = daemon.receive()?;
     let [pairs, captures, words] = order.pins.clone();
     // An earlier tracer may be on its way out.
@@ -83,7 +80,7 @@ async fn trace(daemon: &mut Channel, stops: &SignalFd) -> Result<()> {
         0,
     )?;
     let called = readable(captures.descriptor()?)?;
-    let stopped = readable(stops.as_fd().try_clone_to_owned()?)?;
+    let mut collector = spawn_local(tracer.clone().collect());
     let ordered = readable(daemon.stream().as_fd().try_clone_to_owned()?)?;
     let alive = watchdog()?;
     let mut beats = tokio::time::interval(HEARTBEAT);
@@ -93,11 +90,7 @@ async fn trace(daemon: &mut Channel, stops: &SignalFd) -> Result<()> {
         order = loop {
             tokio::select! {
                 _ = beats.tick() => alive.send(())?,
-                ready = stopped.readable() => {
-                    ready?.clear_ready();
-                    stops.read_signal()?;
-                    tracer.collect();
-                }
+                ended = &mut collector => return Ok(ended??),
                 ready = called.readable() => {
                     ready?.clear_ready();
                     captures.drain(usize::MAX, |place| {
