@@ -116,6 +116,7 @@ async fn say_ready(daemon: &Rc<Daemon>) -> Result<()> {
         warn!("{problem}");
     }
     bpf::release_memory();
+    crate::sys::page_out_code();
     notify(NotifyState::Ready);
     Ok(())
 }

@@ -93,6 +93,19 @@ pub fn page_out(data: &'static [u8]) {
     unsafe { libc::madvise(pages.as_ptr().cast_mut().cast(), pages.len(), libc::MADV_PAGEOUT) };
 }
 
+/// The same for the program's code, most of which has run only to start it.
+pub fn page_out_code() {
+    // SAFETY: the linker defines both, at the start of the program and at the end of its code.
+    unsafe extern "C" {
+        static __executable_start: u8;
+        static etext: u8;
+    }
+    let start = &raw const __executable_start;
+    let length = (&raw const etext).addr().saturating_sub(start.addr());
+    // SAFETY: this advice changes no content.
+    unsafe { libc::madvise(start.cast_mut().cast(), length, libc::MADV_PAGEOUT) };
+}
+
 /// Lets a task wait until `descriptor` is readable.
 pub fn readable(descriptor: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: the descriptor is owned, so it stays open and the same for as long as the result.
