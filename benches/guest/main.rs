@@ -15,7 +15,7 @@ mod workloads;
 
 use std::env;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::machine::{Confinement, added, measure};
 
@@ -43,7 +43,9 @@ fn main() -> Result<()> {
     }
     let bare = measure(&compared, Confinement::None)?;
     let apparmor = measure(&compared, Confinement::AppArmor)?;
-    let daemon = machine::start_sxnd()?;
+    let mut started = None;
+    let (start, _) = transactions::cost(|| machine::start_sxnd().map(|new| started = Some(new)))?;
+    let daemon = started.context("sxnd has not started")?;
     let idle = machine::memory(&daemon)?;
     let sxn = measure(&compared, Confinement::None)?;
 
@@ -53,7 +55,8 @@ fn main() -> Result<()> {
     for (((name, bare), (_, apparmor)), (_, sxn)) in bare.iter().zip(&apparmor).zip(&sxn) {
         println!("| {name} | {bare:.0} | {} | {} |", added(*bare, *sxn), added(*bare, *apparmor));
     }
-    println!("\nIdle memory: {idle}\nAfterwards: {}", machine::memory(&daemon)?);
+    println!("\nThe daemon's start: {start}");
+    println!("Idle memory: {idle}\nAfterwards: {}", machine::memory(&daemon)?);
     if own.contains(&"transactions") {
         transactions::run()?;
     }

@@ -100,7 +100,8 @@ const PARENT_WALKS: Hook = function(Fexit, "__filename_parentat", 7).or(Backstop
 
 /// Programs that end a mark come before those that begin one, so no mark outlives its holder.
 pub const RACES: &[Hook] = &[
-    lsm("file_free_security"),
+    lsm("file_free_security").in_backstop(),
+    function(Fexit, "dentry_open", 3).or(Backstop),
     lsm("task_free"),
     function(Fexit, "path_lookupat", 3).or(Backstop),
     function(Fexit, "path_parentat", 3).or(Use(&PARENT_WALKS)),

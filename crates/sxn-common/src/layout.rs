@@ -20,8 +20,9 @@ macro_rules! fields {
         impl Field {
             pub const ALL: &[Self] = &[$(Self::$field),+];
 
-            /// Where to look, in order: `type.member`, `type` for its size, or
-            /// `function(parameter)` for a position. An empty source makes the field optional.
+            /// Where to look, in order: `type.member`, `type` for its size, `function(parameter)`
+            /// for a position, or `struct type` or `fn function` for its id in the BTF. An empty
+            /// source makes the field optional.
             pub const fn sources(self) -> &'static [&'static str] {
                 match self {
                     $(Self::$field => &[$($source),+],)+
@@ -39,6 +40,12 @@ macro_rules! fields {
 }
 
 fields! {
+    Cast[Races Calls Secrets Tx]: "fn bpf_rdonly_cast" | "",
+    TaskType[Races Calls Secrets Tx]: "struct task_struct",
+    PathType[Races Calls Recorder Secrets Tx]: "struct path",
+    DentryType[Races Tx]: "struct dentry",
+    InodeType[Tx]: "struct inode",
+    FileType[Tx]: "struct file",
     TaskStorage[Races Calls Recorder Secrets Tx]: "task_struct.bpf_storage",
     TaskWalk[Races Calls Recorder Secrets Tx]: "task_struct.nameidata",
     TaskLeader[Races Calls Secrets]: "task_struct.group_leader",
@@ -137,6 +144,8 @@ fields! {
     FileVisibleDentry[Calls Recorder Secrets]: "backing_file.user_path.dentry" | "",
     FileInode[Races Calls Recorder Secrets Tx]: "file.f_inode",
     FileFlags[Races Calls Recorder Secrets]: "file.f_flags",
+    FileReferences[Races]: "file.f_ref" | "file.f_count",
+    FileCount[Races]: "file.f_count" | "",
     FileMode[Races Secrets Tx]: "file.f_mode",
     DentryParent[Races Calls Recorder Secrets Tx]: "dentry.d_parent",
     DentryInode[Races Calls Secrets Tx]: "dentry.d_inode",
@@ -174,7 +183,7 @@ fields! {
     MountIdMapUids[Races]: "mnt_idmap.uid_map" | "user_namespace.uid_map",
     MountIdMapGids[Races]: "mnt_idmap.gid_map" | "user_namespace.gid_map",
     MountPublic[Races Calls Recorder Secrets Tx]: "mount.mnt",
-    MountNamespace[Calls Recorder Secrets Tx]: "mount.mnt_ns",
+    MountNamespace[Races Calls Recorder Secrets Tx]: "mount.mnt_ns",
     MountParent[Races Calls Recorder Secrets Tx]: "mount.mnt_parent",
     MountPoint[Races Calls Recorder Secrets Tx]: "mount.mnt_mountpoint",
     AttributesValid[Races Secrets Tx]: "iattr.ia_valid",

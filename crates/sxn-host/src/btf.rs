@@ -178,6 +178,10 @@ impl<'a> Btf<'a> {
         if source.is_empty() {
             return Some(ABSENT);
         }
+        if let Some((keyword, name)) = source.split_once(' ') {
+            let kind = if keyword == "fn" { FUNCTION } else { STRUCT };
+            return self.named.get(&(kind, name.as_bytes())).copied();
+        }
         if let Some((function, wanted)) = source.strip_suffix(')').and_then(|s| s.split_once('(')) {
             let position =
                 self.parameters(function)?.iter().position(|name| *name == wanted.as_bytes());
@@ -266,6 +270,8 @@ mod tests {
         assert_eq!(btf.locate("f(c)"), Some(1));
         assert_eq!(btf.locate("outer.c"), None);
         assert_eq!(btf.locate("outer"), Some(16));
+        assert_eq!(btf.locate("struct inner"), Some(5));
+        assert_eq!(btf.locate("fn f"), Some(7));
         assert_eq!(btf.offset(Field::TaskStorage), None);
         assert_eq!(btf.offset(Field::InodeAcl), Some(ABSENT));
     }

@@ -47,6 +47,11 @@ pub fn core() -> Vec<Trial> {
     in_turn([
         races::attack_trials(),
         among(races::hinted_trials(), &["races::resolvers::a_scripts", "races::sources::bound_by"]),
+        // Only a kernel without the backstop sweeps the marks of closed files.
+        among(
+            races::trials(),
+            &["races::honest::closed_descriptor", "races::honest::new_descriptor"],
+        ),
         among(sandbox::trials(), &["sandbox::escapes"]),
         among(tx::trials(), &["tx::conflicts::an_update_is_not_lost"]),
         among(calls::trials(), &["calls::sites::no_foreign_route"]),

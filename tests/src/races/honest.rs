@@ -2,6 +2,9 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::{Mode, mkdirat};
+
 use crate::harness::prelude::*;
 
 pub fn trials() -> Vec<Trial> {
@@ -18,6 +21,7 @@ pub fn trials() -> Vec<Trial> {
         no_mark_outlives_its_call,
         leaving_a_marked_directory,
         closed_descriptor_leaves_no_mark,
+        new_descriptor_takes_over_no_mark,
         links_of_procfs,
         switched_release,
         kubernetes_volume,
@@ -117,6 +121,22 @@ fn closed_descriptor_leaves_no_mark() {
     assert!(act(ROOT, || (0..5000).try_for_each(|_| File::open("home/etc").map(drop))));
     must("cd etc; rm config");
     assert_eq!(sxnd::status().blind_spots["marks_full"], 0);
+}
+
+/// The kernel gives a new file the memory of one that was just closed.
+fn new_descriptor_takes_over_no_mark() {
+    plant("etc", "home/etc");
+    let work = || {
+        for flags in [OFlag::O_RDONLY, OFlag::O_PATH] {
+            for round in 0..100 {
+                drop(File::open("home/etc")?);
+                let direct = open("etc", flags, Mode::empty())?;
+                mkdirat(&direct, &*format!("{}-{round}", flags.bits()), Mode::S_IRWXU)?;
+            }
+        }
+        Ok(())
+    };
+    assert!(act(ROOT, work));
 }
 
 fn links_of_procfs() {

@@ -2,20 +2,28 @@
 
 use anyhow::Result;
 use object::{Object, ObjectSection, SectionKind};
-use sxn_common::layout::{CONSTANT_PLACEHOLDER, Field, LOAD_PLACEHOLDER};
+use sxn_common::layout::{ABSENT, CONSTANT_PLACEHOLDER, Field, LOAD_PLACEHOLDER};
 
 /// The opcode `BPF_LDX | BPF_MEM`, and the bits beside it that give the size.
 const LOAD: u8 = 0x61;
 const OPERAND_SIZE: u8 = 0x18;
 /// `BPF_ALU | BPF_MOV | BPF_K`, and the same for `BPF_ALU64`.
 const MOVES: [u8; 2] = [0xb4, 0xb7];
+/// `BPF_JMP | BPF_CALL`, and the registers' byte for a helper and for a kernel function.
+const CALL: u8 = 0x85;
+const HELPER: u8 = 0;
+const KERNEL_FUNCTION: u8 = 0x20;
+/// `r0 = r1`.
+const RETURN_ARGUMENT: [u8; 8] = [0xbf, 0x10, 0, 0, 0, 0, 0, 0];
 
 enum Placeholder {
     Load(Field),
     Constant(Field),
+    /// Of a kernel function. Where that is absent, the call gives its first argument.
+    Call(Field),
 }
 
-fn placeholder(opcode: u8, offset: i16, constant: i32) -> Option<Placeholder> {
+fn placeholder(opcode: u8, registers: u8, offset: i16, constant: i32) -> Option<Placeholder> {
     let field = |number: i32, first: usize| {
         Field::ALL.get(usize::try_from(number).ok()?.checked_sub(first)?).copied()
     };
@@ -25,12 +33,16 @@ fn placeholder(opcode: u8, offset: i16, constant: i32) -> Option<Placeholder> {
     if MOVES.contains(&opcode) {
         return field(constant, CONSTANT_PLACEHOLDER).map(Placeholder::Constant);
     }
+    if opcode == CALL && registers == HELPER {
+        return field(constant, CONSTANT_PLACEHOLDER).map(Placeholder::Call);
+    }
     None
 }
 
 fn patch(instruction: &mut [u8; 8], offset_of: impl Fn(Field) -> u32) {
-    let [opcode, _, low, high, constant @ ..] = instruction;
-    match placeholder(*opcode, i16::from_le_bytes([*low, *high]), i32::from_le_bytes(*constant)) {
+    let [opcode, registers, low, high, constant @ ..] = instruction;
+    let offset = i16::from_le_bytes([*low, *high]);
+    match placeholder(*opcode, *registers, offset, i32::from_le_bytes(*constant)) {
         // The verifier rejects a load that is left as it was, unless it is never reached.
         Some(Placeholder::Load(field)) => {
             if let Ok(offset) = i16::try_from(offset_of(field)) {
@@ -38,6 +50,13 @@ fn patch(instruction: &mut [u8; 8], offset_of: impl Fn(Field) -> u32) {
             }
         }
         Some(Placeholder::Constant(field)) => *constant = offset_of(field).to_le_bytes(),
+        Some(Placeholder::Call(field)) if offset_of(field) == ABSENT => {
+            *instruction = RETURN_ARGUMENT;
+        }
+        Some(Placeholder::Call(field)) => {
+            *registers = KERNEL_FUNCTION;
+            *constant = offset_of(field).to_le_bytes();
+        }
         None => {}
     }
 }
@@ -69,8 +88,10 @@ mod tests {
         let mut fields = Vec::new();
         for program in object.programs.values() {
             for step in &object.functions[&program.function_key()].instructions {
-                let found = placeholder(step.code, step.off, step.imm);
-                if let Some(Placeholder::Load(field) | Placeholder::Constant(field)) = found {
+                use Placeholder::{Call, Constant, Load};
+                let registers = step.src_reg() << 4 | step.dst_reg();
+                let found = placeholder(step.code, registers, step.off, step.imm);
+                if let Some(Load(field) | Constant(field) | Call(field)) = found {
                     fields.push(field);
                 }
             }

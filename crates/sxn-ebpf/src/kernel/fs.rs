@@ -226,6 +226,8 @@ structure! {
     }
 }
 
+distrustable!(Inode: InodeType, Dentry: DentryType, Path: PathType, File: FileType);
+
 impl Attributes<true> {
     /// The arguments of `inode_setattr`.
     #[inline(always)]
@@ -413,6 +415,16 @@ impl<const TYPED: bool> File<TYPED> {
     }
 }
 
+impl File {
+    /// False once its last user has let go of it.
+    #[inline(always)]
+    pub fn has_references(self) -> bool {
+        let count = read::<u64, false>(self.0, Field::FileReferences) as i64;
+        // Linux 6.13 and later count from zero.
+        if has(Field::FileCount) { count > 0 } else { count >= 0 }
+    }
+}
+
 impl Walk<true> {
     /// The component that the walk is at, unless that is `/`, `.` or `..`.
     #[inline(always)]
@@ -497,7 +509,8 @@ impl Place {
 impl Path<true> {
     #[inline(always)]
     pub fn place(self) -> Place {
-        Place::new(self.dentry(), self.mount())
+        let path = self.distrusted();
+        Place::new(path.dentry(), path.mount())
     }
 }
 

@@ -98,6 +98,26 @@ impl<K, V, const T: usize, const E: usize, const F: usize> Map<K, V, T, E, F> {
     }
 }
 
+impl<K, V, const ENTRIES: usize> Hash<K, V, ENTRIES> {
+    /// `visit` may remove the entry that it is given.
+    #[inline(always)]
+    pub fn for_each<F: FnMut(&K, &V)>(&self, mut visit: F) {
+        extern "C" fn callback<K, V, F: FnMut(&K, &V)>(
+            _map: *mut c_void,
+            key: *const K,
+            value: *const V,
+            visit: *mut F,
+        ) -> u64 {
+            // SAFETY: the helper gives an entry, and the closure below, which outlives the loop.
+            unsafe { (*visit)(&*key, &*value) };
+            super::memory::opaque(0) & 1
+        }
+        let callback = callback::<K, V, F> as *mut c_void;
+        // SAFETY: the callback has the signature that the helper calls, and `visit` is on the stack.
+        unsafe { helpers::bpf_for_each_map_elem(raw(self), callback, (&raw mut visit).cast(), 0) };
+    }
+}
+
 impl<V> TaskStorage<V> {
     #[inline(always)]
     pub fn of(&self, task: Task<true>) -> Option<&'static mut V> {

@@ -182,6 +182,34 @@ pub fn member<T: TryFrom<u64> + Plain, const TYPED: bool, const FIELD: usize>(po
     }
 }
 
+/// The same pointer to a structure of the type `id`, as one that the verifier does not trust.
+///
+/// For each pointer that a program loads through a trusted one, Linux 6.2 and later search all of
+/// their BTF, up to four times. That would be most of the cost of loading the programs. Through
+/// the result a load costs about ten instructions more, and no helper takes it.
+#[inline(always)]
+pub fn distrust(pointer: u64, id: Field) -> u64 {
+    const CAST: usize = CONSTANT_PLACEHOLDER + Field::Cast as usize;
+    // SAFETY: a helper is called by its number. The daemon makes this one a call of
+    // `bpf_rdonly_cast`, which has that signature.
+    let cast = unsafe { core::mem::transmute::<usize, extern "C" fn(u64, u64) -> u64>(CAST) };
+    cast(pointer, offset(id))
+}
+
+/// Gives structures the method `distrusted`.
+macro_rules! distrustable {
+    ($($name:ident: $id:ident),*) => {$(
+        impl<const TYPED: bool> $name<TYPED> {
+            /// For code that is in many programs, or runs seldom; see `memory::distrust`.
+            #[inline(always)]
+            pub fn distrusted(self) -> Self {
+                let id = sxn_common::layout::Field::$id;
+                if TYPED { Self($crate::kernel::memory::distrust(self.0, id)) } else { self }
+            }
+        }
+    )*};
+}
+
 /// Declares a pointer to a kernel structure, typed or a plain number, and readers of its fields.
 macro_rules! structure {
     ($(#[$meta:meta])* $name:ident {

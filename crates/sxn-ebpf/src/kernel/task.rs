@@ -47,6 +47,8 @@ structure! {
     }
 }
 
+distrustable!(Task: TaskType);
+
 structure! {
     /// An `fs_struct`.
     Root {
@@ -177,8 +179,7 @@ impl Registers<true> {
 }
 
 impl Task {
-    /// For code that runs only after a finding. Later kernels search all of their BTF for each
-    /// typed pointer that a program loads, which would make up most of the daemon's start.
+    /// For code that runs only after a finding.
     #[inline(always)]
     pub fn current_untyped() -> Self {
         // SAFETY: takes no arguments.
@@ -356,7 +357,7 @@ impl Task<true> {
     /// gets its file after it.
     #[inline(always)]
     pub fn reserved_descriptor(self) -> Option<u32> {
-        let latest = self.files().next().checked_sub(1)?;
+        let latest = self.distrusted().files().next().checked_sub(1)?;
         self.file(latest).is_null().then_some(latest)
     }
 
@@ -368,13 +369,20 @@ impl Task<true> {
 
     #[inline(always)]
     pub fn file(self, descriptor: u32) -> File {
-        let table = self.files().table();
+        let table = self.distrusted().files().table();
         File(if descriptor < table.size() {
             probe(table.pointer(table.slots()) + 8 * u64::from(descriptor))
         } else {
             0
         })
     }
+}
+
+/// Of the current task's cgroup in the unified hierarchy. No two cgroups ever have the same.
+#[inline(always)]
+pub fn cgroup_id() -> u64 {
+    // SAFETY: takes no arguments.
+    unsafe { helpers::bpf_get_current_cgroup_id() }
 }
 
 /// Fails for init, which the kernel protects.

@@ -6,6 +6,7 @@ use sxn_common::hash::mix;
 use sxn_common::limits::{MARKED_FILES, MARKED_FILES_PER_USER};
 
 use super::mark::LinkMark;
+use super::sweep;
 use crate::control::{self, SEED};
 use crate::kernel::filter::TaskFilter;
 use crate::kernel::fs::{File, Filename};
@@ -15,7 +16,7 @@ use crate::kernel::task::Task;
 
 map! {
     /// By the file's address, so a mark travels with the file through dup, fork and sockets.
-    static FILE_MARKS_V1: Hash<u64, LinkMark, { 2 * MARKED_FILES as usize }>;
+    pub static FILE_MARKS_V1: Hash<u64, LinkMark, { 2 * MARKED_FILES as usize }>;
 }
 
 map! {
@@ -79,35 +80,48 @@ pub fn may_have_state(task: Task<true>) -> bool {
     RACE_TASKS_V1.passes(task)
 }
 
+#[inline(always)]
+pub fn process_may_have_state(task: Task<true>) -> bool {
+    may_have_state(task) || may_have_state(task.leader())
+}
+
 /// False for the common task, whose walks neither carry nor inherit a mark.
 #[inline(always)]
 pub fn may_concern(task: Task<true>) -> bool {
-    may_have_state(task) || may_have_state(task.leader()) || any_file()
+    process_may_have_state(task) || any_file()
+}
+
+#[inline(always)]
+fn working_directory() -> Option<&'static mut LinkMark> {
+    CWD_MARKS_V1.of(Task::current().leader()).filter(|mark| mark.count != 0)
 }
 
 #[inline(always)]
 pub fn mark_at(origin: u64) -> Option<&'static mut LinkMark> {
     match origin {
         0 => None,
-        WORKING_DIRECTORY => {
-            CWD_MARKS_V1.of(Task::current().leader()).filter(|mark| mark.count != 0)
-        }
+        WORKING_DIRECTORY => working_directory(),
         file => FILE_MARKS_V1.get(file),
     }
 }
 
 global! {
-    /// The origin for a descriptor or `AT_FDCWD`, or zero when it has no mark.
+    /// The origin for an open file, or zero when it has no mark.
+    pub fn origin_of_file(; file: u64) -> u64 {
+        let has_mark = FILE_MARKS_V1.get(file).is_some_and(|mark| sweep::can_hold(File(file), mark));
+        if has_mark { file } else { 0 }
+    }
+}
+
+global! {
+    /// The same for a descriptor or `AT_FDCWD`.
     pub fn origin_of(; descriptor: u32) -> u64 {
         let task = Task::current();
-        let origin = if descriptor == AT_FDCWD {
-            if may_have_state(task.leader()) { WORKING_DIRECTORY } else { 0 }
-        } else if any_file() {
-            task.file(descriptor).0
-        } else {
-            0
-        };
-        if mark_at(origin).is_some() { origin } else { 0 }
+        if descriptor != AT_FDCWD {
+            return if any_file() { origin_of_file(task.file(descriptor).0) } else { 0 };
+        }
+        let has_mark = may_have_state(task.distrusted().leader()) && working_directory().is_some();
+        if has_mark { WORKING_DIRECTORY } else { 0 }
     }
 }
 
@@ -131,7 +145,7 @@ pub fn descriptor_named(text: [u8; 8]) -> u32 {
 /// The origin that the walk under way starts from.
 #[inline(always)]
 pub fn origin_of_walk() -> u64 {
-    let walk = Task::current().walk();
+    let walk = Task::current().distrusted().walk();
     origin_of_path(walk.descriptor(), walk.filename().untyped().0)
 }
 
@@ -156,7 +170,7 @@ global! {
 global! {
     /// Whose quota the current process's marks use.
     fn own_share(;) -> u32 {
-        let acting = Task::current().acting();
+        let acting = Task::current().distrusted().acting();
         match account(acting.fs_uid(), acting.namespace().level() != 0) {
             0 => ROOT,
             user => 3 + (mix(SEED.load(), user.into()) % (SHARES as u64 - 3)) as u32,
@@ -168,7 +182,8 @@ global! {
 #[inline(always)]
 pub fn mark_file(mark: &LinkMark, file: u64) {
     let share = own_share();
-    let added = count_file(share, 1) != 0 && FILE_MARKS_V1.add(file, mark);
+    sweep::prepare_mark(u32::from(count_file(share, 1) == 0));
+    let added = count_file(share, 0) != 0 && FILE_MARKS_V1.add(file, mark);
     match FILE_MARKS_V1.get(file) {
         Some(stored) if added => stored.share = share,
         stored => {
@@ -181,13 +196,13 @@ pub fn mark_file(mark: &LinkMark, file: u64) {
     }
 }
 
-#[inline(always)]
-pub fn unmark_file(file: File) {
-    if let Some(mark) = FILE_MARKS_V1.get(file.0) {
-        let share = mark.share;
-        if FILE_MARKS_V1.remove(file.0) {
+global! {
+    pub fn unmark_file(; file: u64) -> u32 {
+        let Some(share) = FILE_MARKS_V1.get(file).map(|mark| mark.share) else { return 0 };
+        if FILE_MARKS_V1.remove(file) {
             count_file(share, u64::MAX);
         }
+        0
     }
 }
 
@@ -205,7 +220,7 @@ pub fn mark_working_directory(leader: Task<true>, mark: &LinkMark) {
 
 #[inline(always)]
 pub fn unmark_working_directory() {
-    if let Some(mark) = mark_at(WORKING_DIRECTORY) {
+    if let Some(mark) = working_directory() {
         mark.count = 0;
     }
 }

@@ -80,6 +80,7 @@ impl Attempt {
 pub fn guard(attempt: impl FnOnce() -> Attempt, quiet: bool) -> Outcome {
     let task = Task::current();
     let is_due = backstop::is_due(task);
+    let task = task.distrusted();
     if !is_due && !held::may_have_state(task) && !held::any_file() {
         return Outcome::PASSED;
     }
@@ -151,7 +152,7 @@ global! {
     /// Any marked file of the process's that is open on `dentry`.
     pub fn any_marked_file(; dentry: u64) -> u64 {
         let mut origin = 0;
-        repeat(Task::current().files().table().size(), |descriptor| {
+        repeat(Task::current().distrusted().files().table().size(), |descriptor| {
             origin = marked_file(descriptor, dentry);
             origin == 0
         });

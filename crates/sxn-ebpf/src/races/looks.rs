@@ -36,7 +36,7 @@ global! {
         let mut visit =
             Visit::new(key, if is_in_charge { step::SEE } else { step::USE }, sight, owner);
         names::consult(&mut visit);
-        if is_in_charge && owner != 0 && owner != Task::current().own().principal() {
+        if is_in_charge && owner != 0 && owner != Task::current().distrusted().own().principal() {
             names::remember(&mut visit);
         }
         visit.swapper
@@ -92,7 +92,7 @@ global! {
 
 global! {
     pub fn miss_last(;) -> u32 {
-        let walk = Task::current().walk();
+        let walk = Task::current().distrusted().walk();
         let directory = walk.inode();
         // The walk's note of the directory is valid only once it has reached the last component.
         let reached = directory.short_mode() == walk.directory_mode() && !directory.is_procfs();

@@ -126,7 +126,7 @@ global! {
     /// Whether `uid` could gain by misleading the current process: it is foreign, or has started
     /// this setgid program.
     pub fn could_gain(; uid: u32) -> u32 {
-        let acting = Task::current().acting();
+        let acting = Task::current().distrusted().acting();
         if uid != acting.fs_uid() {
             return is_foreign(uid);
         }
@@ -137,7 +137,7 @@ global! {
 global! {
     /// Whether `uid` is neither root nor the current process. Trust is for the policies to apply.
     pub fn is_foreign(; uid: u32) -> u32 {
-        let acting = Task::current().acting();
+        let acting = Task::current().distrusted().acting();
         let own = acting.fs_uid();
         if uid == 0 || uid == own {
             return 0;

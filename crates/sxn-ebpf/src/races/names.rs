@@ -88,8 +88,8 @@ fn identity(leader: Task<true>) -> u32 {
 global! {
     /// Says who the current process is, once per visit and only when that matters.
     fn introduce(visit: &mut Visit;) -> u32 {
-        let leader = Task::current().leader();
-        let own = Task::current().own();
+        let leader = Task::current().distrusted().leader();
+        let own = Task::current().distrusted().own();
         let principal = own.principal();
         visit.own.user = if visit.step == step::PLACE {
             Task::current_untyped().acting().author()
@@ -109,7 +109,7 @@ global! {
 
 global! {
     fn introduce_ancestors(visit: &mut Visit;) -> u32 {
-        let mut leader = Task::current().leader();
+        let mut leader = Task::current().distrusted().leader();
         for ancestor in &mut visit.ancestors {
             leader = leader.parent().leader();
             *ancestor = identity(leader);

@@ -63,7 +63,7 @@ pub struct Targets {
 
 #[inline(always)]
 pub fn of(task: Task<true>) -> Option<&'static mut Targets> {
-    if !held::may_have_state(task.leader()) {
+    if !held::may_have_state(task.distrusted().leader()) {
         return None;
     }
     RESOLVED.of(task.leader()).filter(|targets| monotonic() < targets.until)

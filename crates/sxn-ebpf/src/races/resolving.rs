@@ -80,7 +80,7 @@ struct Resolution {
 
 #[inline(always)]
 fn under_way(task: Task<true>) -> Option<&'static mut Resolution> {
-    if !held::may_have_state(task) {
+    if !held::may_have_state(task.distrusted()) {
         return None;
     }
     RESOLUTIONS.of(task).filter(|resolution| resolution.until != 0)

@@ -217,7 +217,7 @@ global! {
         let Some(text) = PathText::room() else { return 0 };
         text.read_users_string(task.first_argument());
         let source = text.hash();
-        text.read_string(task.walk().filename().untyped().text());
+        text.read_string(task.distrusted().walk().filename().untyped().text());
         if source != text.hash() {
             return 0;
         }

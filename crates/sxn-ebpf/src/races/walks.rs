@@ -95,7 +95,7 @@ impl Walker {
     #[inline(always)]
     pub fn existing() -> Option<&'static mut Self> {
         let task = Task::current();
-        if task.storage() == 0 { None } else { WALKERS.of(task) }
+        if task.distrusted().storage() == 0 { None } else { WALKERS.of(task) }
     }
 
     #[inline(always)]

@@ -33,7 +33,7 @@ struct Member {
 
 #[inline(always)]
 fn of(task: Task<true>) -> Option<&'static mut Member> {
-    let member = if task.storage() == 0 { None } else { MEMBERS.of(task) }?;
+    let member = if task.distrusted().storage() == 0 { None } else { MEMBERS.of(task) }?;
     slot(member.slot)
         .is_some_and(|slot| slot.id == member.id && slot.is_sealed == 0)
         .then_some(member)
@@ -52,7 +52,7 @@ pub fn screen(effect: impl FnOnce() -> u32) -> Option<u32> {
     let task = Task::current();
     match of(task) {
         None => Some(PASS),
-        Some(_) if task.acts_for_another() => None,
+        Some(_) if task.distrusted().acts_for_another() => None,
         Some(_) => Some(effect()),
     }
 }
@@ -134,7 +134,7 @@ global! {
     pub fn removes(; dentry: u64) -> u32 {
         let task = Task::current();
         let Some(slot) = of(task).and_then(|member| slot(member.slot)) else { return PASS };
-        if slot.watches_removals == 0 || task.acts_for_another() {
+        if slot.watches_removals == 0 || task.distrusted().acts_for_another() {
             return PASS;
         }
         consult(&mut Subject::new(Kind::Removal, dentry, 0), EBUSY)

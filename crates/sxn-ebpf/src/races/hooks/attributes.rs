@@ -152,7 +152,7 @@ program! {
 /// `recall` finds the source of a bind mount, if that has suspects.
 #[inline(always)]
 fn guard_source(recall: impl FnOnce() -> u32) -> i32 {
-    if !held::may_concern(Task::current()) || recall() == 0 {
+    if !held::may_concern(Task::current().distrusted()) || recall() == 0 {
         return ALLOW;
     }
     match Walker::existing().map(examine::<true>) {
@@ -221,7 +221,7 @@ program! {
 
 #[inline(always)]
 fn guard_socket(peer: Sock<true>) -> i32 {
-    if !held::may_have_state(Task::current()) && !backstop::is_due(Task::current()) {
+    if !held::may_have_state(Task::current().distrusted()) && !backstop::is_due(Task::current()) {
         return ALLOW;
     }
     let Some(place) = peer.place() else { return ALLOW };

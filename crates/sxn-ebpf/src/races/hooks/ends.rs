@@ -4,20 +4,21 @@ use sxn_common::NO_USER;
 use sxn_common::permission::is_shared;
 
 use super::in_shared_directory;
+use super::open::settle_creation;
 use crate::kernel::fs::{
     Component, Dentry, ECHILD, ENOENT, ESTALE, FILE_TYPE, File, LINK, Mount, Name, Path, Place,
     Walk, flag,
 };
 use crate::kernel::idmap::IdMap;
 use crate::kernel::memory::number;
-use crate::kernel::program::{ALLOW, Arguments};
+use crate::kernel::program::{ALLOW, Arguments, has_backstop};
 use crate::kernel::task::Task;
 use crate::races::indirect::{self, Spot, ending};
 use crate::races::judge::{Attempt, keep_on_file, via};
 use crate::races::looks::{key_of_result, miss_last, missed, see};
 use crate::races::mark::{Clue, could_gain};
 use crate::races::walks::Walker;
-use crate::races::{backstop, held, moves, names, resolving, sources};
+use crate::races::{backstop, held, moves, names, resolving, sources, sweep};
 
 program! {
     /// The end of every walk to an object, except an ordinary open's.
@@ -29,6 +30,7 @@ program! {
             return ALLOW;
         }
         backstop::end_walk(task);
+        let task = task.distrusted();
         let end = Path::<true>(arguments.get::<2>());
         let result = arguments.get::<3>() as i32;
         if held::may_concern(task) {
@@ -43,19 +45,19 @@ program! {
                 && let Some(inode) = dentry.positive()
             {
                 see(key, names::sight_of(inode), inode.uid(), end.mount().untyped());
-                if inode.mode() & FILE_TYPE == LINK && task.in_readlink_call() {
+                if inode.mode() & FILE_TYPE == LINK && Task::current().in_readlink_call() {
                     expect_reading(dentry.untyped().0, end.mount().untyped().0);
                 }
             }
         }
-        finish(arguments, task, walk.filename().untyped().0);
+        finish(arguments, walk.filename().untyped().0);
         ALLOW
     }
 }
 
 global! {
     fn end_lookup(; dentry: u64, mount: u64, result: i32) -> u32 {
-        let walk = Task::current().walk();
+        let walk = Task::current().distrusted().walk();
         let name = walk.last_of_any_type();
         let how = match result {
             0 => ending::FOUND,
@@ -77,7 +79,7 @@ global! {
 global! {
     /// The walk under way is to read a link in a shared directory.
     fn expect_reading(; dentry: u64, mount: u64) -> u32 {
-        let walk = Task::current().walk();
+        let walk = Task::current().distrusted().walk();
         // So do those who list a tree, and those who resolve a path with care.
         if walk.descriptor() != held::AT_FDCWD && !walk.filename().untyped().is_absolute() {
             return 0;
@@ -103,7 +105,7 @@ program! {
     /// The only place at which the text of every link can be read.
     fexit fexit_vfs_readlink(arguments) {
         let length = arguments.get::<3>() as i32;
-        if length > 0 && held::may_have_state(Task::current()) {
+        if length > 0 && held::may_have_state(Task::current().distrusted()) {
             let link = Dentry::<true>(arguments.get::<0>()).untyped().inode();
             resolving::read_link(link.0, number(arguments.get::<1>()), length as u32);
         }
@@ -138,7 +140,7 @@ program! {
             let filename = walk.filename().untyped().0;
             end_parent_walk(&mut end, &mut walk.last_of_any_type(), filename);
         }
-        finish(arguments, task, 0);
+        finish(arguments, 0);
         ALLOW
     }
 }
@@ -179,8 +181,8 @@ global! {
         let directory = Dentry::<false>(directory).inode();
         let owner = IdMap::of(Mount(mount)).uid(directory.uid());
         let mode = directory.mode();
-        if !is_shared(owner, mode, 0) || !is_shared(owner, mode, Task::current().own().principal())
-        {
+        let user = || Task::current().distrusted().own().principal();
+        if !is_shared(owner, mode, 0) || !is_shared(owner, mode, user()) {
             return 0;
         }
         let component = Component::<false>(component);
@@ -191,7 +193,8 @@ global! {
 
 /// `filename` is zero unless the walk was to an object.
 #[inline(always)]
-fn finish(arguments: Arguments, task: Task<true>, filename: u64) {
+fn finish(arguments: Arguments, filename: u64) {
+    let task = Task::current().distrusted();
     if held::may_concern(task) {
         let end = Path::<true>(arguments.get::<2>()).place();
         let result = arguments.get::<3>() as i32;
@@ -224,22 +227,32 @@ global! {
 program! {
     /// The end of every open: sees probes by failed opens, and `O_PATH`.
     fexit fexit_path_openat(arguments) {
-        let walk = Walk::<true>(arguments.get::<0>());
         let task = Task::current();
-        let result = number(arguments.get::<3>());
-        let failed = result as i64 == ENOENT.into();
-        if !failed && !held::may_have_state(task) && !backstop::is_due(task) || walk.is_internal() {
+        let is_missing = arguments.get::<3>() as i64 == ENOENT.into();
+        let is_concerned = is_missing || held::may_have_state(task) || backstop::is_due(task);
+        if !is_concerned && (has_backstop() || !held::any_file()) {
             return ALLOW;
         }
-        let file = File::<false>(result);
-        let is_path = result < -4095i64 as u64 && file.flags() & flag::PATH != 0;
+        let walk = Walk::<true>(arguments.get::<0>());
+        let file = File::<false>(number(arguments.get::<3>()));
+        let is_error = file.0 >= -4095i64 as u64;
+        let is_path = !is_error && file.flags() & flag::PATH != 0;
+        if is_path && held::any_file() {
+            sweep::note_new_file(file.0);
+        }
+        if !is_concerned || walk.is_internal() {
+            return ALLOW;
+        }
+        if is_error && !has_backstop() {
+            settle_creation();
+        }
         let mut attempt = Attempt::keeping(Place::NOWHERE, via::LAST_WALK);
         if is_path {
             attempt.object = file.place();
             backstop::replay(task, &mut attempt);
         }
         backstop::end_open(task);
-        if failed {
+        if is_missing {
             missed(in_shared_directory(walk, task).into());
         }
         let Some(walker) = Walker::existing() else { return ALLOW };

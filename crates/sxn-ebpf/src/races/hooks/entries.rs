@@ -27,7 +27,7 @@ fn guard_entry(operation: Operation, arguments: Arguments) -> Outcome {
 program! {
     /// Also the creation by an open, which comes before `file_open`, and the binding of a socket.
     lsm lsm_path_mknod(arguments) {
-        let task = Task::current();
+        let task = Task::current().distrusted();
         if task.walk().is_null() {
             return guard_entry(Operation::Mknod, arguments).result();
         }
@@ -86,7 +86,7 @@ program! {
 program! {
     lsm lsm_path_link(arguments) {
         let source = || {
-            let place = Place::new(Dentry(arguments.get::<0>()), Path::<true>(arguments.get::<1>()).mount());
+            let place = Place::new(Dentry(arguments.get::<0>()), Path::<true>(arguments.get::<1>()).distrusted().mount());
             Attempt::new(Operation::Link, READ | WRITE, place, via::FIRST_WALK)
         };
         guard_both(source, || entry(Operation::Link, arguments.get::<1>(), arguments.get::<2>(), via::LAST_WALK))

@@ -2,17 +2,19 @@
 
 use super::open::settle_creation;
 use crate::kernel::fs::{File, Path, Place, Request};
+use crate::kernel::memory::number;
 use crate::kernel::program::ALLOW;
 use crate::kernel::task::{CLONE_THREAD, Task};
 use crate::races::held::{self, WORKING_DIRECTORY};
 use crate::races::judge::{Attempt, examine, mark_to_keep, via, walker_for};
 use crate::races::walks::Walker;
-use crate::races::{backstop, resolved};
+use crate::races::{backstop, resolved, sweep};
 
 program! {
+    /// Only the backstop has this.
     lsm lsm_file_free_security(arguments) {
         if held::any_file() {
-            held::unmark_file(File::<true>(arguments.get::<0>()).untyped());
+            held::unmark_file(number(arguments.get::<0>()));
         }
         // A failed open frees its file. Unlike an fexit, this hook is never skipped.
         let task = Task::current();
@@ -20,6 +22,16 @@ program! {
             settle_creation();
             // Others may act on what it has seen, and it may have no further hook before it ends.
             backstop::settle_earlier_call(task);
+        }
+        ALLOW
+    }
+}
+
+program! {
+    /// The files of `open_tree` and `fsmount` come from here, and pass no other program.
+    fexit fexit_dentry_open(arguments) {
+        if held::any_file() {
+            sweep::note_new_file(number(arguments.get::<3>()));
         }
         ALLOW
     }
@@ -60,7 +72,7 @@ pub fn change_directory(place: impl FnOnce() -> Place) {
 program! {
     lsm lsm_task_alloc(arguments) {
         backstop::settle_earlier_call(Task::current());
-        if arguments.get::<1>() & CLONE_THREAD != 0 || !held::may_have_state(Task::current().leader()) {
+        if arguments.get::<1>() & CLONE_THREAD != 0 || !held::may_have_state(Task::current().distrusted().leader()) {
             return ALLOW;
         }
         let child = Task(arguments.get::<0>());
@@ -68,7 +80,7 @@ program! {
             held::mark_working_directory(child, mark);
         }
         resolved::hand_down(child);
-ALLOW
+        ALLOW
     }
 }
 
@@ -89,7 +101,7 @@ program! {
 global! {
     /// io_uring has no descriptor in a register, so its file is recorded as a walk's result is.
     pub fn note_requested_file(; file: u64) -> u32 {
-        let origin = if held::mark_at(file).is_some() { file } else { 0 };
+        let origin = held::origin_of_file(file);
         if let Some(walker) = if origin != 0 { Walker::needed() } else { Walker::existing() } {
             walker.walking().inherit(origin);
             walker.finish(Some(File::<false>(file).place()));

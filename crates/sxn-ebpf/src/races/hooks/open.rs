@@ -17,13 +17,17 @@ use crate::races::looks::{key_of_result, see, suspect_swap};
 use crate::races::mark::is_foreign;
 use crate::races::scratch::{self, Outcome};
 use crate::races::walks::{NO_TRAIL, Walker};
-use crate::races::{backstop, held, names};
+use crate::races::{backstop, held, names, sweep};
 
 program! {
     lsm lsm_file_open(arguments) {
         let file = File::<true>(arguments.get::<0>());
         let task = Task::current();
         let walk = task.walk();
+        let any_file = held::any_file();
+        if any_file {
+            sweep::note_new_file(file.untyped().0);
+        }
         if walk.is_null() {
             return ALLOW;
         }
@@ -32,7 +36,12 @@ program! {
             backstop::end_open(task);
         }
         let for_anyone = walk.directory_owner() != 0 || walk.directory_mode() & 0o022 != 0;
-        if !for_anyone && !held::may_concern(task) || !is_opened_by(file, walk) {
+        if !for_anyone && !any_file && !held::process_may_have_state(task) {
+            return ALLOW;
+        }
+        let file = file.distrusted();
+        let task = task.distrusted();
+        if !is_opened_by(file, walk) {
             return ALLOW;
         }
         let dentry = file.dentry();
@@ -98,7 +107,7 @@ global! {
             return 0;
         }
         let inode = opened.file.inode();
-        let walk = Task::current().walk();
+        let walk = Task::current().distrusted().walk();
         let owner = IdMap::of(opened.file.mount()).uid(inode.uid());
         let kind = inode.mode() & FILE_TYPE;
         let foreign = is_foreign(owner) != 0;
@@ -141,7 +150,7 @@ fn judge_open(opened: &mut Opened) -> Outcome {
 global! {
     /// `entry` is zero unless the open is to create that name in the directory `dentry`.
     fn end_open_walk(; dentry: u64, mount: u64, entry: u64) -> u32 {
-        let walk = Task::current().walk();
+        let walk = Task::current().distrusted().walk();
         let place = Place { dentry: Dentry(dentry), mount: Mount(mount) };
         let spot = || match entry {
             0 => Spot::of(place),
@@ -155,7 +164,7 @@ global! {
 /// The task's state, if this open gives it anything to judge.
 #[inline(always)]
 fn open_walker(needed: u64) -> Option<&'static mut Walker> {
-    let walk = Task::current().walk();
+    let walk = Task::current().distrusted().walk();
     indirect::check_climb(walk.descriptor(), walk.filename().untyped().0);
     let origin = held::origin_of_walk();
     let walker = if origin | needed != 0 { Walker::needed() } else { Walker::existing() }?;

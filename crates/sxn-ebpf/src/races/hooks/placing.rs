@@ -19,9 +19,9 @@ use crate::races::{moves, names};
 /// The key of a new name, unless only root could be making it there.
 #[inline(always)]
 fn key_if_shared(directory: Inode<true>, entry: Dentry<true>) -> Option<u64> {
-    let shared =
-        is_shared(directory.uid(), directory.mode(), 0) || Task::current().acting().fs_uid() != 0;
-    shared.then(|| names::key(directory, entry.name()))
+    let shared = is_shared(directory.uid(), directory.mode(), 0)
+        || Task::current().distrusted().acting().fs_uid() != 0;
+    shared.then(|| names::key(directory.distrusted(), entry.distrusted().name()))
 }
 
 /// For hooks whose first arguments are the directory and the name of a new object.
@@ -38,7 +38,7 @@ fn moved(source: u64, directory: u64, entry: u64) -> i32 {
     if let Some(key) = key_if_shared(Inode(directory), Dentry(entry)) {
         let source = Dentry::<true>(source).untyped();
         let inode = source.inode();
-        let actor = Task::current().acting().author();
+        let actor = Task::current().distrusted().acting().author();
         match inode.mode() & FILE_TYPE {
             LINK => _ = moves::note_moved_link(inode.0, actor),
             DIRECTORY if actor != 0 => {
@@ -54,7 +54,7 @@ fn moved(source: u64, directory: u64, entry: u64) -> i32 {
 program! {
     /// During an open the file may yet turn out to exist, so `file_open` tells instead.
     lsm lsm_inode_create(arguments) {
-        if Task::current().walk().is_null() { made(arguments) } else { ALLOW }
+        if Task::current().distrusted().walk().is_null() { made(arguments) } else { ALLOW }
     }
 }
 
@@ -86,10 +86,11 @@ program! {
 /// Keeps the mount of a link that may be a plant, since `inode_symlink` gets none.
 #[inline(always)]
 pub fn expect_link(directory: Path<true>, entry: Dentry<true>) {
-    if Task::current().acting().fs_uid() == 0 {
+    if Task::current().distrusted().acting().fs_uid() == 0 {
         return;
     }
-    let key = names::key(directory.dentry().inode(), entry.name());
+    let directory = directory.distrusted();
+    let key = names::key(directory.dentry().inode(), entry.distrusted().name());
     if watcher(key) as u32 != NO_USER
         && let Some(walker) = Walker::needed()
     {
@@ -138,7 +139,7 @@ global! {
         scratch::add_finding(
             scratch,
             Rule::Plant as u32,
-            Task::current().acting().fs_uid(),
+            Task::current().distrusted().acting().fs_uid(),
             Action::Kill as u32,
         );
         scratch::close(0)

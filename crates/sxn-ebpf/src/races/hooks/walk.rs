@@ -21,20 +21,21 @@ use crate::races::{backstop, held, moves, names, sources};
 
 program! {
     lsm lsm_inode_follow_link(arguments) {
-        let link = Dentry::<true>(arguments.get::<0>());
-        let inode = Inode::<true>(arguments.get::<1>());
+        let link = Dentry::<true>(arguments.get::<0>()).distrusted();
+        let inode = Inode::<true>(arguments.get::<1>()).distrusted();
         let task = Task::current();
-        let walk = task.walk();
+        let reader = task.distrusted();
+        let walk = reader.walk();
         if walk.is_null() || walk.is_internal() {
             return ALLOW;
         }
-        if held::may_have_state(task) && let Some(walker) = Walker::existing() {
+        if held::may_have_state(reader) && let Some(walker) = Walker::existing() {
             // What looked like a name to create has turned out to be a link.
             walker.undecided = 0;
             forget_depths(&mut walker.latest().mark);
         }
         if inode.is_procfs() {
-            if held::may_concern(task) {
+            if held::may_concern(reader) {
                 follow_proc_link(link.name().address, link.name().length);
                 backstop::watch_trail(task);
             }
@@ -44,7 +45,7 @@ program! {
         let ids = IdMap::of(mount);
         let directory = link.parent().inode();
         let owner = ids.uid(inode.uid());
-        let shared = is_shared(ids.uid(directory.uid()), directory.mode(), task.own().principal());
+        let shared = is_shared(ids.uid(directory.uid()), directory.mode(), reader.own().principal());
         if shared || owner != 0 {
             let mut link = Link {
                 clue: Clue {
@@ -128,7 +129,7 @@ global! {
 global! {
     /// The rules that the name memory brings on a link. It may also name who put the link there.
     fn recall(link: &mut Link; foreign: u32) -> u32 {
-        let walk = Task::current().walk();
+        let walk = Task::current().distrusted().walk();
         let is_final = walk.depth() == 1 && walk.last().is_some_and(Name::is_final);
         let mut visit = Visit::new(link.key, step::USE, link.sight, link.clue.uid);
         names::consult(&mut visit);

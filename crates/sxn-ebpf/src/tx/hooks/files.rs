@@ -21,7 +21,7 @@ failing! {
     /// A directory's size and times are not held, or no two transactions could work in one
     /// directory.
     lsm_inode_getattr(arguments) {
-        let Some(inode) = Path::<true>(arguments.get::<0>()).dentry().positive() else { return PASS };
+        let Some(inode) = Path::<true>(arguments.get::<0>()).distrusted().dentry().positive() else { return PASS };
         let note_read = |index| match inode.mode() & FILE_TYPE {
             REGULAR | LINK => read_set::content(index, inode.untyped().0, 0),
             _ => PASS,
@@ -38,7 +38,7 @@ failing! {
 
 failing! {
     lsm_inode_copy_up(arguments) {
-        let Some(inode) = Dentry::<true>(arguments.get::<0>()).positive() else { return PASS };
+        let Some(inode) = Dentry::<true>(arguments.get::<0>()).distrusted().positive() else { return PASS };
         let note_read = |index| match inode.mode() & FILE_TYPE {
             DIRECTORY => PASS,
             _ => read_set::content(index, inode.untyped().0, aspect::OPENED | aspect::COPIED),
@@ -49,7 +49,7 @@ failing! {
 
 failing! {
     lsm_file_open(arguments) {
-        let file = File::<true>(arguments.get::<0>());
+        let file = File::<true>(arguments.get::<0>()).distrusted();
         let inode = file.inode();
         let note_read = |index| match inode.mode() & FILE_TYPE {
             REGULAR => read_set::content(index, inode.untyped().0, aspect::OPENED),
@@ -74,7 +74,7 @@ failing! {
 failing! {
     /// Every read, write and listing comes here.
     lsm_file_permission(arguments) {
-        let file = File::<true>(arguments.get::<0>());
+        let file = File::<true>(arguments.get::<0>()).distrusted();
         let writes = arguments.get::<1>() & may::WRITE != 0;
         let inode = file.inode();
         let kind = inode.mode() & FILE_TYPE;
@@ -97,7 +97,7 @@ fn write_outside(file: File<true>) -> u32 {
 failing! {
     /// No hook sees a store, so a mapping that allows one counts as one.
     lsm_mmap_file(arguments) {
-        let file = File::<true>(arguments.get::<0>());
+        let file = File::<true>(arguments.get::<0>()).distrusted();
         if file.is_null() {
             return PASS;
         }
@@ -117,7 +117,7 @@ failing! {
 
 failing! {
     lsm_file_lock(arguments) {
-        let file = File::<true>(arguments.get::<0>());
+        let file = File::<true>(arguments.get::<0>()).distrusted();
         let inode = file.inode();
         let aspects = match arguments.get::<1>() as u32 {
             0 => aspect::SHARED_LOCK,
@@ -132,7 +132,7 @@ failing! {
 /// The view holds a file's rights from the time that it looked it up.
 #[inline(always)]
 fn set(dentry: Dentry<true>, aspects: u64) -> u32 {
-    let Some(inode) = dentry.positive() else { return PASS };
+    let Some(inode) = dentry.distrusted().positive() else { return PASS };
     Side::of(inode).judge(
         |_| PASS,
         #[inline(always)]
@@ -150,7 +150,7 @@ fn set_outside(inode: Inode<true>, dentry: Dentry<true>, aspects: u64) -> u32 {
 
 #[inline(always)]
 fn set_flags(dentry: Dentry<true>) -> u32 {
-    let Some(inode) = dentry.positive() else { return PASS };
+    let Some(inode) = dentry.distrusted().positive() else { return PASS };
     Side::of(inode).judge(
         |index| mirages::set_flags(index, inode.untyped().0),
         #[inline(always)]
@@ -161,7 +161,7 @@ fn set_flags(dentry: Dentry<true>) -> u32 {
 failing! {
     lsm_inode_setattr(arguments) {
         let (attributes, dentry) = Attributes::and_dentry(arguments);
-        let (valid, Some(inode)) = (attributes.valid(), dentry.positive()) else { return PASS };
+        let (valid, Some(inode)) = (attributes.valid(), dentry.distrusted().positive()) else { return PASS };
         let differs = |what, new: u32, old: u32| u32::from(valid & what != 0) * (new ^ old);
         let rights = differs(change::MODE, attributes.mode().into(), inode.mode())
             | differs(change::UID, attributes.uid(), inode.uid())
@@ -190,7 +190,7 @@ fn ioctl(arguments: Arguments) -> u32 {
     if !sets_flags(arguments.get::<1>()) {
         return PASS;
     }
-    set_flags(File::<true>(arguments.get::<0>()).dentry())
+    set_flags(File::<true>(arguments.get::<0>()).distrusted().dentry())
 }
 
 failing! { lsm_file_ioctl(arguments) { ioctl(arguments) } }
@@ -200,7 +200,7 @@ failing! { lsm_inode_file_setattr(arguments) { set_flags(Dentry(arguments.get::<
 
 #[inline(always)]
 fn read_xattrs(dentry: Dentry<true>, may_be_hidden: impl FnOnce() -> bool) -> u32 {
-    let Some(inode) = dentry.positive() else { return PASS };
+    let Some(inode) = dentry.distrusted().positive() else { return PASS };
     match Side::of(inode) {
         Side::View(index) if may_be_hidden() => mirages::read_xattrs(index, inode.untyped().0),
         _ => PASS,

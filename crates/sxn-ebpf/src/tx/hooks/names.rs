@@ -25,7 +25,7 @@ program! {
 fn looked_up(dentry: Dentry<true>, inode: u64) -> i32 {
     // One that is hashed has been looked up, and is now being created.
     if dentry.hashed() == 0
-        && let Side::View(index) = Side::of(dentry.parent().inode())
+        && let Side::View(index) = Side::of(dentry.distrusted().parent().inode())
     {
         read_set::looked_up(index, dentry.untyped().0, inode);
     }
@@ -81,6 +81,7 @@ failing! {
         if !fence::is_up() {
             return PASS;
         }
+        let inode = inode.distrusted();
         if inode.mode() & FILE_TYPE != DIRECTORY && arguments.get::<1>() & (may::OPEN | may::ACCESS) == 0 {
             return PASS;
         }
@@ -95,7 +96,7 @@ failing! {
 failing! {
     /// A link in a broken view may not be what was checked, and may lead out of the view.
     lsm_inode_follow_link(arguments) {
-        let inode = Inode::<true>(arguments.get::<1>());
+        let inode = Inode::<true>(arguments.get::<1>()).distrusted();
         if inode.is_procfs() {
             return super::effects::follows_in_proc(Dentry(arguments.get::<0>()));
         }
@@ -112,18 +113,19 @@ fn change_outside(directory: Inode<true>, dentry: Dentry<true>, kind: Kind) -> u
 /// verifier allows no more calls.
 #[inline(always)]
 fn changed(directory: u64, dentry: u64, kind: Kind) -> u32 {
-    Side::of(Inode(directory)).judge(
+    let directory = Inode(directory).distrusted();
+    Side::of(directory).judge(
         |_| PASS,
         #[inline(always)]
-        || change_outside(Inode(directory), Dentry(dentry), kind),
+        || change_outside(directory, Dentry(dentry), kind),
     )
 }
 
 /// The same where a file that has the name loses it.
 #[inline(always)]
 fn taken(directory: u64, dentry: u64, kind: Kind) -> u32 {
-    let directory = Inode(directory);
-    let dentry = Dentry::<true>(dentry);
+    let directory = Inode(directory).distrusted();
+    let dentry = Dentry::<true>(dentry).distrusted();
     let note_read = |index| {
         dentry
             .positive()
@@ -143,7 +145,7 @@ fn made(arguments: Arguments) -> u32 {
 
 #[inline(always)]
 fn removed(arguments: Arguments) -> u32 {
-    if let Side::Real = Side::of(Inode(arguments.get::<0>())) {
+    if let Side::Real = Side::of(Inode(arguments.get::<0>()).distrusted()) {
         let error = members::removes(Dentry::<true>(arguments.get::<1>()).untyped().0);
         if error != PASS {
             return error;
