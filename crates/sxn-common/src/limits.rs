@@ -57,6 +57,8 @@ pub const MACHINES: usize = 4;
 pub const STATES: usize = 14;
 /// Ranges of code that are remembered for a process. Others are looked up when they make a call.
 pub const RANGES: usize = 32;
+/// Starts of programs that are remembered to be in no policy's scope.
+pub const UNSCOPED_STARTS: usize = 1024;
 /// Files whose digests are remembered.
 pub const KNOWN_FILES: usize = 4096;
 

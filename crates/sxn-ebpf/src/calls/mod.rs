@@ -17,6 +17,7 @@ mod paths;
 mod scope;
 mod scratch;
 mod state;
+mod unscoped;
 mod updates;
 
 named_programs!(super::paths::see_path);

@@ -12,7 +12,7 @@ use sxn_common::table::scope_bit;
 use super::scratch::{self, Scratch};
 use super::state::{CALL_TASKS_V1, PROCESSES_V1, Process, THREADS_V1, Thread};
 use super::updates::Survey;
-use super::{backstop, files};
+use super::{backstop, files, unscoped};
 use crate::kernel::memory::{assign, at_most, publish};
 use crate::kernel::program::{ALLOW, REFUSE, repeat};
 use crate::kernel::task::{CLONE_THREAD, Task};
@@ -131,16 +131,30 @@ global! {
     }
 }
 
+/// For a thread that is alone in its process.
+#[inline(always)]
+fn has_state(task: Task<true>) -> bool {
+    task.storage() != 0 && (PROCESSES_V1.of(task).is_some() || THREADS_V1.of(task).is_some())
+}
+
 program! {
     /// The program and the credentials are the new ones, and nothing is mapped yet.
     lsm lsm_bprm_committed_creds(_arguments) {
         let task = Task::current();
+        let fingerprint = unscoped::fingerprint();
+        if !has_state(task) && unscoped::is_known(fingerprint) {
+            return ALLOW;
+        }
         let Some(process) = Process::marked(task) else { return ALLOW };
         process.used = 0;
         process.adopted = 0;
         process.prover = 0;
         process.ranges.iter_mut().for_each(|range| range.end = 0);
         if review(process, true).is_none() {
+            // One that could not be judged is still marked.
+            if !has_state(task) {
+                unscoped::remember(fingerprint);
+            }
             return ALLOW;
         }
         process.callers = [0; _];
