@@ -40,12 +40,12 @@ macro_rules! fields {
 }
 
 fields! {
-    Cast[Races Calls Secrets Tx]: "fn bpf_rdonly_cast" | "",
-    TaskType[Races Calls Secrets Tx]: "struct task_struct",
-    PathType[Races Calls Recorder Secrets Tx]: "struct path",
+    Cast[Races Calls Recorder Secrets Tx]: "fn bpf_rdonly_cast" | "",
+    TaskType[Races Secrets Tx]: "struct task_struct",
+    PathType[Races Calls Recorder Tx]: "struct path",
     DentryType[Races Tx]: "struct dentry",
-    InodeType[Tx]: "struct inode",
-    FileType[Tx]: "struct file",
+    InodeType[Races Tx]: "struct inode",
+    FileType[Races Tx]: "struct file",
     TaskStorage[Races Calls Recorder Secrets Tx]: "task_struct.bpf_storage",
     TaskWalk[Races Calls Recorder Secrets Tx]: "task_struct.nameidata",
     TaskLeader[Races Calls Secrets]: "task_struct.group_leader",
