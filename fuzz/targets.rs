@@ -2,6 +2,7 @@
 //! fault that fuzzing has found; a test replays them all.
 
 use jiff::Timestamp;
+use percent_encoding::percent_decode;
 use sxn_api::event::Event;
 use sxn_api::methods::*;
 use sxn_api::text::{escape, printable, unescape};
@@ -11,13 +12,14 @@ use sxn_policy::compile::{Scheduled, compile};
 use sxn_policy::diagnostic::Diagnostic;
 use sxn_policy::host::Host;
 use sxn_policy::model::{Account, Path};
-use sxn_policy::sandbox::{Endpoint, Sandbox};
+use sxn_policy::sandbox::{Endpoint, Inet, Sandbox};
 use sxn_policy::signers::Signers;
 use sxn_policy::{config, source};
 use sxn_profile::elf::Elf;
 use sxn_profile::learn::Learner;
 use sxn_profile::recording::print::{Printer, Summary};
 use sxn_profile::recording::{self, Line};
+use sxn_proxy::{Ticket, Vault};
 use sxn_sandbox::plan::git_config::{FirstRemote, is_harmless};
 use sxn_tx::journal::{self, Journal};
 use sxn_tx::record::Record;
@@ -36,6 +38,7 @@ pub fn target(name: &str) -> Target {
         "elf" => elf,
         "scrubber" => scrubber,
         "settings" => settings,
+        "request" => request,
         _ => panic!("there is no target {name}"),
     }
 }
@@ -159,18 +162,58 @@ fn settings(bytes: &[u8]) {
     let mut parts = bytes.splitn(2, |byte| *byte == b'\n');
     let name = parts.next().unwrap_or_default();
     let content = parts.next().unwrap_or_default();
-    let form = sxn_shadow::values(name, content);
-    assert_eq!(form.text.len(), content.len());
-    let mut end = 0;
-    for value in form.values {
-        assert!(end <= value.range.start && !value.range.is_empty());
-        assert!(form.text[value.range.clone()].iter().all(|byte| *byte == sxn_shadow::FILLER));
-        end = value.range.end;
+    for form in [sxn_shadow::values(name, content), sxn_shadow::credentials(name, content)] {
+        assert_eq!(form.text.len(), content.len());
+        let mut end = 0;
+        for value in form.values {
+            assert!(end <= value.range.start && !value.range.is_empty());
+            assert!(form.text[value.range.clone()].iter().all(|byte| *byte == sxn_shadow::FILLER));
+            end = value.range.end;
+        }
     }
     let has_command = content.windows(12).any(|line| line == b"\nfsmonitor =");
     assert!(!has_command || !is_harmless(b"", content, FirstRemote::Any));
     if let Ok(rule) = Endpoint::parse(&String::from_utf8_lossy(name)) {
         assert_printable(&rule.to_string());
+    }
+}
+
+/// The first directory of a path, for a server that decodes it twice and resolves its dots.
+fn first_directory(path: &str) -> Option<Vec<u8>> {
+    let once: Vec<_> = percent_decode(path.as_bytes()).collect();
+    let twice: Vec<_> = percent_decode(&once).collect();
+    let mut names = Vec::new();
+    for segment in twice.split(|byte| b"/\\".contains(byte)) {
+        let name = segment.split(|byte| *byte == b';').next()?;
+        match name.trim_ascii_end() {
+            b"" | b"." => {}
+            b".." => _ = names.pop(),
+            _ => names.push(name),
+        }
+    }
+    names.first().map(|name| name.to_vec())
+}
+
+/// The lines are the method, the target, and then each header's name and value in turn.
+fn request(bytes: &[u8]) {
+    let mut lines = bytes.split(|byte| *byte == b'\n');
+    let (Some(method), Some(target)) = (lines.next(), lines.next()) else { return };
+    let mut request = hyper::Request::builder().method(method).uri(target);
+    while let (Some(name), Some(value)) = (lines.next(), lines.next()) {
+        request = request.header(name, value);
+    }
+    let Ok((head, ())) = request.body(()).map(hyper::Request::into_parts) else { return };
+    let ticket = Ticket {
+        to: "192.0.2.1:80".parse().unwrap(),
+        is_made_up: false,
+        names: ["a.example".into()].into(),
+        rules: vec![Inet::parse_web("GET http://a.example/me").unwrap()],
+        thread: 0,
+    };
+    if let Ok(origin) = sxn_proxy::judge(&head, &ticket, None, &Vault::default()) {
+        assert_eq!(head.method, hyper::Method::GET);
+        assert_eq!(origin.site.bare(), "a.example");
+        assert_eq!(first_directory(head.uri.path()), Some(b"me".to_vec()));
     }
 }
 

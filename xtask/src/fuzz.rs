@@ -7,7 +7,7 @@ use crate::{build, setup};
 
 const CARGO_FUZZ: &str = "cargo-fuzz@0.13.1";
 /// Each target, and the directories of inputs that it starts from besides its own in `fuzz/inputs`.
-const TARGETS: [(&str, &[&str]); 8] = [
+const TARGETS: [(&str, &[&str]); 9] = [
     ("policy", &["policies", "crates/sxn-profile/tests/released"]),
     ("ostia", &[]),
     ("control", &[]),
@@ -16,6 +16,7 @@ const TARGETS: [(&str, &[&str]); 8] = [
     ("elf", &[]),
     ("scrubber", &[]),
     ("settings", &[]),
+    ("request", &[]),
 ];
 
 #[derive(clap::Args)]

@@ -33,6 +33,7 @@ use tokio::runtime::{self, Handle};
 use tokio::task::JoinHandle;
 
 pub use self::authority::{Authority, system_bundle};
+pub use self::request::judge;
 pub use self::ticket::Ticket;
 use self::upstream::Upstream;
 pub use self::vault::{Vault, decode};
