@@ -9,7 +9,7 @@ use sxn_common::races::names::{self, Bucket, Census, Change, Visit, step};
 use crate::control::{self, SEED};
 use crate::kernel::fs::{FILE_TYPE, Inode, LINK, Name};
 use crate::kernel::maps::Array;
-use crate::kernel::memory::{at_most, compare_and_swap, copy_bytes};
+use crate::kernel::memory::{at_most, compare_and_swap, copy_bytes, opaque};
 use crate::kernel::program::repeat;
 use crate::kernel::task::{TICKS_PER_SECOND, Task, ticks};
 
@@ -47,6 +47,8 @@ pub fn sight_of<const TYPED: bool>(inode: Inode<TYPED>) -> u32 {
 }
 
 const CHUNK: u32 = 24;
+const ALL_WAYS: u64 = (1 << NAME_WAYS) - 1;
+const CLAIM_ATTEMPTS: u64 = 4;
 
 global! {
     /// Not [`Name::hash`], which takes a loop and a copy for each eight bytes: this runs at every
@@ -119,14 +121,32 @@ global! {
 }
 
 global! {
+    /// A bit for each way that has the tag.
+    fn ways_with(bucket: &mut Bucket; tag: u32) -> u32 {
+        let mut ways = 0;
+        for (way, head) in bucket.heads.iter().enumerate() {
+            if (*head >> 32) as u32 == tag {
+                // A jump costs a way without the tag less than the arithmetic would.
+                ways = opaque(ways) | 1 << way;
+            }
+        }
+        ways as u32
+    }
+}
+
+global! {
     /// Lets `visit` meet every entry for its name.
     pub fn consult(visit: &mut Visit;) -> u32 {
         let Some(bucket) = bucket(visit) else { return 0 };
-        let tag = visit.tag();
-        for (way, head) in bucket.heads.iter().enumerate() {
-            if (*head >> 32) as u32 == tag {
-                meet(visit, way as u32);
+        let mut ways = u64::from(ways_with(bucket, visit.tag())) & ALL_WAYS;
+        let mut way = 0;
+        // Linux 7.3 would analyse `meet` again for each call in an unrolled loop.
+        while ways != 0 {
+            if ways & 1 != 0 {
+                meet(visit, way);
             }
+            ways = opaque(ways >> 1);
+            way += 1;
         }
         0
     }
@@ -144,6 +164,9 @@ global! {
         let Some(bucket) = bucket(visit) else { return 0 };
         let way = at_most(way, NAME_WAYS - 1);
         let head = bucket.heads[way];
+        if (head >> 32) as u32 != visit.tag() {
+            return 0;
+        }
         let new = match visit.meet(&mut bucket.entries[way], head as u32) {
             Change::Keep => return 0,
             Change::Refresh => visit.head(),
@@ -162,7 +185,7 @@ global! {
         if visit.known == 0 {
             introduce(visit);
         }
-        for _ in 0..4 {
+        for _ in 0..opaque(CLAIM_ATTEMPTS) {
             if claim(visit) != 0 {
                 return 0;
             }

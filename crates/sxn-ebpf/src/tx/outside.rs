@@ -57,8 +57,8 @@ global! {
         let Some(slot) = slot(index) else { return PASS };
         let Some(held) = held(index, key) else { return PASS };
         let old = state(slot);
-                let is_member = members::current() == Some(index);
-// Its own output, in a file that it has only read.
+        let is_member = members::current() == Some(index);
+        // Its own output, in a file that it has only read.
         if is_member && held.aspects & aspect::COPIED == 0 && aspects == aspect::CONTENT {
             return PASS;
         }
