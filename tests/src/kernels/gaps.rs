@@ -25,7 +25,8 @@ pub fn without_hints() -> Vec<Trial> {
 
 fn no_hint_is_attached() {
     sxnctl("status").exits(0).says("no path_lookupat, so the race rules rely on their backstop");
-    assert_eq!(must("find /sys/fs/bpf/sxn -name 'fe*'"), "");
+    // The backstop does not stand in for this one.
+    assert_eq!(must(r"find /sys/fs/bpf/sxn -name 'fe*' -printf '%f\n'"), "fexit_vfs_readlink\n");
 }
 
 /// No recording can be made there, so these learn no profile.

@@ -15,6 +15,7 @@ pub const HINTS: &[&str] = &[
     "path_parentat",
     "__filename_parentat",
     "path_openat",
+    "dentry_open",
     "set_fs_pwd",
     "io_fsetxattr",
     "d_splice_alias",

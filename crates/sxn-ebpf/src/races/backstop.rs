@@ -16,7 +16,7 @@ use super::judge::{Attempt, keep_on_file, via};
 use super::walks::{NO_TRAIL, Walker, find_trail};
 use super::{held, indirect, looks, names};
 use crate::control;
-use crate::kernel::fs::{File, Inode, Mount, Name, Place, Walk, flag};
+use crate::kernel::fs::{File, Inode, Name, Place, Walk, flag};
 use crate::kernel::lookahead::{ahead, next_name};
 use crate::kernel::maps::TaskStorage;
 use crate::kernel::program::has_backstop;
@@ -33,8 +33,8 @@ struct Watch {
     call: u64,
     /// The key of the name that is remembered as being looked up, or zero.
     name: u64,
-    /// Of the last directory that the walk searched.
-    mount: Mount,
+    /// The last directory that the walk searched.
+    directory: Place,
     /// Set until the walk's hint comes.
     is_open: u32,
     /// Set when an earlier walk of the same call has had no hint.
@@ -119,7 +119,7 @@ global! {
             watch.descriptor = task.reserved_descriptor().map_or(0, |descriptor| descriptor + 1);
         }
         let directory = Place::new(task.walk().dentry(), task.walk().mount());
-        watch.mount = directory.mount;
+        watch.directory = directory;
         if let Some(walker) = Walker::existing() {
             walker.walking().directory = directory;
         }
@@ -259,12 +259,15 @@ global! {
             walker.attempt = *attempt;
             index = find_trail(walker);
         }
-        if !attempt.entry.is_null() {
+        // A walk that ends in `.` or `..` has looked at no name.
+        let searched = watch.directory.dentry;
+        let is_dots = attempt.object.dentry == searched || attempt.object.dentry == searched.parent();
+        if !attempt.entry.is_null() || is_dots {
             return 0;
         }
         let Some(key) = key_if_shared(attempt.object) else { return 0 };
         let inode = attempt.object.dentry.inode();
-        let mount = if attempt.object.mount.is_null() { watch.mount } else { attempt.object.mount };
+        let mount = if attempt.object.mount.is_null() { watch.directory.mount } else { attempt.object.mount };
         let swapper = looks::check(key, names::sight_of(inode), inode.uid(), mount.0);
         looks::suspect_swap(key, swapper, 1, index);
         if index == NO_TRAIL
@@ -301,14 +304,14 @@ global! {
         let inode = Inode::<false>(inode);
         let Some(watch) = watch_of(task) else { return 0 };
         // overlayfs asks about the file in its layer first.
-        let is_layer = inode.filesystem() != watch.mount.filesystem();
+        let is_layer = inode.filesystem() != watch.directory.mount.filesystem();
         if watch.is_open == 0 || watch.call != task.call_signature() || is_layer {
             return 0;
         }
         let name = watch.name;
         end_watch(watch, 1);
         if name != 0 {
-            looks::see(name, names::sight_of(inode), inode.uid(), watch.mount);
+            looks::see(name, names::sight_of(inode), inode.uid(), watch.directory.mount);
         }
         if let Some(walker) = Walker::existing() {
             walker.abandon();

@@ -13,15 +13,16 @@ use crate::races::{backstop, resolved, sweep};
 program! {
     /// Only the backstop has this.
     lsm lsm_file_free_security(arguments) {
-        if held::any_file() {
-            held::unmark_file(number(arguments.get::<0>()));
-        }
         // A failed open frees its file. Unlike an fexit, this hook is never skipped.
         let task = Task::current();
         if held::may_have_state(task) {
             settle_creation();
             // Others may act on what it has seen, and it may have no further hook before it ends.
             backstop::settle_earlier_call(task);
+        }
+        // Not before, since the open that has just been settled may have started from this file.
+        if held::any_file() {
+            held::unmark_file(number(arguments.get::<0>()));
         }
         ALLOW
     }
