@@ -16,6 +16,7 @@ use sxn_host::journal::{Priority, log};
 use crate::journal::{self, Name, TooNew, VERSION};
 use crate::packages::Actions;
 use crate::packages::logs::Mark;
+use crate::watchdog::in_background;
 
 pub const JOURNAL: &str = "journal";
 /// The journal's name once all its steps are on the disk.
@@ -160,9 +161,11 @@ impl Records {
         }
     }
 
-    pub fn sync(&self, id: &str) -> io::Result<()> {
-        File::open(self.file(id, RECORD))?.sync_all()?;
-        File::open(self.0.join(id))?.sync_all()
+    /// Does not wait for the disk, since members spin until the keeper answers them.
+    pub fn start_sync(&self, id: &str) -> io::Result<()> {
+        let record = File::open(self.file(id, RECORD))?;
+        let directory = File::open(self.0.join(id))?;
+        in_background(move || _ = record.sync_all().and_then(|()| directory.sync_all()))
     }
 
     /// Renames one of a transaction's files, for good.

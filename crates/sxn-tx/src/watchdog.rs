@@ -50,6 +50,12 @@ fn stalled() -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, "its filesystem is frozen or does not answer")
 }
 
+/// Starts a job whose end nobody waits for.
+pub fn in_background(job: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let sent = Thread::start()?.jobs.send(Box::new(job));
+    sent.map_err(|_| io::Error::other("its thread has ended"))
+}
+
 impl Watchdog {
     pub fn new(run_dir: &Path) -> io::Result<Self> {
         let root = mounts::of("self")?.into_iter().rfind(|mount| mount.path == Path::new("/"));

@@ -11,6 +11,7 @@ use crate::harness::tree::Tree;
 pub fn trials() -> Vec<Trial> {
     trials![
         a_second_dpkg_finds_the_lock_taken,
+        dpkg_gets_its_locks_while_the_keepers_disk_is_slow,
         a_sample_of_upgrades_and_undos,
         slow_upgrades_and_undos
     ]
@@ -45,6 +46,24 @@ fn a_second_dpkg_finds_the_lock_taken() {
     sxnctl("tx commit t").exits(0);
     assert!(exists("disk/root/opt/only-2"));
     must(&purge);
+}
+
+/// The keeper syncs its record when dpkg takes its first lock, and is then asked for the second.
+fn dpkg_gets_its_locks_while_the_keepers_disk_is_slow() {
+    let _disk = Disk::new("tmpfs", "/var/lib/dpkg");
+    must("dpkg --configure --pending");
+    sxnctl("tx begin t").exits(0);
+    let keeper = open()[0].keeper_pid;
+    let delay = "-e trace=fsync -e inject=fsync:delay_enter=600s";
+    let mut strace = in_background(&format!("exec strace -f -o /run/syncs {delay} -p {keeper}"));
+    let is_traced = format!("grep -q 'TracerPid:.[1-9]' /proc/{keeper}/status");
+    eventually("the keeper is traced", || sh(ROOT, &is_traced));
+    let configured = tx("exec t", "dpkg --configure --pending");
+    eventually("it has begun to sync", || sh(ROOT, "grep -q fsync /run/syncs"));
+    strace.kill().unwrap();
+    strace.wait().unwrap();
+    sxnctl("tx abort t").exits(0);
+    configured.exits(0);
 }
 
 fn a_sample_of_upgrades_and_undos() {

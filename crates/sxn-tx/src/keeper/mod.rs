@@ -199,7 +199,7 @@ impl Keeper {
             self.home.records.write_or_log(&self.record);
             if !self.record.no_sync {
                 // Without it, a power cut leaves the logs as dpkg wrote them.
-                _ = self.home.records.sync(&self.record.transaction.id);
+                _ = self.home.records.start_sync(&self.record.transaction.id);
             }
         }
     }
