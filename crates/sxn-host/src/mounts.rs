@@ -41,9 +41,11 @@ impl Mount {
         let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
         let dash = 6 + fields.get(6..)?.iter().position(|field| *field == b"-")?;
         let text = |at: usize| Some(String::from_utf8_lossy(fields.get(at)?).into_owned());
-        let options = format!("{},{}", text(5)?, text(dash + 3)?.split(',').next()?);
-        let flags =
-            FLAGS.iter().filter(|(name, _)| options.split(',').any(|option| option == *name));
+        let options = |at: usize| Some(fields.get(at)?.split(|byte| *byte == b','));
+        // Of the filesystem's own, only the first counts: `ro` or `rw`.
+        let options = options(5)?.chain(options(dash + 3)?.take(1));
+        let flag = |option: &[u8]| FLAGS.iter().find(|(name, _)| name.as_bytes() == option);
+        let flags = options.filter_map(flag);
         Some(Self {
             id: text(0)?.parse().ok()?,
             device: text(2)?,

@@ -22,6 +22,7 @@ use anyhow::Result;
 use crate::context::{Context, Exit};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Show what is enforced, after a test attack
     Status,

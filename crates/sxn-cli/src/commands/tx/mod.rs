@@ -32,6 +32,7 @@ const TIMED_OUT: u8 = 124;
 const SHOWN_EFFECTS: usize = 3;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run a command, and keep its changes only if it succeeds
     Run(Box<run::Arguments>),
