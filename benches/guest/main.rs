@@ -1,6 +1,7 @@
 //! `guest-bench UNIT PART…`: runs each workload bare, under an AppArmor profile and under sxn, in
 //! one boot. `cargo xtask bench` runs it in a guest whose clock counts instructions.
 
+mod busy;
 mod machine;
 mod nginx;
 mod profiles;
@@ -44,7 +45,7 @@ fn main() -> Result<()> {
     let bare = measure(&compared, Confinement::None)?;
     let apparmor = measure(&compared, Confinement::AppArmor)?;
     let mut started = None;
-    let (start, _) = transactions::cost(|| machine::start_sxnd().map(|new| started = Some(new)))?;
+    let (start, _) = busy::cost(|| machine::start_sxnd().map(|new| started = Some(new)))?;
     let daemon = started.context("sxnd has not started")?;
     let idle = machine::memory(&daemon)?;
     let sxn = measure(&compared, Confinement::None)?;

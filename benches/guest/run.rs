@@ -94,7 +94,7 @@ fn cost(line: &str) -> Result<f64> {
     // nono does not start if its output is a pipe.
     let log = fs::File::create(LOG)?;
     command.stdout(log.try_clone()?).stderr(log);
-    let (busy, _) = crate::transactions::cost(|| {
+    let (busy, _) = crate::busy::cost(|| {
         ensure!(command.status()?.success(), "this failed: {line}\n{}", fs::read_to_string(LOG)?);
         Ok(())
     })?;

@@ -3,12 +3,13 @@
 use std::fs;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use sxn_proc::Fields;
 
+use crate::busy::cost;
 use crate::machine::{Confinement, measure, sh};
 
 /// 300 of the C library's headers.
@@ -18,34 +19,6 @@ const PACKAGE: &str = "
     find . -type f | sort | head -n 300 | xargs cp --parents -t /srv/package/opt
     printf 'Package: sample\nVersion: 1\nArchitecture: all\nMaintainer: sxn\nDescription: x\n' > /srv/package/DEBIAN/control
     dpkg-deb --build /srv/package /srv/sample.deb > /dev/null";
-
-/// The nanoseconds for which each CPU has had nothing to do.
-fn idle() -> Result<Vec<u64>> {
-    let timers = fs::read_to_string("/proc/timer_list")?;
-    let times = timers.lines().filter(|line| line.contains("_sleeptime"));
-    let times: Vec<u64> = times.filter_map(|line| line.rsplit(' ').nth(1)?.parse().ok()).collect();
-    ensure!(!times.is_empty(), "the kernel does not tell its idle time");
-    Ok(times.chunks(2).map(|parts| parts.iter().sum()).collect())
-}
-
-fn flushes() -> Result<u64> {
-    let counts = fs::read_to_string("/sys/block/vda/stat")?;
-    Ok(counts.split_whitespace().nth(15).context("the disk does not count flushes")?.parse()?)
-}
-
-/// The CPUs' busy time, which leaves out the waits for the disk, and the disk's flushes.
-pub fn cost(work: impl FnOnce() -> Result<()>) -> Result<(u64, u64)> {
-    sh("sync")?;
-    let flushed = flushes()?;
-    let before = idle()?;
-    let start = Instant::now();
-    work()?;
-    let elapsed = start.elapsed().as_nanos() as u64;
-    let after = idle()?;
-    let busy =
-        before.iter().zip(after).map(|(before, after)| elapsed.saturating_sub(after - before));
-    Ok((busy.sum(), flushes()? - flushed))
-}
 
 fn median(work: impl Fn() -> Result<()>, undo: &str) -> Result<(u64, u64)> {
     let round = |_| cost(&work).and_then(|cost| sh(undo).map(|()| cost));
