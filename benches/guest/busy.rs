@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use nix::time::{ClockId, clock_gettime};
+use sxn_host::clock;
 
 use crate::machine::sh;
 
@@ -35,7 +35,7 @@ fn busy() -> Result<u64> {
     if idle.is_empty() {
         return in_tasks();
     }
-    let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64;
+    let now = clock::now();
     Ok(idle.iter().map(|idle| now.saturating_sub(*idle)).sum())
 }
 
