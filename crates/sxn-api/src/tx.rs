@@ -1,5 +1,7 @@
 //! Transactions, as clients see them. Every text is printable.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -66,6 +68,9 @@ pub struct Transaction {
     pub took_input: bool,
     /// Whether others were let through before its commit had ended.
     pub fence_expired: bool,
+    /// The directories that hold what others had written in its way after that.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub saved: BTreeSet<String>,
     /// Whether it was ended by recovery, since its keeper had gone.
     pub recovered: bool,
     /// The commit that it takes back.
@@ -127,6 +132,12 @@ impl Transaction {
         let label = self.label();
         let by = if self.recovered { " by recovery" } else { "" };
         match (self.state, &self.cause) {
+            (State::Applied, _) if !self.saved.is_empty() => format!(
+                "transaction {label} committed{by}: {}; files that others had changed in its way \
+                 are saved in {}",
+                self.changes,
+                Vec::from_iter(self.saved.iter().cloned()).join(" and ")
+            ),
             (State::Applied, _) => format!("transaction {label} committed{by}: {}", self.changes),
             (State::Aborted, Some(cause)) => format!("transaction {label} aborted{by}: {cause}"),
             (State::Committed, Some(cause)) => {

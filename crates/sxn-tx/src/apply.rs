@@ -1,5 +1,6 @@
 //! Takes a journal's steps. A commit and its recovery are the same code.
 
+use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -11,29 +12,36 @@ use sxn_api::text::shown;
 use crate::content;
 use crate::journal::{Attach, Detach, Rewrite, Steps};
 use crate::node::{Cursor, Node};
+use crate::salvage::{self, Salvage};
 
 /// `stepped` is called after each step, and stops the work if it fails.
 pub fn apply(
     steps: &Steps,
     root: &Node,
     store: &Node,
+    salvage: &mut Salvage,
     mut stepped: impl FnMut() -> Result<()>,
 ) -> Result<()> {
     let mut real = Cursor::new(root);
+    let mut moved = HashSet::new();
+    if !steps.detach.is_empty() {
+        moved.extend(steps.attach.iter().map(|step| &*step.stored));
+    }
     for step in &steps.detach {
-        detach(step, &mut real, store)
+        let is_deleted = !moved.contains(&*step.stored);
+        detach(step, &mut real, store, is_deleted.then_some(salvage))
             .with_context(|| format!("cannot take away {}", shown(&*step.path)))?;
         stepped()?;
     }
     let mut real = Cursor::new(root);
     let mut stored = Cursor::new(store);
     for step in &steps.attach {
-        attach(step, &mut stored, &mut real, root)
+        attach(step, &mut stored, &mut real, root, salvage)
             .with_context(|| format!("cannot put {} in place", shown(&*step.path)))?;
         stepped()?;
     }
     for step in &steps.rewrite {
-        rewrite(step, store, &mut stored, &mut real)
+        rewrite(step, store, &mut stored, &mut real, salvage)
             .with_context(|| format!("cannot write back {}", shown(&*step.path)))?;
         stepped()?;
     }
@@ -50,10 +58,21 @@ pub fn apply(
 }
 
 /// A directory can be back at its old path already. It is then taken away and put back once more.
-fn detach(step: &Detach, real: &mut Cursor, store: &Node) -> io::Result<()> {
+/// One that is only moved needs no `salvage`.
+fn detach(
+    step: &Detach,
+    real: &mut Cursor,
+    store: &Node,
+    salvage: Option<&mut Salvage>,
+) -> io::Result<()> {
     let Some((directory, name)) = real.locate(&step.path)? else { return Ok(()) };
-    if directory.child(name)?.is_none_or(|found| found.inode() != step.inode) {
+    let Some(found) = directory.child(name)?.filter(|found| found.inode() == step.inode) else {
         return Ok(());
+    };
+    if let Some(salvage) = salvage
+        && salvage.is_due()
+    {
+        salvage.before_removal(&found, &step.path)?;
     }
     match renameat_with(directory, name, store, &*step.stored, RenameFlags::NOREPLACE) {
         Err(Errno::EXIST) => Ok(()),
@@ -61,12 +80,23 @@ fn detach(step: &Detach, real: &mut Cursor, store: &Node) -> io::Result<()> {
     }
 }
 
-fn attach(step: &Attach, stored: &mut Cursor, real: &mut Cursor, root: &Node) -> io::Result<()> {
+fn attach(
+    step: &Attach,
+    stored: &mut Cursor,
+    real: &mut Cursor,
+    root: &Node,
+    salvage: &mut Salvage,
+) -> io::Result<()> {
     let Some((from, old)) = stored.locate(&step.stored)? else { return Ok(()) };
     if real.locate(&step.path)?.is_none() && from.child(old)?.is_some() {
         restore_directories(root, &step.path)?;
     }
     let Some((to, new)) = real.locate(&step.path)? else { return Ok(()) };
+    if salvage.is_due()
+        && let Some(arrival) = from.child(old)?
+    {
+        salvage.before_arrival(&arrival, to, &step.path)?;
+    }
     match renameat(from, old, to, new) {
         Err(Errno::NOENT) if from.child(old)?.is_none() => Ok(()),
         moved => Ok(moved?),
@@ -93,10 +123,21 @@ pub fn rewritten(step: &Rewrite, store: &Node, real: &mut Cursor) -> io::Result<
     Ok(named.filter(|named| named.is(&file)).unwrap_or(file))
 }
 
-fn rewrite(step: &Rewrite, store: &Node, stored: &mut Cursor, real: &mut Cursor) -> io::Result<()> {
+fn rewrite(
+    step: &Rewrite,
+    store: &Node,
+    stored: &mut Cursor,
+    real: &mut Cursor,
+    salvage: &mut Salvage,
+) -> io::Result<()> {
     let file = rewritten(step, store, real)?;
     let wanted = &step.attributes;
     if let Some(data) = &step.data {
+        let data = stored.find(data)?.ok_or(Errno::NOENT)?;
+        if salvage.is_due() {
+            salvage.before_rewrite(&file, &data, &step.path)?;
+        }
+        salvage::note_rewrite(&data)?;
         // Meanwhile it gives only the rights that it has both before and after.
         let mode = u32::from(file.stat.stx_mode) & 0o7777;
         let owners = (file.stat.stx_uid, file.stat.stx_gid);
@@ -104,7 +145,7 @@ fn rewrite(step: &Rewrite, store: &Node, stored: &mut Cursor, real: &mut Cursor)
         if common != mode {
             chmod(file.link(), Mode::from_raw_mode(common))?;
         }
-        content::overwrite(&file, &stored.find(data)?.ok_or(Errno::NOENT)?)?;
+        content::overwrite(&file, &data)?;
     }
     wanted.give(&file)
 }

@@ -3,12 +3,13 @@
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, FallocateFlags, fallocate, linkat, renameat, syncfs};
 use rustix::io::Errno;
-use sxn_api::tx::{Change, State};
+use sxn_api::text::shown;
+use sxn_api::tx::{Change, State, Transaction};
 
 use crate::apply::{apply, rewritten};
 use crate::attributes::unmark;
@@ -20,6 +21,7 @@ use crate::plan::trace::Trace;
 use crate::plan::{Plan, Scope, Staging, plan};
 use crate::protocol::Progress;
 use crate::record::{APPLIED, JOURNAL, Record, Records};
+use crate::salvage::{self, Salvage};
 use crate::standing::carry_label;
 use crate::store::{APPLYING, RESERVE};
 use crate::{flags, publish, sys};
@@ -89,17 +91,25 @@ fn stage(layer: &Layer, plan: &Plan, progress: &mut Progress) -> Result<()> {
 
 /// Takes one filesystem's steps.
 pub fn roll_forward(
-    steps: &Steps,
+    part: &Part,
     root: &Node,
     store: &Node,
+    commit_point: SystemTime,
+    transaction: &mut Transaction,
     progress: &mut Progress,
 ) -> Result<()> {
     File::create(store.link().join(RESERVE))?;
     File::create(store.link().join(APPLYING))?;
-    apply(steps, root, store, || {
+    let mut salvage = Salvage::new(root, &transaction.id, commit_point);
+    let applied = apply(&part.steps, root, store, &mut salvage, || {
         progress.step();
         Ok(())
-    })?;
+    });
+    let saved = salvage::directory(&transaction.id);
+    if salvage.is_due() && root.descendant(&saved)?.is_some() {
+        transaction.saved.insert(shown(part.root.join(saved)));
+    }
+    applied?;
     Ok(fs::remove_file(store.link().join(APPLYING))?)
 }
 
@@ -251,12 +261,20 @@ impl Staged {
         Ok(())
     }
 
-    pub fn apply(&self, layers: &[Layer], progress: &mut Progress) -> Result<()> {
+    pub fn apply(
+        &self,
+        layers: &[Layer],
+        commit_point: SystemTime,
+        transaction: &mut Transaction,
+        progress: &mut Progress,
+    ) -> Result<()> {
         progress.start("committing", self.steps());
-        self.parts(layers).try_for_each(|(layer, steps)| {
-            roll_forward(steps, &layer.root, &layer.store, progress)
-                .with_context(|| format!("under {}", layer.show("".as_ref())))
-        })
+        for (index, part) in self.layers.iter().zip(&self.journal.layers) {
+            let layer = &layers[*index];
+            roll_forward(part, &layer.root, &layer.store, commit_point, transaction, progress)
+                .with_context(|| format!("under {}", layer.show("".as_ref())))?;
+        }
+        Ok(())
     }
 
     /// Comes after the steps, behind the fence. An undo gives files their old times.

@@ -23,6 +23,7 @@ pub mod protocol;
 mod publish;
 pub mod record;
 pub mod recovery;
+pub mod salvage;
 mod selection;
 mod standing;
 mod steering;

@@ -1,7 +1,7 @@
 //! Ends the transactions whose keepers have gone. One with a journal is finished; any other is
 //! dropped.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -17,24 +17,33 @@ use crate::node::Node;
 use crate::packages::{logs, rescue};
 use crate::protocol::Progress;
 use crate::record::{APPLIED, JOURNAL, Record, Records};
+use crate::salvage::change_time;
+use crate::store::FINISHED;
 use crate::sweeper::Home;
 use crate::{members, standing, store};
 
-fn replay(record: &Record, records: &Records) -> Result<()> {
-    let id = &record.transaction.id;
-    let journal: Journal =
-        journal::parse(&fs::read(records.file(id, JOURNAL))?).context("cannot read its journal")?;
+fn replay(record: &mut Record, records: &Records) -> Result<()> {
+    let id = &record.transaction.id.clone();
+    let path = records.file(id, JOURNAL);
+    let journal: Journal = journal::parse(&fs::read(&path)?).context("cannot read its journal")?;
+    // Its rename was the commit point.
+    let commit_point = change_time(&Node::new(File::open(path)?.into())?);
     standing::act_for(record.transaction.uid)?;
     let mut missing = Vec::new();
     for part in &journal.layers {
         let own = |root: Node| Some((store::find(&root, id).ok()??, root));
         let found = Node::at(&part.root).ok().and_then(own);
         match found {
+            // Others may have built on it since.
+            Some((store, _)) if store.child(FINISHED)?.is_some() => {}
             Some((store, root)) => {
                 let opened = root.open(OFlags::RDONLY)?;
-                let rolled = roll_forward(&part.steps, &root, &store, &mut Progress::silent());
+                let transaction = &mut record.transaction;
+                let progress = &mut Progress::silent();
+                let rolled = roll_forward(part, &root, &store, commit_point, transaction, progress);
                 let rolled = rolled.and_then(|()| syncfs(opened).context("cannot sync"));
                 rolled.with_context(|| format!("under {}", shown(&*part.root)))?;
+                File::create(store.link().join(FINISHED))?;
             }
             None if part.transient => {}
             None => missing.push(shown(&*part.root)),
@@ -65,9 +74,10 @@ fn finish(record: &mut Record, home: &Home, isolation: Option<&Isolation>) -> Re
         record.transaction.cause = Some(cause.into());
     } else if fs::exists(records.file(&id, JOURNAL))? {
         record.transaction.state = State::Committed;
-        let replay = || replay(record, records);
-        let (replayed, has_expired) = isolation
-            .map_or_else(|| (replay(), false), |isolation| isolation.take_over(&id, replay));
+        let (replayed, has_expired) = match isolation {
+            Some(isolation) => isolation.take_over(&id, || replay(record, records)),
+            None => (replay(record, records), false),
+        };
         record.transaction.fence_expired |= has_expired;
         standing::act_for(0)?;
         replayed?;

@@ -9,6 +9,7 @@ use sxn_common::tx::STORES;
 
 use crate::attributes::{Attributes, set_times};
 use crate::node::{Node, moment};
+use crate::salvage::SAVED_PREFIX;
 
 pub const UPPER: &str = "upper";
 pub const WORK: &str = "work";
@@ -16,6 +17,8 @@ pub const WORK: &str = "work";
 pub const RESERVE: &str = "reserve";
 /// Exists while the steps are being taken. Such a store may belong to another machine's journal.
 pub const APPLYING: &str = "applying";
+/// Recovery has taken all steps here and synced them, while it waits for another filesystem.
+pub const FINISHED: &str = "finished";
 
 /// Holds the old data that an undo needs. After the commit it lies beside the stores, under
 /// [`kept_name`].
@@ -153,6 +156,7 @@ pub fn sweep(root: &Node, is_open: impl Fn(&str) -> bool) -> io::Result<()> {
     let Some(stores) = stores(root)? else { return Ok(()) };
     for id in stores.names()?.iter().filter_map(|name| name.to_str()).filter(|id| !is_open(id)) {
         if !id.starts_with(KEPT_PREFIX)
+            && !id.starts_with(SAVED_PREFIX)
             && stores.descendant(&Path::new(id).join(APPLYING))?.is_none()
         {
             preserve(root, id)?;

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
+use std::time::SystemTime;
 
 use anyhow::ensure;
 use proptest::collection::vec;
@@ -14,6 +15,7 @@ use sxn_tx::apply::apply;
 use sxn_tx::journal::{self, Journal, Name};
 use sxn_tx::node::Node;
 use sxn_tx::record::Record;
+use sxn_tx::salvage::Salvage;
 
 const JOURNAL: &str = include_str!("released/journal-1.json");
 /// The tree and the store that it is for.
@@ -51,14 +53,15 @@ proptest! {
         attributes.xattrs = journal::Attributes::of(&edited).unwrap().xattrs;
 
         let [root, store] = ["root", "store"].map(|name| Node::at(&directory.join(name)).unwrap());
+        let salvage = &mut Salvage::new(&root, "id", SystemTime::now());
         for mut left in cuts {
-            _ = apply(steps, &root, &store, || {
+            _ = apply(steps, &root, &store, salvage, || {
                 left -= 1;
                 ensure!(left > 0);
                 Ok(())
             });
         }
-        apply(steps, &root, &store, || Ok(())).unwrap();
+        apply(steps, &root, &store, salvage, || Ok(())).unwrap();
         let listing = "grep -r . . | LC_ALL=C sort; find . -empty; stat -c '%a %Y' edited";
         prop_assert_eq!(sh(&directory.join("root"), listing), AFTER);
     }

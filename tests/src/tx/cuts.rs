@@ -18,6 +18,7 @@ pub fn trials() -> Vec<Trial> {
         a_journal_that_was_never_synced_holds_nothing_up,
         the_daemon_and_the_client_see_a_commit_through,
         slow_a_commit_waits_for_a_missing_filesystem,
+        slow_recovery_loses_no_later_write,
         no_program_starts_between_its_check_and_its_rewrite,
         slow_a_kill_at_every_step,
         slow_power_cuts_on_ext4,
@@ -268,6 +269,37 @@ fn slow_a_commit_waits_for_a_missing_filesystem() {
     scene.disks[1].mount();
     assert!(scene.assert_whole(usize::MAX));
     sxnctl("status").exits(0);
+}
+
+fn slow_recovery_loses_no_later_write() {
+    let scene = Scene::new(["ext4", "ext4"], "");
+    scene.stop_at(scene.commit_point()).kill();
+    // The first of these waits until the fence has expired.
+    must(
+        "cd two/t; echo late >> edited; echo late > draft; mv draft replaced; echo late > gone/deep/new
+         echo late > e/d",
+    );
+    scene.disks[1].unmount();
+    sxnd::signal(Signal::SIGCONT);
+    eventually("recovery waits", || sxnctl("status").out.contains("wait for"));
+    assert!(!exists("one/t/gone"));
+    // Recovery comes here again and again.
+    must("echo later >> one/t/edited");
+    let events = Events::from_now();
+    scene.disks[1].mount();
+    eventually("it has ended", || open().is_empty());
+
+    assert_eq!(must("tail -2 one/t/edited"), "9000\nlater\n");
+    Tree::of("two/t").assert_is(&scene.new[1], "where others have written");
+    let saved = must("cd two/.sxn-tx/saved-*; grep -r late . | sort; find . -type f | wc -l");
+    assert_eq!(
+        saved,
+        "./t/e/d:late\n./t/edited:late\n./t/gone/deep/new:late\n./t/replaced:late\n4\n"
+    );
+    let message = events.of_rule("recovery").remove(0).message;
+    assert!(message.contains(&full("two/.sxn-tx/saved-")) && !has_store("one"), "{message}");
+    tx("run", "touch two/next").exits(0);
+    must("ls two/.sxn-tx/saved-*/t/edited");
 }
 
 fn no_program_starts_between_its_check_and_its_rewrite() {

@@ -1,7 +1,7 @@
 //! From a sealed transaction to its end: prepared, validated and committed, or aborted.
 
 use std::fs;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use sxn_api::keeper::{Channel, Reply, Wishes};
@@ -262,6 +262,7 @@ impl Keeper {
             }
             refuse_delegations(&staged.writes)?;
         }
+        let commit_point = SystemTime::now();
         if !claim.block_writers(Phase::Committed, span(for_writers)) {
             return Err(self.loss().into());
         }
@@ -270,7 +271,7 @@ impl Keeper {
         rivals.defeat(&self.record.transaction);
         staged.decide(&mut self.record, &records)?;
         fence.stop_readers(span(for_readers), staged.has_gaps());
-        staged.apply(&self.layers, progress)?;
+        staged.apply(&self.layers, commit_point, &mut self.record.transaction, progress)?;
         staged.publish(&self.layers, &claim, self.undoing.is_some());
         self.record.transaction.fence_expired =
             !fence.release_readers(|| rivals.defeat(&self.record.transaction));

@@ -1,0 +1,160 @@
+//! Saves what others have written in a commit's way.
+//!
+//! Writers wait for a commit only until its fence expires, and not at all after a reboot. A step
+//! that comes later, as those of recovery can, would destroy their work. The commit still has to be
+//! whole, so their files are kept under `.sxn-tx/saved-ID`.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, mkdirat, openat, renameat, syncfs};
+use rustix::io::Errno;
+use sxn_common::limits::TX_DEPTH;
+use sxn_common::tx::STORES;
+
+use crate::attributes::{Attributes, set_times};
+use crate::content;
+use crate::node::{Node, moment};
+use crate::standing::carry_label;
+
+pub const SAVED_PREFIX: &str = "saved-";
+/// No fence is shorter. A change in that time is the commit's own.
+const FENCED: Duration = Duration::from_secs(5);
+
+/// For the steps on one filesystem.
+pub struct Salvage<'a> {
+    root: &'a Node,
+    /// Under the root.
+    directory: PathBuf,
+    /// From then on a change can be somebody else's.
+    since: SystemTime,
+    /// Inodes that had not changed before the steps touched another of their names.
+    unchanged: HashSet<u64>,
+}
+
+/// Where the files of a commit are saved, under the root of their filesystem.
+pub fn directory(id: &str) -> PathBuf {
+    Path::new(STORES).join(format!("{SAVED_PREFIX}{id}"))
+}
+
+pub fn change_time(node: &Node) -> SystemTime {
+    let time = node.stat.stx_ctime;
+    UNIX_EPOCH + Duration::new(time.tv_sec.max(0) as u64, time.tv_nsec)
+}
+
+/// Leaves the time at which a file starts to get the data of `new` as the change time of `new`. A
+/// rewrite that is cut off is then not taken for somebody else's.
+pub fn note_rewrite(new: &Node) -> io::Result<()> {
+    set_times(new, [new.stat.stx_atime, new.stat.stx_mtime].map(moment))
+}
+
+impl<'a> Salvage<'a> {
+    pub fn new(root: &'a Node, id: &str, commit_point: SystemTime) -> Self {
+        let since = commit_point + FENCED;
+        Self { root, directory: directory(id), since, unchanged: HashSet::new() }
+    }
+
+    /// False for the usual commit, which then looks at nothing.
+    pub fn is_due(&self) -> bool {
+        SystemTime::now() > self.since
+    }
+
+    fn note(&mut self, node: &Node) {
+        if change_time(node) <= self.since {
+            self.unchanged.insert(node.inode());
+        }
+    }
+
+    fn has_changed(&mut self, node: &Node) -> bool {
+        self.note(node);
+        !self.unchanged.contains(&node.inode())
+    }
+
+    /// Has `save` make a name for `path`, in a directory like the one that it was in.
+    fn place(
+        &self,
+        path: &Path,
+        save: impl FnOnce(&Node, &OsStr) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut parent = self.root.again()?;
+        for name in self.directory.iter().chain(path.parent().unwrap_or(path)) {
+            match mkdirat(&parent, name, Mode::RWXU) {
+                Ok(()) | Err(Errno::EXIST) => parent = parent.child(name)?.ok_or(Errno::NOENT)?,
+                Err(error) => return Err(error.into()),
+            }
+        }
+        let wanted = path.file_name().ok_or(Errno::INVAL)?;
+        let mut name = wanted.to_owned();
+        let mut version = 1;
+        // An earlier try may have saved another version.
+        while parent.child(&name)?.is_some() {
+            version += 1;
+            name = Path::new(wanted).with_added_extension(version.to_string()).into();
+        }
+        save(&parent, &name)
+    }
+
+    /// What is at `path` is about to be deleted or replaced, with all beneath it.
+    pub fn before_removal(&mut self, node: &Node, path: &Path) -> io::Result<()> {
+        if node.is_directory() {
+            let is_on_mount = node.stat.stx_mnt_id == self.root.stat.stx_mnt_id;
+            if !is_on_mount || path.iter().count() > TX_DEPTH {
+                return Ok(());
+            }
+            for name in node.names()? {
+                if let Some(child) = node.child(&name)? {
+                    self.before_removal(&child, &path.join(name))?;
+                }
+            }
+        } else if self.has_changed(node) {
+            let how = AtFlags::SYMLINK_FOLLOW;
+            self.place(path, |parent, name| Ok(linkat(CWD, node.link(), parent, name, how)?))?;
+        }
+        Ok(())
+    }
+
+    /// `arrival` is about to be renamed to `path`, which is in `directory`.
+    pub fn before_arrival(
+        &mut self,
+        arrival: &Node,
+        directory: &Node,
+        path: &Path,
+    ) -> io::Result<()> {
+        self.note(arrival);
+        let old = path.file_name().ok_or(Errno::INVAL)?;
+        let Some(present) = directory.child(old)? else { return Ok(()) };
+        if !arrival.is_directory() && !present.is_directory() {
+            return self.before_removal(&present, path);
+        }
+        if !self.has_changed(&present) {
+            return Ok(());
+        }
+        // The rename could not replace it.
+        self.place(path, |parent, name| Ok(renameat(directory, old, parent, name)?))
+    }
+
+    /// `file` is about to get the data of `new`.
+    pub fn before_rewrite(&mut self, file: &Node, new: &Node, path: &Path) -> io::Result<()> {
+        let is_half_written = change_time(file) <= change_time(new) + FENCED;
+        if is_half_written || !self.has_changed(file) || !content::differs(file, new)? {
+            return Ok(());
+        }
+        // A file that has no name which the transaction knows goes by its number.
+        let number = PathBuf::from(file.inode().to_string());
+        let path = if path.file_name().is_some() { path } else { &number };
+        self.place(path, |parent, name| {
+            let how = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
+            let opened = File::from(openat(parent, name, how, Mode::RUSR)?);
+            let copy = parent.child(name)?.ok_or(Errno::NOENT)?;
+            carry_label(file, &copy)?;
+            content::overwrite(&copy, file)?;
+            Attributes::of(file)?.give(&copy)?;
+            // The original is about to go.
+            Ok(syncfs(opened)?)
+        })
+    }
+}
