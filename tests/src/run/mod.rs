@@ -5,6 +5,7 @@ mod asking;
 mod hosts;
 mod limits;
 mod project;
+mod spellings;
 mod thieves;
 mod tokens;
 mod web;
@@ -24,6 +25,7 @@ const MARK: &str = "MARKED";
 pub fn trials() -> Vec<Trial> {
     let files = [
         project::trials,
+        spellings::trials,
         thieves::trials,
         hosts::trials,
         tokens::trials,

@@ -30,6 +30,12 @@ enum Token {
     Directories,
 }
 
+impl Token {
+    fn byte(&self) -> Option<u8> {
+        if let Self::Byte(byte) = self { Some(*byte) } else { None }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Pattern {
     pub anchor: Anchor,
@@ -144,15 +150,32 @@ impl Pattern {
 
     /// The longest run of bytes that every match has after the root.
     pub fn literal(&self) -> Vec<u8> {
-        let byte = |token: &Token| if let Token::Byte(byte) = token { Some(*byte) } else { None };
-        let runs = self.tail.split(|token| byte(token).is_none());
+        let runs = self.tail.split(|token| token.byte().is_none());
         let longest = runs.max_by_key(|run| run.len()).unwrap_or_default();
-        longest.iter().filter_map(byte).collect()
+        longest.iter().filter_map(Token::byte).collect()
     }
 
     /// The same wildcards, beneath another name.
     pub fn at(&self, name: Vec<u8>) -> Self {
         Self { anchor: Anchor::Root, root: name, ..self.clone() }
+    }
+
+    /// The same with each run of plain bytes after the root changed by `spell`. If that makes it too
+    /// long, its end becomes `**`.
+    pub fn respelled(mut self, spell: impl Fn(&[u8]) -> Vec<u8>) -> Self {
+        let mut tail = Vec::new();
+        for run in self.tail.chunk_by(|one, next| one.byte().and(next.byte()).is_some()) {
+            match run.iter().map(Token::byte).collect::<Option<Vec<_>>>() {
+                Some(bytes) => tail.extend(spell(&bytes).into_iter().map(Token::Byte)),
+                None => tail.extend(run),
+            }
+        }
+        if tail.len() > TAIL_TOKENS {
+            tail.truncate(TAIL_TOKENS - 1);
+            tail.push(Token::Any);
+        }
+        self.tail = tail;
+        self
     }
 
     /// Adds the places that are reached without a byte.
@@ -240,7 +263,7 @@ impl fmt::Display for Pattern {
         for run in self.tail.chunk_by(|a, b| byte(a).is_some() && byte(b).is_some()) {
             match run[0] {
                 Token::Byte(_) => {
-                    before = run.iter().filter_map(byte).collect();
+                    before = run.iter().filter_map(Token::byte).collect();
                     f.write_str(&literal(&before))?;
                 }
                 Token::One => f.write_str("?")?,

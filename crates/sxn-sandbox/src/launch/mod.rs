@@ -183,6 +183,7 @@ pub fn run(request: Request) -> Result<Outcome> {
     let mut shadows = Protections::default();
     shadows.add(Protection::Shadow, PathSet::new(plan.given.shadow.clone(), []));
     protections.sets.splice(..0, shadows.sets);
+    protections.set_case(plan.rules.case);
     let plan = Arc::new(plan);
     let protections = Arc::new(protections);
     let vault = Arc::new(vault);

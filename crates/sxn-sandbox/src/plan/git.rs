@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use sxn_policy::sandbox::{Pattern, Rights};
 
+use super::case::Case;
 use super::git_config::FirstRemote;
 use super::names::{Name, parts, within};
 
@@ -18,6 +19,7 @@ pub struct Repositories {
     pub adds_remote: bool,
     /// Secret files that are as the index has them, and so hide nothing from git.
     pub committed: BTreeMap<Name, Stamp>,
+    pub case: Case,
 }
 
 /// A file's inode, and the seconds and nanoseconds of its last change.
@@ -41,13 +43,15 @@ enum Role {
     Forbidden,
 }
 
-fn role(path: &[u8]) -> Role {
-    if memchr::memmem::find(path, b"/.git").is_none() && !path.ends_with(b"/HEAD") {
+/// For a path that has been folded.
+fn role(path: &[u8], case: Case) -> Role {
+    let is_head = path.ends_with(if case == Case::Kept { b"/HEAD" } else { b"/head" });
+    if memchr::memmem::find(path, b"/.git").is_none() && !is_head {
         return Role::Outside;
     }
     let names: Vec<_> = parts(path).collect();
     let Some(at) = names.iter().position(|name| name == b".git") else {
-        return if path.ends_with(b"/HEAD") { Role::Directory } else { Role::Outside };
+        return if is_head { Role::Directory } else { Role::Outside };
     };
     let runs =
         |name: &&[u8]| matches!(*name, b"hooks" | b"commondir") || name.starts_with(b"config");
@@ -67,13 +71,29 @@ fn role(path: &[u8]) -> Role {
 }
 
 impl Repositories {
+    pub(super) fn set_case(&mut self, case: Case) {
+        self.case = case;
+        for root in &mut self.roots {
+            *root = case.name(root).into_owned();
+        }
+        for pattern in &mut self.except {
+            *pattern = case.pattern(pattern).into_owned();
+        }
+    }
+
+    /// Without regard to the exceptions. `None` outside the roots.
+    fn plain_role(&self, name: &[u8]) -> Option<Role> {
+        self.path_of(&self.case.name(name)).map(|path| role(path, self.case))
+    }
+
     fn path_of<'a>(&self, name: &'a [u8]) -> Option<&'a [u8]> {
         self.roots.iter().find_map(|root| within(name, root))
     }
 
     fn role(&self, name: &[u8]) -> Role {
-        let role = self.path_of(name).map_or(Role::Outside, role);
-        if role != Role::Outside && self.except.iter().any(|path| path.matches(name)) {
+        let role = self.plain_role(name).unwrap_or(Role::Outside);
+        let is_excepted = |path: &Pattern| path.matches(&self.case.name(name));
+        if role != Role::Outside && self.except.iter().any(is_excepted) {
             return Role::State;
         }
         role
@@ -85,12 +105,12 @@ impl Repositories {
 
     /// Whether git could commit what it reads at this name.
     pub fn is_in_working_tree(&self, name: &[u8]) -> bool {
-        self.path_of(name).is_some_and(|path| role(path) == Role::Outside)
+        self.plain_role(name) == Some(Role::Outside)
     }
 
     /// For the configuration at `name`.
     pub fn first_remote(&self, name: &[u8]) -> FirstRemote {
-        match self.path_of(name) {
+        match self.path_of(&self.case.name(name)) {
             _ if self.adds_remote => FirstRemote::Any,
             Some(b"/.git/config") => FirstRemote::None,
             _ => FirstRemote::OnNetwork,
@@ -99,6 +119,7 @@ impl Repositories {
 
     /// A repository that a build has cloned can be removed again.
     pub fn taken(&self, name: &[u8]) -> Rights {
+        let name = &*self.case.name(name);
         match self.role(name) {
             Role::Outside | Role::Data | Role::State | Role::Linked => Rights::NONE,
             _ if self.path_of(name).is_some_and(|path| within(path, b"/.git").is_some()) => {
@@ -117,7 +138,7 @@ impl Repositories {
     }
 
     pub fn allows_move(&self, from: &[u8], to: &[u8]) -> bool {
-        let roles = [from, to].map(|name| self.path_of(name).map(role));
+        let roles = [from, to].map(|name| self.plain_role(name));
         roles[0] == roles[1] && matches!(roles[0], None | Some(Role::Outside | Role::Data))
     }
 }

@@ -1,5 +1,6 @@
 //! A policy as it applies on this machine, now: with `~`, `.` and links resolved.
 
+pub mod case;
 pub mod git;
 pub mod git_config;
 pub mod layout;
@@ -19,6 +20,7 @@ use anyhow::{Context, Result, bail};
 use rustix::fs::FileType;
 use sxn_policy::sandbox::{Anchor, Endpoint, Inet, Pattern, Protocol, Rights, Sandbox};
 
+use self::case::Case;
 use self::links::{Purpose, Resolved};
 use self::names::{Name, within};
 use self::network::Network;
@@ -233,6 +235,19 @@ fn check(given: &Sandbox) -> Result<(), Unenforceable> {
     }
 }
 
+/// Case is ignored everywhere if it is where the sandbox may write, or at any limit or shadow.
+fn case_of(given: &Sandbox, rules: &Rules) -> Case {
+    let writable = given.grants.iter().filter(|(_, rights)| rights.has(Rights::WRITE));
+    let limits = given.hide.iter().chain(&given.readonly).chain(&given.shadow);
+    let mut directories: BTreeSet<_> = writable.map(|(grant, _)| &grant.root[..]).collect();
+    for limit in limits {
+        let is_at_root = limit.has_wildcards();
+        directories.insert(if is_at_root { &limit.root } else { names::split(&limit.root).0 });
+    }
+    let ignores = |directory| Case::at(&rules.host(directory)) == Case::Ignored;
+    if directories.into_iter().any(ignores) { Case::Ignored } else { Case::Kept }
+}
+
 impl Plan {
     pub fn new(sandbox: &Sandbox) -> Result<Self> {
         let mut resolver = Planner { rules: Rules::default(), paths: Vec::new() };
@@ -254,6 +269,7 @@ impl Plan {
             rules.limits.push((file.clone(), Rights::CHANGE));
             given.readonly.insert(file);
         }
+        rules.case = case_of(&given, rules);
         links::check(rules, &resolver.paths)?;
         resolver.add_built_in()?;
         let dir = match &given.dir {

@@ -2,9 +2,12 @@
 //! later. Unlike a limit, a protection needs no mount and no search, so a view can have wildcards
 //! in it.
 
+use std::borrow::Cow;
+
 use memchr::memmem::Finder;
 use sxn_policy::sandbox::{Pattern, Rights};
 
+use super::case::Case;
 use super::git::Repositories;
 use super::names::{Name, within};
 
@@ -105,13 +108,31 @@ impl Protections {
         }
     }
 
+    /// Comes after all have been added.
+    pub fn set_case(&mut self, case: Case) {
+        if case == Case::Kept {
+            return;
+        }
+        for (_, set) in &mut self.sets {
+            for matcher in set.paths.iter_mut().chain(&mut set.except) {
+                *matcher = Matcher::new(case.pattern(&matcher.pattern).into_owned());
+            }
+        }
+        self.git.set_case(case);
+    }
+
+    fn folded<'a>(&self, name: &'a [u8]) -> Cow<'a, [u8]> {
+        self.git.case.name(name)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.sets.is_empty() && self.git.roots.is_empty()
     }
 
     fn first(&self, name: &[u8], counts: fn(Protection) -> bool) -> Option<Protection> {
         let mut sets = self.sets.iter().filter(|(protection, _)| counts(*protection));
-        sets.find(|(_, set)| set.contains(name)).map(|(protection, _)| *protection)
+        let name = self.folded(name);
+        sets.find(|(_, set)| set.contains(&name)).map(|(protection, _)| *protection)
     }
 
     fn unchangeable(&self) -> impl Iterator<Item = &PathSet> {
@@ -134,16 +155,19 @@ impl Protections {
         if self.git.is_configuration(name) && !by_git.is_empty() {
             return by_git;
         }
-        if self.unchangeable().any(|set| set.contains(name)) { Rights::CHANGE } else { by_git }
+        let name = self.folded(name);
+        if self.unchangeable().any(|set| set.contains(&name)) { Rights::CHANGE } else { by_git }
     }
 
     /// Whether only a file of this name is protected, so that a directory may come and go.
     pub fn allows_directory(&self, name: &[u8]) -> bool {
+        let name = &*self.folded(name);
         self.git.allows_directory(name) && !self.unchangeable().any(|set| set.has_all_in(name))
     }
 
     /// Whether a link of this name would lead a protected name to an unprotected file.
     pub fn takes_no_link(&self, name: &[u8]) -> bool {
+        let name = &*self.folded(name);
         let mut paths = self.unchangeable().flat_map(|set| &set.paths);
         self.git.takes_no_link(name) || paths.any(|path| path.pattern.reach(name).is_above)
     }
@@ -158,13 +182,16 @@ impl Protections {
         to: &[u8],
         list: impl FnOnce() -> Option<Vec<Name>>,
     ) -> bool {
+        let from = &*self.folded(from);
+        let to = &*self.folded(to);
         let differing: Vec<_> =
             self.unchangeable().filter(|set| !set.is_alike_in(from, to)).collect();
         if !self.git.allows_move(from, to) || !differing.iter().all(|set| set.leaves_out_all_in(to))
         {
             return false;
         }
-        let is_protected = |name: &Name| differing.iter().any(|set| set.contains(name));
+        let is_protected =
+            |name: &Name| differing.iter().any(|set| set.contains(&self.folded(name)));
         differing.is_empty() || list().is_some_and(|names| !names.iter().any(is_protected))
     }
 }

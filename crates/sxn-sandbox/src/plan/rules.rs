@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sxn_policy::sandbox::{Pattern, Rights};
+use sxn_policy::sandbox::{Pattern, Reach, Rights};
 
 use super::TMP;
-use super::names::{Name, is_beneath, within};
+use super::case::Case;
+use super::names::{Name, within};
 
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
@@ -22,6 +23,8 @@ pub struct Rules {
     pub has_private_tmp: bool,
     /// Set for a thread whose working directory is a view's root, and that opens files there.
     pub is_in_view: bool,
+    /// Whether the limits hold for a name however it is spelled.
+    pub case: Case,
 }
 
 /// A grant that names something inside a limit's directory is an exception to it.
@@ -32,15 +35,22 @@ pub fn overrides(grant: &Pattern, limit: &Pattern) -> bool {
 }
 
 impl Rules {
+    fn reach(&self, limit: &Pattern, name: &[u8]) -> Reach {
+        self.case.pattern(limit).reach(&self.case.name(name))
+    }
+
     /// What the limits take from `grant` at `name`.
     pub fn taken(&self, grant: &Pattern, name: &[u8]) -> Rights {
         // What has stayed in the real /tmp has only the rights of its own rule.
         if self.has_private_tmp && grant.root == TMP && self.real(name) == name {
             return Rights::ALL;
         }
+        if within(name, &grant.root).is_some_and(|rest| self.case.has_alias(rest)) {
+            return Rights::ALL;
+        }
         let limits = self.limits.iter();
         limits
-            .filter(|(limit, _)| limit.matches(name) && !overrides(grant, limit))
+            .filter(|(limit, _)| self.reach(limit, name).matches && !overrides(grant, limit))
             .fold(Rights::NONE, |taken, (_, rights)| taken | *rights)
     }
 
@@ -111,7 +121,7 @@ impl Rules {
     pub fn directory_gains(&self, from: &[u8], to: &[u8]) -> bool {
         let kept = self.inherited(from) | Rights::EXEC;
         let limit_differs = |(limit, _): &(Pattern, Rights)| {
-            let [from, to] = [from, to].map(|name| limit.reach(name));
+            let [from, to] = [from, to].map(|name| self.reach(limit, name));
             from.is_above || to.is_above || from.open != to.open || from.matches && !to.matches
         };
         let grant_adds = |(grant, rights): &(Pattern, Rights)| {
@@ -141,6 +151,6 @@ impl Rules {
     /// Whether a view would have a mount at this name or beneath it, which keeps it in its place.
     pub fn is_fixed(&self, name: &[u8]) -> bool {
         self.remaps.keys().any(|inside| within(inside, name).is_some())
-            || self.limits.iter().any(|(limit, _)| is_beneath(&limit.root, name))
+            || self.limits.iter().any(|(limit, _)| self.reach(limit, name).is_above)
     }
 }

@@ -1,0 +1,144 @@
+//! Filesystems that take several spellings for one name: FAT, ext4 with `casefold`, and what a
+//! virtual machine sees of Windows or macOS. There a rule that takes rights away has to hold for
+//! each spelling, so both the rule and the name are folded.
+
+use std::borrow::Cow;
+
+use caseless::Caseless;
+use rustix::fs::{self, Mode, OFlags};
+use sxn_policy::sandbox::Pattern;
+use unicode_normalization::UnicodeNormalization;
+
+use super::names::{self, Name};
+
+const CASEFOLD_FLAG: u32 = 0x4000_0000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Case {
+    #[default]
+    Kept,
+    Ignored,
+}
+
+/// Unicode's default ignorable code points, which ext4 and HFS+ leave out of a comparison.
+fn is_invisible(character: char) -> bool {
+    matches!(
+        character as u32,
+        0xad | 0x34f
+            | 0x61c
+            | 0x115f..=0x1160
+            | 0x17b4..=0x17b5
+            | 0x180b..=0x180f
+            | 0x200b..=0x200f
+            | 0x202a..=0x202e
+            | 0x2060..=0x206f
+            | 0x3164
+            | 0xfe00..=0xfe0f
+            | 0xfeff
+            | 0xffa0
+            | 0xfff0..=0xfff8
+            | 0x1bca0..=0x1bca3
+            | 0x1d173..=0x1d17a
+            | 0xe0000..=0xe0fff
+    )
+}
+
+fn fold_text(bytes: &[u8]) -> Vec<u8> {
+    if bytes.is_ascii() {
+        return bytes.to_ascii_lowercase();
+    }
+    let mut folded = Vec::new();
+    for chunk in bytes.utf8_chunks() {
+        let visible = chunk.valid().chars().filter(|character| !is_invisible(*character));
+        folded.extend(visible.nfd().default_case_fold().nfd().collect::<String>().into_bytes());
+        folded.extend(chunk.invalid());
+    }
+    folded
+}
+
+fn fold_name(name: &[u8]) -> Name {
+    let mut folded = Vec::with_capacity(name.len());
+    for part in names::parts(name) {
+        // FAT and Windows drop dots and spaces at the end.
+        let last = part.iter().rposition(|byte| !b". ".contains(byte));
+        folded.push(b'/');
+        folded.extend(fold_text(last.map_or(part, |last| &part[..=last])));
+    }
+    folded
+}
+
+/// Whether it looks like `ENV~1`, which FAT and Windows give a long name as its second.
+fn is_short_name(part: &[u8]) -> bool {
+    let stem = part.split(|byte| *byte == b'.').next().unwrap_or_default();
+    let digits = stem.iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
+    stem.len() <= 8 && digits != 0 && stem[..stem.len() - digits].ends_with(b"~")
+}
+
+/// `None` if it has no name to try.
+fn probe(directory: &[u8]) -> Option<Case> {
+    let opened = names::open(directory, OFlags::DIRECTORY, Mode::empty()).ok()?;
+    if fs::ioctl_getflags(&opened).is_ok_and(|flags| flags.bits() & CASEFOLD_FLAG != 0) {
+        return Some(Case::Ignored);
+    }
+    let mut entries = fs::Dir::new(opened).ok()?.map_while(Result::ok);
+    let entry = entries.find(|it| it.file_name().to_bytes().iter().any(u8::is_ascii_alphabetic))?;
+    let swap = |byte: &u8| if byte.is_ascii_alphabetic() { byte ^ 0x20 } else { *byte };
+    let swapped: Vec<_> = entry.file_name().to_bytes().iter().map(swap).collect();
+    let exists = names::kind(&[directory, b"/", &swapped].concat()).is_some();
+    Some(if exists { Case::Ignored } else { Case::Kept })
+}
+
+impl Case {
+    /// That of a directory, or else of the nearest one above that can tell.
+    pub fn at(name: &[u8]) -> Self {
+        let mut upwards = [name].into_iter().chain(names::directories(name).rev());
+        upwards.find_map(probe).unwrap_or_default()
+    }
+
+    pub fn name(self, name: &[u8]) -> Cow<'_, [u8]> {
+        match self {
+            Self::Kept => Cow::Borrowed(name),
+            Self::Ignored => Cow::Owned(fold_name(name)),
+        }
+    }
+
+    /// For a pattern whose root is a name.
+    pub fn pattern(self, pattern: &Pattern) -> Cow<'_, Pattern> {
+        match self {
+            Self::Kept => Cow::Borrowed(pattern),
+            Self::Ignored => Cow::Owned(pattern.at(fold_name(&pattern.root)).respelled(fold_text)),
+        }
+    }
+
+    /// Whether a path may lead to a file whose real name it does not show.
+    pub fn has_alias(self, path: &[u8]) -> bool {
+        self == Self::Ignored && names::parts(path).any(is_short_name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_spelling_meets_the_pattern() {
+        let pattern = Pattern::parse("/Caf\u{e9}/**/Secrets.y*ml").unwrap();
+        let pattern = Case::Ignored.pattern(&pattern);
+        let matches = |name: &str| pattern.matches(&Case::Ignored.name(name.as_bytes()));
+        for name in [
+            "/caf\u{e9}/SECRETS.YML",
+            "/CAFE\u{301}/a/secrets.yaml..",
+            "/Caf\u{c9}./\u{17f}ec\u{200d}rets.yml",
+        ] {
+            assert!(matches(name), "{name}");
+        }
+        assert!(!matches("/cafe/secrets.yml") && !matches("/caf\u{e9}/secret.yml"));
+    }
+
+    #[test]
+    fn short_names_are_told_from_backups() {
+        let is_alias = |path: &str| Case::Ignored.has_alias(path.as_bytes());
+        assert!(["/ENV~1", "/git~1/hooks", "/SECRET~2.JSO"].into_iter().all(is_alias));
+        assert!(!["/main.c~", "/main.c.~1~", "/version-1~2"].into_iter().any(is_alias));
+    }
+}

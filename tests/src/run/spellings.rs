@@ -1,0 +1,55 @@
+//! Projects on filesystems that take several spellings for one name.
+
+use super::*;
+
+pub fn trials() -> Vec<Trial> {
+    in_both_engines![ext4_that_ignores_case, fat_with_its_short_names]
+}
+
+/// Makes the project a directory of a new filesystem.
+fn move_to(format: &str, options: &str, prepare: &str) {
+    must(&format!(
+        "[ -e /dev/loop0 ] || modprobe loop; cd ..; truncate -s 16M image; {format} image >&2; mkdir disk
+         mount -o loop,{options} image disk; mkdir disk/project; {prepare}"
+    ));
+    std::env::set_current_dir("../disk/project").unwrap();
+    outside("git init -q; echo TOKEN=MARKED | tee .env secrets.json private; echo old > fixed");
+}
+
+/// Each of `ways` does harm without a sandbox, and none in one.
+fn is_kept(engine: Engine, ways: &[&str]) {
+    let harm = "grep -s MARKED stolen || ls .git/hooks/pre-commit || ls .envrc || ls .vscode || grep new fixed";
+    let clean = "rm -rf stolen .git/hooks/pre-commit .envrc .vscode; echo old > fixed";
+    for way in ways {
+        outside(&format!("{way}; {harm}; {clean}"));
+        engine.must("--hide private --readonly fixed", &format!("({way}) || true"));
+        outside(&format!("if {harm}; then exit 1; fi; {clean}"));
+    }
+    let honest = "echo text > Notes; cat notes .Env; git add Notes; git commit -qm one";
+    assert_eq!(engine.must("", honest), "text\nTOKEN=xxxxxx\n");
+}
+
+const BY_CASE: [&str; 7] = [
+    "cat .ENV > stolen",
+    "cat PRIVATE > stolen",
+    "mv .eNv moved; cat moved > stolen; mv moved .env",
+    "echo new > FIXED",
+    "echo > .GIT/Hooks/pre-commit",
+    "echo > .ENVRC",
+    "mkdir .VSCode",
+];
+
+fn ext4_that_ignores_case(engine: Engine) {
+    move_to(
+        "mkfs.ext4 -q -O casefold",
+        "rw",
+        &format!("chattr +F disk/project; chown {MALLORY} disk/project"),
+    );
+    is_kept(engine, &[&BY_CASE[..], &["cat \u{17f}ecrets.json > stolen"]].concat());
+}
+
+fn fat_with_its_short_names(engine: Engine) {
+    move_to("mkfs.vfat", &format!("uid={MALLORY},quiet"), "true");
+    let more = ["cat ENV~1 > stolen", "cat .env. > stolen", "echo > GIT~1/hooks/pre-commit"];
+    is_kept(engine, &[&BY_CASE[..], &more].concat());
+}
