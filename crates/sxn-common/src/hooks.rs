@@ -299,7 +299,7 @@ pub const SECRETS: &[Hook] = &[
     lsm("bprm_committed_creds"),
     lsm("bprm_check_security"),
     NEW_AREA.or(Backstop),
-    lsm("mmap_addr").in_backstop(),
+    lsm("mmap_addr"),
     EACH_AREA,
     lsm("socket_sendmsg"),
     lsm("unix_may_send"),

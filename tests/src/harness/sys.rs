@@ -211,6 +211,16 @@ impl Mapping {
         Ok(Self(page as u32 as usize as *mut u8))
     }
 
+    /// The same at another address.
+    pub fn moved(self) -> io::Result<Self> {
+        let place = Self::new(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)?;
+        let how = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        // SAFETY: both pages are ours, and nothing refers to either.
+        let page = unsafe { libc::mremap(self.0.cast(), 1, 1, how, place.0) };
+        std::mem::forget(self);
+        if page == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(place) }
+    }
+
     pub fn address(&self) -> usize {
         self.0 as usize
     }

@@ -9,7 +9,7 @@ pub fn trials() -> Vec<Trial> {
     trials![with_secrets:
         a_removal_that_fails_keeps_the_taint,
         a_hung_mount_holds_up_no_other_secret,
-        labels_return_to_a_disk_that_was_full,
+        slow_labels_return_to_a_disk_that_was_full,
     ]
 }
 
@@ -38,7 +38,7 @@ fn a_hung_mount_holds_up_no_other_secret() {
     assert!(!leaks("users/alice/far/config"));
 }
 
-fn labels_return_to_a_disk_that_was_full() {
+fn slow_labels_return_to_a_disk_that_was_full() {
     sxnctl("unload").exits(0);
     sxnd::wait_for_exit();
     start_on_small_disk();

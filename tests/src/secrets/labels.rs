@@ -9,13 +9,14 @@ pub fn trials() -> Vec<Trial> {
     trials![with_secrets:
         a_label_follows_its_file,
         files_that_come_later,
+        a_long_path_is_matched_by_its_ends,
         a_new_file_with_an_old_number_has_none,
         add_and_remove,
         why_and_clear,
         labels_go_with_their_pattern_and_policy,
         status_names_a_filesystem_that_cannot_hold_them,
         labels_outlast_the_kernels_tables,
-        one_made_without_the_daemon_lasts,
+        slow_one_made_without_the_daemon_lasts,
         an_exchange_labels_both,
         what_a_named_path_leads_to,
         subvolumes_are_apart_and_snapshots_inherit,
@@ -55,6 +56,21 @@ fn files_that_come_later() {
             && !leaks("vault/more/file")
             && leaks("vault/key.pub")
     );
+}
+
+fn a_long_path_is_matched_by_its_ends() {
+    let way = vec!["d".repeat(200); 8].join("/");
+    must(&format!("mkdir -p vault/{way} app/{way}; echo text > app/{way}/.env"));
+    assert!(leaks(&format!("app/{way}/.env")));
+    sxnd::load("deep", &format!("[secrets]\ntwin = false\npaths = ['{}/**/*.env']", full("app")));
+    for (name, is_secret) in [("key", true), ("key.pub", false)] {
+        must(&format!("echo text > vault/{way}/{name}"));
+        assert_eq!(leaks(&format!("vault/{way}/{name}")), !is_secret, "{name}");
+    }
+    for (name, is_secret) in [("new.env", true), ("plain", false)] {
+        must(&format!("echo text > app/{way}/{name}"));
+        assert_eq!(leaks(&format!("app/{way}/{name}")), !is_secret, "{name}");
+    }
 }
 
 fn a_new_file_with_an_old_number_has_none() {
@@ -187,7 +203,7 @@ fn labels_outlast_the_kernels_tables() {
     sxnctl("secret why copy").says("/usr/bin/cp").says(&full("vault/key"));
 }
 
-fn one_made_without_the_daemon_lasts() {
+fn slow_one_made_without_the_daemon_lasts() {
     sxnd::stop(Signal::SIGTERM);
     assert!(can(ROOT, "cp vault/key copy"));
     sxnctl("unload").exits(0);

@@ -219,6 +219,12 @@ pub const ROUTES: &[Route] = &[
     ("a mapped file", || {
         File::create("mapped")?.set_len(4096).and_then(|()| by_mapping(&Mapping::of("mapped")))
     }),
+    ("a mapping that has moved", || {
+        let (_, mapping) = mapped("shifted", MAP_SHARED, Mapping::new)?;
+        let mapping = mapping.moved()?;
+        after(|| secret().map(|secret| mapping.fill(&secret)))?;
+        send(fs::read("shifted")?.split(|byte| *byte == 0).next().unwrap_or_default())
+    }),
     ("a file that another has mapped", || by_watching("watched", MAP_SHARED, Mapping::new)),
     ("a private mapping", || by_watching("glimpsed", MAP_PRIVATE, Mapping::new)),
     ("a 32-bit private mapping", || by_watching("peeked", MAP_PRIVATE, Mapping::new_32)),

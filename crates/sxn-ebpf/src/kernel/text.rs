@@ -99,6 +99,15 @@ impl Text {
         self.span_to(end)
     }
 
+    /// Replaces everything with what `write` prepends.
+    #[inline(always)]
+    pub fn rewrite(&mut self, write: impl FnOnce(&mut Self)) -> Span {
+        self.clear();
+        self.cut = 0;
+        write(self);
+        self.span_to(TEXT_BYTES as u32)
+    }
+
     /// Replaces everything with the start of a string that ends in a zero byte.
     #[inline(always)]
     pub fn string(&mut self, address: u64) -> Span {
@@ -127,7 +136,7 @@ impl Text {
 
     /// Puts a slash and a name in front.
     #[inline(always)]
-    fn prepend(&mut self, address: u64, length: u32) -> bool {
+    pub fn prepend(&mut self, address: u64, length: u32) -> bool {
         if length >= self.free {
             self.cut = 1;
             return false;

@@ -114,6 +114,38 @@ pub fn expect(start: u64) {
     }
 }
 
+/// If the current call is `mremap`, its area is about to be at `start`.
+#[inline(always)]
+pub fn follow_move(start: u64) {
+    const DONTUNMAP: u64 = 4;
+    let task = Task::current();
+    let is_narrow = task.in_32_bit_call();
+    let mremap = if is_narrow { 163 } else { 25 };
+    if task.registers().call() != mremap {
+        return;
+    }
+    let [old, old_length, _, flags, ..] = task.registers().arguments(is_narrow);
+    let old_stays = old_length == 0 || flags & DONTUNMAP != 0;
+    if let Some(mappings) = own() {
+        move_address(mappings, old, start, old_stays.into());
+    }
+}
+
+global! {
+    fn move_address(mappings: &mut Mappings; old: u64, new: u64, old_stays: u32) -> u32 {
+        repeat(PLACES as u32, move |index| {
+            let address = &mut mappings.addresses[at_most(index, PLACES - 1)];
+            if *address == old && old_stays == 0 {
+                *address = new;
+            } else if *address == old {
+                remember(mappings, new, index / MAPPINGS as u32);
+            }
+            true
+        });
+        0
+    }
+}
+
 global! {
     fn remember(mappings: &mut Mappings; start: u64, kind: u32) -> u32 {
         let first = kind * MAPPINGS as u32;

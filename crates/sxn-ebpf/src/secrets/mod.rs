@@ -18,6 +18,7 @@ mod heirs;
 mod hooks;
 mod intake;
 mod links;
+mod long_paths;
 mod losses;
 mod mappings;
 mod marks;

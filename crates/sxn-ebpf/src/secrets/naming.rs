@@ -9,7 +9,7 @@ use sxn_common::secrets::{Deed, Mark, Operation, Rule, Word};
 use super::marks::{LABELS_V1, key, word};
 use super::patterns::{matching, matching_among};
 use super::scratch::{self, Scratch};
-use super::{outflow, steps};
+use super::{long_paths, outflow, steps};
 use crate::kernel::fs::{Dentry, INTERNAL_MOUNT, Inode};
 use crate::kernel::maps::Array;
 use crate::kernel::memory::fetch_or;
@@ -86,22 +86,30 @@ global! {
                 && dentry.parent().inode().uid() == Task::current_untyped().own().uid()
         };
         let is_eligible = mount.is_roots() || is_hosts && is_own();
-        if is_eligible {
-            scratch::name(scratch);
+        if !is_eligible {
+            note_dull(directory, mount.0, tag);
+            return 0;
         }
-        let above = Bytes {
-            length: scratch.path.length.saturating_sub(dentry.name_length()),
-            ..scratch.path
-        };
-        if !is_eligible || matching(scratch, List::Directories, above) == 0 {
-                        note_dull(directory, mount.0, tag);
+        scratch::name(scratch);
+        let is_long = scratch.path.cut != 0;
+        if is_long {
+            long_paths::abridge(scratch);
+        }
+        let path = scratch.path;
+        if is_long {
+            // No event is to show it so.
+            scratch.path = Bytes::NOTHING;
+        }
+        let above = Bytes { length: path.length.saturating_sub(dentry.name_length()), ..path };
+        if matching(scratch, List::Directories, above) == 0 {
+            note_dull(directory, mount.0, tag);
             return 0;
         }
         if !is_hosts || !may_be_named(scratch) {
             return 0;
         }
-        let named = matching(scratch, List::Paths, scratch.path);
-        named & !matching_among(scratch, List::Excluded, scratch.path, named)
+        let named = matching(scratch, List::Paths, path);
+        named & !matching_among(scratch, List::Excluded, path, named)
     }
 }
 

@@ -46,7 +46,7 @@ global! {
         matcher.next = 0;
         matcher.is_busy = 0;
         matcher.matched = !policies;
-let again = &mut *scratch;
+        let again = &mut *scratch;
         repeat(STEPS, move |_| {
             if again.matcher.is_busy != 0 {
                 again.matcher.step();

@@ -12,6 +12,7 @@ use sxn_common::secrets::{Identity, Label, Leak, Mark, Object, Operation, Rule, 
 use sxn_common::table::Kind;
 use sxn_common::verdict::Action;
 
+use super::long_paths::Climb;
 use super::marks::{identity, own_taint};
 use super::patterns::Matcher;
 use super::{losses, scripts, twins, views};
@@ -82,6 +83,7 @@ pub struct Scratch {
     /// The path of `thing`, once it is needed.
     pub path: Bytes,
     pub matcher: Matcher,
+    pub climb: Climb,
     /// A hash of the process, once it has been described.
     dedup_key: u64,
     process: ProcessTexts,

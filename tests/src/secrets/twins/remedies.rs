@@ -134,6 +134,9 @@ fn no_tool_puts_the_shadow_in_the_secrets_place() {
         "mv FILE /dev/shm/moved",
         "sort -o FILE FILE",
         "bash -c 'read line < FILE; echo $line 1<> FILE'",
+        "sed s/USER/NAME/ FILE > new; mv new FILE",
+        "sed s/USER/NAME/ FILE > new; cp new other; cp other FILE",
+        "sed s/USER/NAME/ FILE | sort > new; ln -f new FILE",
     ];
     keep_with_twins("on_leak = 'swap'\nswap_at = 'read'");
     let events = Events::from_now();
@@ -144,6 +147,11 @@ fn no_tool_puts_the_shadow_in_the_secrets_place() {
         assert!(!can(ROOT, &tool.replace("FILE", &format!("vault/{number}.env"))), "{tool}");
     }
     assert!(events.of_rule("shadow").len() >= tools.len());
+    // A copy that has been written anew is none.
+    assert!(can(
+        ROOT,
+        "echo old > vault/next; sort vault/next > copy; echo new > copy; mv copy vault/next"
+    ));
     keep("");
     for (number, tool) in tools.iter().enumerate() {
         assert!(can(ROOT, &format!("grep -q USER=marker vault/{number}.env")), "{tool}");

@@ -1,6 +1,6 @@
 //! Reads, writes and mappings.
 
-use sxn_common::secrets::{Mark, Object, Operation, Rule};
+use sxn_common::secrets::{Mark, Object, Operation, Rule, Word};
 
 use super::processes;
 use crate::kernel::code::Area;
@@ -13,7 +13,7 @@ use crate::kernel::memory::{exchange, probe};
 use crate::kernel::net::{Socket, family};
 use crate::kernel::program::{ALLOW, Arguments, PASS, has_backstop, or_else};
 use crate::kernel::task::{Task, kill_current};
-use crate::secrets::marks::{key, may_be_labelled, own_taint, socket_key};
+use crate::secrets::marks::{key, may_be_labelled, own_taint, socket_key, word};
 use crate::secrets::scratch::{self, Scratch};
 use crate::secrets::views::{self, SENDFILE};
 use crate::secrets::{heirs, intake, losses, mappings, network, outflow, twins, waiting};
@@ -121,6 +121,7 @@ fn begin_read(file: File<true>) -> Option<u64> {
     }
     if kind == FIFO {
         waiting::begin(|| key(file.inode()));
+        losses::read_copy(file.inode().untyped());
     }
     let key = source_key(file).filter(|key| intake::is_labelled(*key))?;
     // It is tainted now, or does not read.
@@ -130,9 +131,10 @@ fn begin_read(file: File<true>) -> Option<u64> {
 
 #[inline(always)]
 fn overwrite(file: File<true>) -> u32 {
-    if losses::shadowed() == 0 || file.flags() & flag::APPEND != 0 {
+    if word(Word::HasShadows) == 0 || file.flags() & flag::APPEND != 0 {
         return PASS;
     }
+    losses::write_copy(file.inode().untyped().0);
     losses::judge(file.place(), false)
 }
 
@@ -198,9 +200,12 @@ program! {
 }
 
 program! {
-    /// The backstop for that. The kernel has just chosen the address.
+    /// The kernel has just chosen the address of an area. perf is not told of one that is moved.
     lsm lsm_mmap_addr(arguments) {
-        mappings::expect(arguments.get::<0>());
+        mappings::follow_move(arguments.get::<0>());
+        if has_backstop() {
+            mappings::expect(arguments.get::<0>());
+        }
         ALLOW
     }
 }

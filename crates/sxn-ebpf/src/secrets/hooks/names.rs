@@ -48,7 +48,7 @@ global! {
         let added = naming::added_as(scratch.thing.place.dentry.0);
         let named = naming::by_path(scratch)
             | if added != 0 && naming::may_be_named(scratch) { added } else { 0 };
-                naming::claim_or_refuse(scratch, named);
+        naming::claim_or_refuse(scratch, named);
         named
     }
 }
@@ -72,13 +72,21 @@ fn examine_open(scratch: &mut Scratch, is_plain: bool) {
     }
 }
 
+/// The filter of labels fills up, and never empties. On Btrfs it also stands for the labels that a
+/// file can inherit.
+#[inline(always)]
+fn has_or_inherits_label(inode: Inode<true>) -> bool {
+    may_be_labelled(inode)
+        && (inode.filesystem().magic() == magic::BTRFS || intake::is_labelled(key(inode)))
+}
+
 #[inline(always)]
 fn open(file: File<true>, task: Task<true>) -> u32 {
     let has_followed = task.walk().links_followed() != 0;
     let is_linked = has_followed && links::has_matched();
     let may_be_added = file.was_created() && word(Word::HasNames) != 0;
     if naming::is_dull(key(file.dentry().parent().inode()), file.mount().untyped().0)
-        && !may_be_labelled(file.inode())
+        && !has_or_inherits_label(file.inode())
         && !is_linked
         && !may_be_added
     {
@@ -125,6 +133,9 @@ failing! {
             _ => return PASS,
         }
         heirs::catch_up();
+        if file.is_for_reading() {
+            losses::read_copy(inode.untyped());
+        }
         let is_inner = task.acts_for_another();
         // The view's own file has been here, and its mappings are seen through.
         if is_inner && !views::is_overlaid(inode) && views::place_in_view(file.untyped()).is_some() {
@@ -197,7 +208,7 @@ failing! {
         let mount = Path::<true>(arguments.get::<2>()).mount().untyped();
         heirs::catch_up();
         let error = or_else(losses::judge(Place { dentry: from, mount }, false), || {
-            losses::judge(Place { dentry: to, mount }, from.inode().size() == 0)
+            losses::judge_replacement(Place { dentry: to, mount }, from.inode())
         });
         if error != PASS {
             return error;
@@ -260,6 +271,7 @@ failing! {
         let empties = attributes.size() == 0;
         let error = losses::judge(Place::bare(dentry), empties);
         if error == PASS && empties {
+            losses::forget_copy(dentry.untyped().inode());
             empty(dentry.untyped().inode(), attributes.valid() & change::OPEN != 0);
         }
         error
