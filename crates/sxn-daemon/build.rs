@@ -36,6 +36,7 @@ fn main() {
         let mut hasher = DefaultHasher::new();
         hasher.write(&object);
         println!("cargo:rustc-env=SXN_HASH_{name}={:016x}", hasher.finish());
+        println!("cargo:rustc-env=SXN_MAPS_{name}={}", list_maps(&object));
         fs::write(out.join(format!("{name}.bpf.o")), object).expect("OUT_DIR is writable");
     }
 }
@@ -58,6 +59,18 @@ fn build(work: &Path, features: &str) -> Vec<u8> {
         "a BPF object did not build. That needs rust-src and bpf-linker: run `cargo xtask setup`"
     );
     fs::read(work.join(TARGET).join("release/sxn-ebpf")).expect("the object was built")
+}
+
+/// Each map's name with the sizes of its key and value, and its number of entries. Parsing the
+/// objects for this would slow the daemon's start.
+fn list_maps(object: &[u8]) -> String {
+    let maps = aya_obj::Object::parse(object).expect("aya reads the object").maps;
+    let mut list = Vec::new();
+    for (name, map) in maps {
+        list.push(format!("{name}-{}-{}-{}", map.key_size(), map.value_size(), map.max_entries()));
+    }
+    list.sort();
+    list.join(" ")
 }
 
 /// The linker makes BTF from DWARF, which is then most of the object and of no further use.

@@ -27,7 +27,7 @@ setting! {
 
 #[inline(always)]
 pub fn word(word: Word) -> u64 {
-    CONTROL_V1.get(word as u32).map_or(0, |value| *value)
+    CONTROL_V1.get_cold(word as u32).map_or(0, |value| *value)
 }
 
 /// Whether `role` belongs to this set of programs.
@@ -54,6 +54,6 @@ pub fn next_sequence() -> u64 {
 
 global! {
     fn increment(; index: u32) -> u64 {
-        CONTROL_V1.get(index).map_or(0, |value| fetch_add(value, 1) + 1)
+        CONTROL_V1.get_cold(index).map_or(0, |value| fetch_add(value, 1) + 1)
     }
 }

@@ -31,7 +31,7 @@ map! {
 
 #[inline(always)]
 pub fn is_member(uid: u32, gid: u32) -> bool {
-    MEMBERS_V1.get(membership(uid, gid)).is_some()
+    MEMBERS_V1.get_cold(membership(uid, gid)).is_some()
 }
 
 /// Whether the daemon knows the user's groups.
@@ -77,7 +77,12 @@ struct Scan {
 impl Query {
     #[inline(always)]
     pub fn row(&self, kind: u32, value: u64) -> Option<&'static Row> {
-        POLICY_V1.get(Key { generation: self.table.generation, kind, value }).map(|row| &*row)
+        POLICY_V1.get_cold(self.key(kind, value)).map(|row| &*row)
+    }
+
+    #[inline(always)]
+    fn key(&self, kind: u32, value: u64) -> Key {
+        Key { generation: self.table.generation, kind, value }
     }
 
     #[inline(always)]
@@ -141,7 +146,7 @@ impl Query {
 
 #[inline(always)]
 pub fn header() -> Option<&'static Header> {
-    POLICY_V1.get(Key::HEADER).and_then(|row| row.held())
+    POLICY_V1.get_cold(Key::HEADER).and_then(|row| row.held())
 }
 
 /// A policy of the table that is in force.
@@ -219,7 +224,8 @@ global! {
 
 global! {
     fn accept(query: &mut Query; fact: u32, value: u64) -> u32 {
-        if let Some(listing) = query.row(fact, value) {
+        // The verifier allows no further call from here.
+        if let Some(listing) = POLICY_V1.get(query.key(fact, value)) {
             query.accepting.add(listing);
         }
         0

@@ -18,9 +18,12 @@ const BTRFS_PATH: &str = "/sys/kernel/btf/btrfs";
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
-const FUNCTION: u32 = 12;
+pub const TYPEDEF: u32 = 8;
+pub const FUNCTION: u32 = 12;
 /// typedef, volatile, const, restrict and type tag.
 const ALIASES: [u32; 5] = [8, 9, 10, 11, 18];
+/// About how much of a kernel's types there is for each that is indexed.
+const BYTES_PER_NAME: usize = 48;
 
 /// The bytes of a kernel's BTF, and of its overlayfs module's.
 pub struct Files {
@@ -106,6 +109,7 @@ impl<'a> Btf<'a> {
             |at| body.get(word(bytes, at)? as usize..)?.get(..word(bytes, at + 1)? as usize);
         let mut rest = section(2)?;
         btf.strings.push(section(4)?);
+        btf.named.reserve(rest.len() / BYTES_PER_NAME);
         while !rest.is_empty() {
             let name = word(rest, 0)?;
             let info = word(rest, 1)?;
@@ -123,7 +127,7 @@ impl<'a> Btf<'a> {
             let items;
             (items, rest) = rest[12..].split_at_checked(length)?;
             btf.types.push(Type { kind, inner, items });
-            if kind == STRUCT || kind == FUNCTION {
+            if matches!(kind, STRUCT | TYPEDEF | FUNCTION) {
                 let key = (kind, btf.string(name)?);
                 btf.named.entry(key).or_insert(btf.types.len() as u32);
             }
@@ -169,6 +173,11 @@ impl<'a> Btf<'a> {
         self.get(function.inner)?.items.chunks(8).map(|item| self.string(word(item, 0)?)).collect()
     }
 
+    /// The id of a struct, a typedef or a function.
+    pub fn id(&self, kind: u32, name: &str) -> Option<u32> {
+        self.named.get(&(kind, name.as_bytes())).copied()
+    }
+
     pub fn can_override(&self) -> bool {
         self.parameters("bpf_override_return").is_some()
     }
@@ -180,7 +189,7 @@ impl<'a> Btf<'a> {
         }
         if let Some((keyword, name)) = source.split_once(' ') {
             let kind = if keyword == "fn" { FUNCTION } else { STRUCT };
-            return self.named.get(&(kind, name.as_bytes())).copied();
+            return self.id(kind, name);
         }
         if let Some((function, wanted)) = source.strip_suffix(')').and_then(|s| s.split_once('(')) {
             let position =

@@ -11,6 +11,7 @@ pub mod programs;
 mod relocation;
 mod ring;
 pub mod tables;
+mod targets;
 
 use std::cell::RefCell;
 use std::fs::{self, File, TryLockError};

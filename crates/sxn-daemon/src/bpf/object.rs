@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -18,6 +19,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::programs::Verifier;
 use super::relocation::relocate;
+use super::targets::Targets;
 
 const CONTROL: &str = "CONTROL_V1";
 /// The maps that all sets of programs share: those for policies and for events.
@@ -41,10 +43,23 @@ pub fn bytes_of(component: Component) -> &'static [u8] {
     }
 }
 
+/// The name of each of its maps, and that name with the map's layout.
+fn maps_of(component: Component) -> impl Iterator<Item = (&'static str, &'static str)> {
+    let list = match component {
+        Component::Races => env!("SXN_MAPS_races"),
+        Component::Calls => env!("SXN_MAPS_calls"),
+        Component::Recorder => env!("SXN_MAPS_recorder"),
+        Component::Secrets => env!("SXN_MAPS_secrets"),
+        Component::Tx => env!("SXN_MAPS_tx"),
+    };
+    list.split(' ').filter_map(|map| Some((map.split_once('-')?.0, map)))
+}
+
 /// What the running kernel is like.
 #[derive(Clone)]
 pub struct Fit {
     pub support: Support,
+    targets: Arc<Targets>,
     ticks_per_second: u64,
     may_miss_signals: u64,
     /// Where the verifier's log of a rejected program goes.
@@ -89,6 +104,7 @@ impl Fit {
         let may_miss_signals = preemption::is_real_time() || btf.check(&hooks::SIGNAL).is_err();
         Ok(Self {
             support: Support::of(&btf, preemption::is_full() != Some(false)),
+            targets: Targets::of(&btf).into(),
             may_miss_signals: may_miss_signals.into(),
             ticks_per_second: tick.as_secs_f64().recip().round() as u64,
             run_dir: run_dir.to_owned(),
@@ -96,7 +112,7 @@ impl Fit {
     }
 
     pub fn verifier(&self) -> Result<Verifier> {
-        Verifier::new(&self.run_dir)
+        Verifier::new(&self.targets, &self.run_dir)
     }
 
     /// Creates an object's maps, with what `adjust` adds. The programs are not verified yet.
@@ -121,26 +137,23 @@ impl Fit {
 }
 
 impl Object {
-    pub fn new(component: Component, fit: &Fit, seed: u64) -> Result<Self> {
-        let bytes = bytes_of(component);
+    pub fn new(component: Component, fit: &Fit, seed: u64) -> Self {
         // aya reuses a pinned map whatever its layout, so the layout is part of the pin's name.
-        let maps = aya_obj::Object::parse(bytes)?.maps.into_iter();
-        let pins = maps.filter(|(name, _)| is_carried(name)).map(|(name, map)| {
-            let pin =
-                format!("{name}-{}-{}-{}", map.key_size(), map.value_size(), map.max_entries());
-            (name, pins::maps().join(pin))
-        });
+        let carried = maps_of(component).filter(|(name, _)| is_carried(name));
+        let pins = carried.map(|(name, pin)| (name.to_owned(), pins::maps().join(pin)));
         let offsets = Field::ALL.iter().map(|field| fit.support.offset(*field).into());
         let settings = offsets.chain([logs().into(), fit.support.has_backstop.into()]);
-        let identity = settings.fold(hash::text(seed, bytes), hash::mix);
-        Ok(Self { identity, pins: pins.collect(), logs: logs(), seed, component, fit: fit.clone() })
+        let (words, rest) = bytes_of(component).as_chunks();
+        let words = words.iter().copied().map(u64::from_ne_bytes);
+        let identity = words.chain(settings).fold(hash::text(seed, rest), hash::mix);
+        Self { identity, pins: pins.collect(), logs: logs(), seed, component, fit: fit.clone() }
     }
 
-    /// The shared maps alone. Any object would do to describe them.
-    pub fn of_shared_maps(fit: &Fit, seed: u64) -> Result<Self> {
-        let mut object = Self::new(Component::ALL[0], fit, seed)?;
+    /// The shared maps alone. Of the objects that describe them, this one is the quickest to load.
+    pub fn of_shared_maps(fit: &Fit, seed: u64) -> Self {
+        let mut object = Self::new(Component::Calls, fit, seed);
         object.pins.retain(|name, _| SHARED.contains(&name.as_str()));
-        Ok(object)
+        object
     }
 
     pub fn pin(&self, map: &str) -> Result<&Path> {
@@ -178,8 +191,7 @@ mod tests {
         let mut objects_by_map = BTreeMap::<_, usize>::new();
         // Each recording and all transactions have maps of their own.
         for component in [Component::Races, Component::Calls, Component::Secrets] {
-            let maps = aya_obj::Object::parse(bytes_of(component)).unwrap().maps.into_keys();
-            for name in maps.filter(|name| is_carried(name)) {
+            for (name, _) in maps_of(component).filter(|(name, _)| is_carried(name)) {
                 *objects_by_map.entry(name).or_default() += 1;
             }
         }

@@ -55,7 +55,7 @@ impl ProgramSet {
     /// Adopts the instance in charge, if it is whole and this build's. Attaches nothing. It has to
     /// come before the shared maps are made.
     pub fn open(kernel: &Rc<Kernel>, component: Component, role: Word) -> Result<Self> {
-        let object = Object::new(component, &kernel.fit, kernel.seed)?;
+        let object = Object::new(component, &kernel.fit, kernel.seed);
         let id = kernel.control.get(role)?;
         let last = directory(component, object.identity, id);
         let expected = match fs::read_to_string(pins::marker(&kernel.run_dir, component)) {

@@ -13,6 +13,7 @@ use nix::libc::{EINVAL, ENOENT};
 use sxn_common::hooks::{GUARD, Hook, OVERRIDE};
 use sxn_host::support::Unsupported;
 
+use super::targets::Targets;
 use crate::errors::{errno, is_shortage};
 
 const VERIFIERS: usize = 4;
@@ -54,8 +55,8 @@ pub struct Verifier {
 }
 
 impl Verifier {
-    pub fn new(log_directory: &Path) -> Result<Self> {
-        Ok(Self { btf: Btf::from_sys_fs()?, log_directory: log_directory.to_owned() })
+    pub fn new(targets: &Targets, log_directory: &Path) -> Result<Self> {
+        Ok(Self { btf: targets.to_btf()?, log_directory: log_directory.to_owned() })
     }
 
     /// One line about a program that did not load. The verifier's own thousands go to a file.

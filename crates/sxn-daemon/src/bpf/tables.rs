@@ -54,7 +54,7 @@ impl Barrier {
 impl Tables {
     /// Makes the maps that are missing.
     pub fn open(kernel: &Kernel) -> Result<Self> {
-        let object = Object::of_shared_maps(&kernel.fit, kernel.seed)?;
+        let object = Object::of_shared_maps(&kernel.fit, kernel.seed);
         if !object.pins.values().all(|pin| pin.exists()) {
             object.load(0)?;
         }

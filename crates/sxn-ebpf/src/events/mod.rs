@@ -80,16 +80,16 @@ global! {
 
 #[inline(always)]
 fn budget(accounts: u64) -> Option<&'static mut Budget> {
-    BUDGETS_V1.get(accounts).or_else(|| {
+    BUDGETS_V1.get_cold(accounts).or_else(|| {
         BUDGETS_V1.add(accounts, &Budget::default());
         // The daemon makes the shared budget ahead.
-        BUDGETS_V1.get(accounts).or_else(|| BUDGETS_V1.get(u64::MAX))
+        BUDGETS_V1.get_cold(accounts).or_else(|| BUDGETS_V1.get_cold(u64::MAX))
     })
 }
 
 #[inline(always)]
 fn add_to(key: TallyKey, now: u64) -> bool {
-    TALLIES_V1.get(key).is_some_and(|tally| {
+    TALLIES_V1.get_cold(key).is_some_and(|tally| {
         fetch_add(&mut tally.count, 1);
         tally.time = now;
         true

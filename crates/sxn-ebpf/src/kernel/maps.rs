@@ -45,6 +45,10 @@ unsafe impl<K, V, const T: usize, const E: usize, const F: usize> Sync for Map<K
 /// Linux 7.3 takes a map with larger values, and then never finds memory for one: a value and the
 /// kernel's own header have to fit in 8 KiB.
 const STORAGE_BYTES: usize = 8000;
+/// The verifier rewrites each call of these helpers, and copies the whole program to do so. A call
+/// in a function that all callers share is rewritten once, but is a little slower and one level
+/// deeper. The race rules take that for the boot's sake.
+const SHARES_CALLS: bool = cfg!(feature = "races");
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
 pub type Array<V, const ENTRIES: usize> = Map<u32, V, { BPF_MAP_TYPE_ARRAY as usize }, ENTRIES, 0>;
@@ -74,6 +78,16 @@ impl<K, V, const T: usize, const E: usize, const F: usize> Map<K, V, T, E, F> {
     pub fn get(&self, key: K) -> Option<&'static mut V> {
         // SAFETY: the key has the map's type, and RCU keeps the value until the program ends.
         unsafe { helpers::bpf_map_lookup_elem(raw(self), raw(&key)).cast::<V>().as_mut() }
+    }
+
+    /// The same for code that runs seldom; see [`SHARES_CALLS`].
+    #[inline(always)]
+    pub fn get_cold(&self, key: K) -> Option<&'static mut V> {
+        if !SHARES_CALLS {
+            return self.get(key);
+        }
+        // SAFETY: as in `get`.
+        unsafe { shared_lookup(raw(self), raw(&key)).cast::<V>().as_mut() }
     }
 
     /// Fails when the key exists or the map is full.
@@ -141,13 +155,31 @@ impl<V> TaskStorage<V> {
 
     #[inline(always)]
     fn storage(&self, task: Task<true>, flags: u64) -> Option<&'static mut V> {
-        // SAFETY: the task is typed, and RCU keeps the value until the program ends.
-        unsafe {
-            helpers::bpf_task_storage_get(raw(self), task.0 as _, ptr::null_mut(), flags)
-                .cast::<V>()
-                .as_mut()
-        }
+        let value = if SHARES_CALLS {
+            shared_storage(raw(self), task, flags)
+        } else {
+            storage(raw(self), task, flags)
+        };
+        // SAFETY: RCU keeps the value until the program ends.
+        unsafe { value.cast::<V>().as_mut() }
     }
+}
+
+#[inline(always)]
+fn storage(map: *mut c_void, task: Task<true>, flags: u64) -> *mut c_void {
+    // SAFETY: the task is typed, and the verifier checks the map.
+    unsafe { helpers::bpf_task_storage_get(map, task.0 as _, ptr::null_mut(), flags) }
+}
+
+#[inline(never)]
+fn shared_storage(map: *mut c_void, task: Task<true>, flags: u64) -> *mut c_void {
+    storage(map, task, flags)
+}
+
+#[inline(never)]
+fn shared_lookup(map: *mut c_void, key: *mut c_void) -> *mut c_void {
+    // SAFETY: the verifier checks the key against the map, for each caller.
+    unsafe { helpers::bpf_map_lookup_elem(map, key) }
 }
 
 #[repr(C)]

@@ -72,16 +72,21 @@ macro_rules! program {
         entry! { $(#[$meta])* $kind $(.$sleepable)? $name(arguments) {
             #[inline(always)]
             fn run($arguments: $crate::kernel::program::Arguments) -> i32 $body
-            // The verifier must see that the result is one of these two.
-            if $crate::kernel::memory::opaque(run(arguments) as u64) == 0 {
-                $crate::kernel::program::ALLOW
-            } else {
-                program!(@refusal $kind)
-            }
+            program!(@result $kind run(arguments))
         } }
     };
-    (@refusal lsm) => { $crate::kernel::program::REFUSE };
-    (@refusal $tracing:ident) => { $crate::kernel::program::ALLOW };
+    // The verifier must see that the result is one of these two.
+    (@result lsm $result:expr) => {
+        if $crate::kernel::memory::opaque($result as u64) == 0 {
+            $crate::kernel::program::ALLOW
+        } else {
+            $crate::kernel::program::REFUSE
+        }
+    };
+    (@result $tracing:ident $result:expr) => {{
+        _ = $result;
+        $crate::kernel::program::ALLOW
+    }};
 }
 
 /// Declares a program for an LSM hook that chooses its error: the body gives its number, or zero.

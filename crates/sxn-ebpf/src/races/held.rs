@@ -7,6 +7,7 @@ use sxn_common::limits::{MARKED_FILES, MARKED_FILES_PER_USER};
 
 use super::mark::LinkMark;
 use super::sweep;
+use super::walks::Walker;
 use crate::control::{self, SEED};
 use crate::kernel::filter::TaskFilter;
 use crate::kernel::fs::{File, Filename};
@@ -61,7 +62,7 @@ pub fn has_moves() -> bool {
 
 #[inline(always)]
 pub fn note_moves() {
-    if let Some(count) = MARK_COUNTS_V1.get(ALL) {
+    if let Some(count) = MARK_COUNTS_V1.get_cold(ALL) {
         fetch_or(count, HAS_MOVES);
     }
 }
@@ -69,7 +70,7 @@ pub fn note_moves() {
 /// If another CPU is in the way, a later walk does it.
 #[inline(always)]
 pub fn forget_moves() {
-    if let Some(count) = MARK_COUNTS_V1.get(ALL) {
+    if let Some(count) = MARK_COUNTS_V1.get_cold(ALL) {
         let old = load(count);
         compare_and_swap(count, old, old & !HAS_MOVES);
     }
@@ -82,7 +83,9 @@ pub fn may_have_state(task: Task<true>) -> bool {
 
 #[inline(always)]
 pub fn process_may_have_state(task: Task<true>) -> bool {
-    may_have_state(task) || may_have_state(task.leader())
+    // The verifier is slow at this load, and meets it only once before the branches.
+    let leader = task.leader();
+    may_have_state(task) || may_have_state(leader)
 }
 
 /// False for the common task, whose walks neither carry nor inherit a mark.
@@ -91,8 +94,10 @@ pub fn may_concern(task: Task<true>) -> bool {
     process_may_have_state(task) || any_file()
 }
 
+/// The process's own mark. The verifier is slow to accept the way to its first thread, so most
+/// programs use the copy that [`origin_of`] has made.
 #[inline(always)]
-fn working_directory() -> Option<&'static mut LinkMark> {
+pub fn working_directory() -> Option<&'static mut LinkMark> {
     CWD_MARKS_V1.of(Task::current().leader()).filter(|mark| mark.count != 0)
 }
 
@@ -100,38 +105,51 @@ fn working_directory() -> Option<&'static mut LinkMark> {
 pub fn mark_at(origin: u64) -> Option<&'static mut LinkMark> {
     match origin {
         0 => None,
-        WORKING_DIRECTORY => working_directory(),
-        file => FILE_MARKS_V1.get(file),
+        WORKING_DIRECTORY => {
+            let mark = &mut Walker::existing()?.working_directory;
+            (mark.count != 0).then_some(mark)
+        }
+        file => FILE_MARKS_V1.get_cold(file),
     }
 }
 
 global! {
     /// The origin for an open file, or zero when it has no mark.
     pub fn origin_of_file(; file: u64) -> u64 {
-        let has_mark = FILE_MARKS_V1.get(file).is_some_and(|mark| sweep::can_hold(File(file), mark));
+        let has_mark = FILE_MARKS_V1.get_cold(file).is_some_and(|mark| sweep::can_hold(File(file), mark));
         if has_mark { file } else { 0 }
     }
 }
 
 global! {
-    /// The same for a descriptor or `AT_FDCWD`.
+    /// The same for a descriptor.
+    pub fn origin_of_descriptor(; descriptor: u32) -> u64 {
+        if any_file() { origin_of_file(Task::current().file(descriptor).0) } else { 0 }
+    }
+}
+
+global! {
+    /// The same for a descriptor or `AT_FDCWD`, from which this thread's walk starts.
     pub fn origin_of(; descriptor: u32) -> u64 {
-        let task = Task::current();
         if descriptor != AT_FDCWD {
-            return if any_file() { origin_of_file(task.file(descriptor).0) } else { 0 };
+            return origin_of_descriptor(descriptor);
         }
-        let has_mark = may_have_state(task.distrusted().leader()) && working_directory().is_some();
-        if has_mark { WORKING_DIRECTORY } else { 0 }
+        if !may_have_state(Task::current().distrusted().leader()) {
+            return 0;
+        }
+        let Some(mark) = working_directory() else { return 0 };
+        let Some(walker) = Walker::needed() else { return 0 };
+        assign(&mut walker.working_directory, mark);
+        WORKING_DIRECTORY
     }
 }
 
 global! {
     /// The origin of a walk from a descriptor, or `AT_FDCWD`, along a `filename`.
     pub fn origin_of_path(; descriptor: u32, filename: u64) -> u64 {
-        let origin = origin_of(descriptor);
         // With RESOLVE_IN_ROOT an absolute path starts from the descriptor too.
         let from_root = descriptor == AT_FDCWD && Filename::<false>(filename).is_absolute();
-        if origin == 0 || from_root { 0 } else { origin }
+        if from_root { 0 } else { origin_of(descriptor) }
     }
 }
 
@@ -154,7 +172,7 @@ global! {
     fn count_file(; share: u32, change: u64) -> u32 {
         let add = |index: u32| {
             MARK_COUNTS_V1
-                .get(index)
+                .get_cold(index)
                 .map_or(0, |count| fetch_add(count, change).wrapping_add(change))
         };
         add(ALL);
@@ -184,7 +202,7 @@ pub fn mark_file(mark: &LinkMark, file: u64) {
     let share = own_share();
     sweep::prepare_mark(u32::from(count_file(share, 1) == 0));
     let added = count_file(share, 0) != 0 && FILE_MARKS_V1.add(file, mark);
-    match FILE_MARKS_V1.get(file) {
+    match FILE_MARKS_V1.get_cold(file) {
         Some(stored) if added => stored.share = share,
         stored => {
             count_file(share, u64::MAX);
@@ -198,7 +216,7 @@ pub fn mark_file(mark: &LinkMark, file: u64) {
 
 global! {
     pub fn unmark_file(; file: u64) -> u32 {
-        let Some(share) = FILE_MARKS_V1.get(file).map(|mark| mark.share) else { return 0 };
+        let Some(share) = FILE_MARKS_V1.get_cold(file).map(|mark| mark.share) else { return 0 };
         if FILE_MARKS_V1.remove(file) {
             count_file(share, u64::MAX);
         }
@@ -222,5 +240,8 @@ pub fn mark_working_directory(leader: Task<true>, mark: &LinkMark) {
 pub fn unmark_working_directory() {
     if let Some(mark) = working_directory() {
         mark.count = 0;
+    }
+    if let Some(copy) = mark_at(WORKING_DIRECTORY) {
+        copy.count = 0;
     }
 }

@@ -97,7 +97,7 @@ pub fn check_climb(descriptor: u32, filename: u64) {
 #[inline(always)]
 pub fn end_walk(how: u32, filename: u64, spot: impl FnOnce() -> Spot) {
     let task = Task::current();
-    if !resolving::is_under_way(task) && resolved::of(task).is_none() {
+    if !resolving::is_under_way(task) && resolved::has_any() == 0 {
         return;
     }
     let mut spot = spot();

@@ -127,7 +127,7 @@ pub fn walker_for(attempt: &Attempt) -> Option<&'static mut Walker> {
 global! {
     /// The file of a descriptor, if that is marked and open on `dentry`.
     fn marked_file(; descriptor: u32, dentry: u64) -> u64 {
-        let origin = if (descriptor as i32) < 0 { 0 } else { held::origin_of(descriptor) };
+        let origin = held::origin_of_descriptor(descriptor);
         if origin != 0 && File::<false>(origin).dentry().0 == dentry { origin } else { 0 }
     }
 }

@@ -97,7 +97,7 @@ global! {
         let mut visit = Visit::new(name, step::USE, names::sight_of(dentry.inode()), NO_USER);
         names::consult(&mut visit);
         let own = identity(dentry.inode());
-        let Some(slot) = MOVED_DIRECTORIES.get(index(own)) else { return 0 };
+        let Some(slot) = MOVED_DIRECTORIES.get_cold(index(own)) else { return 0 };
         let now = monotonic();
         if slot.identity != own || slot.until <= now {
             if visit.is_watched == 0 {
@@ -110,7 +110,7 @@ global! {
         slot.mover = actor.into();
         slot.until = now + u64::from(PARENT_SECONDS) * 1_000_000_000;
         if identity(Inode(to)) != slot.parent
-            && let Some(until) = MOVES_UNTIL.get(0)
+            && let Some(until) = MOVES_UNTIL.get_cold(0)
         {
             *until = slot.until;
             held::note_moves();
@@ -123,7 +123,7 @@ global! {
 #[inline(always)]
 fn move_of(dentry: Dentry) -> Option<&'static mut MovedDirectory> {
     let own = identity(dentry.inode());
-    let slot = MOVED_DIRECTORIES.get(index(own))?;
+    let slot = MOVED_DIRECTORIES.get_cold(index(own))?;
     let is_away = slot.identity == own && slot.parent != identity(dentry.parent().inode());
     (is_away && monotonic() < slot.until).then_some(slot)
 }
@@ -163,7 +163,7 @@ global! {
     /// Adds a suspect to the walk under way, if its path starts by climbing out of a directory that
     /// has been moved.
     pub fn suspect_climb(; descriptor: u32, filename: u64) -> u32 {
-        if MOVES_UNTIL.get(0).is_none_or(|until| *until <= monotonic()) {
+        if MOVES_UNTIL.get_cold(0).is_none_or(|until| *until <= monotonic()) {
             held::forget_moves();
             return 0;
         }

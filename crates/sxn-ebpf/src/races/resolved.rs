@@ -69,6 +69,12 @@ pub fn of(task: Task<true>) -> Option<&'static mut Targets> {
     RESOLVED.of(task.leader()).filter(|targets| monotonic() < targets.until)
 }
 
+global! {
+    pub fn has_any(;) -> u32 {
+        of(Task::current()).is_some().into()
+    }
+}
+
 #[inline(always)]
 fn make(leader: Task<true>) -> Option<&'static mut Targets> {
     let targets = RESOLVED.make(leader);

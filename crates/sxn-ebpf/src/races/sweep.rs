@@ -48,7 +48,7 @@ fn has_gone(file: File, mark: &LinkMark) -> bool {
 global! {
     /// Waits for a sweep on another CPU. That may have seen this address before it had its file.
     fn await_sweep(;) -> u32 {
-        let Some(sweeps) = SWEEPS_V1.get(0) else { return 0 };
+        let Some(sweeps) = SWEEPS_V1.get_cold(0) else { return 0 };
         let sequence = load(&sweeps.sequence);
         if sequence % 2 == 1 {
             repeat(WAIT_ROUNDS, |_| load(&sweeps.sequence) == sequence);
@@ -59,7 +59,7 @@ global! {
 
 global! {
     fn sweep(;) -> u32 {
-        let Some(sweeps) = SWEEPS_V1.get(0) else { return 0 };
+        let Some(sweeps) = SWEEPS_V1.get_cold(0) else { return 0 };
         let sequence = load(&sweeps.sequence) & !1;
         if !compare_and_swap(&mut sweeps.sequence, sequence, sequence + 1) {
             return 0;
@@ -84,7 +84,7 @@ global! {
         if is_at_limit != 0 {
             sweep();
         }
-        if let Some(sweeps) = SWEEPS_V1.get(0) {
+        if let Some(sweeps) = SWEEPS_V1.get_cold(0) {
             sweeps.marked = ticks();
         }
         await_sweep()
@@ -106,7 +106,7 @@ global! {
             return 0;
         }
         held::unmark_file(file);
-        if SWEEPS_V1.get(0).is_some_and(|sweeps| is_due(sweeps)) {
+        if SWEEPS_V1.get_cold(0).is_some_and(|sweeps| is_due(sweeps)) {
             sweep();
         }
         0

@@ -63,6 +63,8 @@ pub struct Walker {
     pub refused: Swap,
     pub attempt: Attempt,
     pub survey: Survey,
+    /// The mark of the working directory, as the latest walk from there found it.
+    pub working_directory: LinkMark,
     trails: [Trail; TRAILS],
 }
 
@@ -94,8 +96,7 @@ pub const NO_TRAIL: u32 = TRAILS as u32;
 impl Walker {
     #[inline(always)]
     pub fn existing() -> Option<&'static mut Self> {
-        let task = Task::current();
-        if task.distrusted().storage() == 0 { None } else { WALKERS.of(task) }
+        if has_storage() == 0 { None } else { WALKERS.of(Task::current()) }
     }
 
     #[inline(always)]
@@ -172,6 +173,12 @@ impl Walker {
     #[inline(always)]
     pub fn abandon(&mut self) {
         self.trail(self.current).signature = 0;
+    }
+}
+
+global! {
+    fn has_storage(;) -> u32 {
+        u32::from(Task::current().distrusted().storage() != 0)
     }
 }
 

@@ -31,7 +31,8 @@ struct Member {
     effect: u64,
 }
 
-#[inline(always)]
+/// Not inline, for the same reason as [`slot`].
+#[inline(never)]
 fn of(task: Task<true>) -> Option<&'static mut Member> {
     let member = if task.distrusted().storage() == 0 { None } else { MEMBERS.of(task) }?;
     slot(member.slot)

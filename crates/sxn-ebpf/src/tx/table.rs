@@ -33,7 +33,8 @@ pub fn table() -> Option<&'static mut TransactionTable> {
     BOARD.get(0)
 }
 
-#[inline(always)]
+/// Not inline, since the verifier copies the whole program for each lookup in it.
+#[inline(never)]
 pub fn slot(index: u32) -> Option<&'static mut Slot> {
     Some(&mut table()?.slots[at_most(index, TRANSACTIONS - 1)])
 }

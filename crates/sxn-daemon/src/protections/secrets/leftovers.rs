@@ -17,7 +17,7 @@ pub fn store(options: &Options) -> Result<()> {
         return Ok(());
     }
     let kernel = Kernel::open(Fit::read(&options.run_dir)?, &options.run_dir)?;
-    let object = Object::new(Component::Secrets, &kernel.fit, kernel.seed)?;
+    let object = Object::new(Component::Secrets, &kernel.fit, kernel.seed);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, async {
         let state = LabelState::new(&options.state_dir)?;

@@ -123,7 +123,9 @@ fn guard_ioctl(arguments: Arguments) -> i32 {
     if !sets_flags(arguments.get::<1>()) {
         return ALLOW;
     }
-    guard_dentry(File::<true>(arguments.get::<0>()).dentry().0, || (Operation::Chattr, OWN))
+    guard_dentry(File::<true>(arguments.get::<0>()).distrusted().dentry().0, || {
+        (Operation::Chattr, OWN)
+    })
 }
 
 program! {
@@ -185,7 +187,7 @@ program! {
         if result != ALLOW {
             return result;
         }
-        let root = Path::<true>(arguments.get::<0>()).dentry().untyped();
+        let root = Path::<true>(arguments.get::<0>()).untyped().dentry();
         let result = guard_source(|| sources::recall_cloned(root.0));
         if result == ALLOW {
             sources::forget_cloned(root);
@@ -202,8 +204,8 @@ program! {
 
 program! {
     lsm lsm_sb_umount(arguments) {
-        let mount = Mount::<true>(arguments.get::<0>());
-        guard_place(Operation::Umount, OWN, || Place::new(mount.root(), mount))
+        let mount = Mount::<true>(arguments.get::<0>()).untyped();
+        guard_place(Operation::Umount, OWN, || Place { dentry: mount.root(), mount })
     }
 }
 

@@ -23,14 +23,16 @@ use crate::races::{backstop, held, moves, names, resolving, sources, sweep};
 program! {
     /// The end of every walk to an object, except an ordinary open's.
     fexit fexit_path_lookupat(arguments) {
-        let walk = Walk::<true>(arguments.get::<0>());
         let task = Task::current();
-        let shared = in_shared_directory(walk, task);
-        if !shared && !held::may_concern(task) && !backstop::is_due(task) || walk.is_internal() {
+        let walk = Walk::<true>(arguments.get::<0>());
+        let is_usual =
+            !held::may_concern(task) && !in_shared_directory(walk, task) && !backstop::is_due(task);
+        if is_usual || walk.is_internal() {
             return ALLOW;
         }
         backstop::end_walk(task);
         let task = task.distrusted();
+        let shared = in_shared_directory(walk, task);
         let end = Path::<true>(arguments.get::<2>());
         let result = arguments.get::<3>() as i32;
         if held::may_concern(task) {
@@ -132,7 +134,9 @@ program! {
         backstop::end_walk(task);
         // Whether or not unlink finds the name, its caller takes the name to be free afterwards.
         let arrived = arguments.get::<3>() as i32 == 0;
-        if arrived && task.in_unlink_call() && in_shared_directory(walk, task) {
+        let unlinks = arrived && task.in_unlink_call();
+        let task = task.distrusted();
+        if unlinks && in_shared_directory(walk, task) {
             miss_last();
         }
         if arrived && held::may_concern(task) {
@@ -150,7 +154,7 @@ program! {
     fexit fexit___filename_parentat(arguments) {
         let task = Task::current();
         let has_own_root = number(arguments.get::<6>()) != 0;
-        if has_own_root || !task.walk().is_null() {
+        if has_own_root || !task.distrusted().walk().is_null() {
             return ALLOW;
         }
         backstop::end_walk(task);
@@ -159,7 +163,7 @@ program! {
         if result == 0 && task.in_unlink_call() {
             miss_name(end.dentry.0, end.mount.0, number(arguments.get::<4>()));
         }
-        if held::may_concern(task) {
+        if held::may_concern(task.distrusted()) {
             let filename = number(arguments.get::<1>());
             let descriptor = arguments.get::<0>() as u32;
             if result == 0 {
@@ -228,11 +232,13 @@ program! {
     /// The end of every open: sees probes by failed opens, and `O_PATH`.
     fexit fexit_path_openat(arguments) {
         let task = Task::current();
-        let is_missing = arguments.get::<3>() as i64 == ENOENT.into();
-        let is_concerned = is_missing || held::may_have_state(task) || backstop::is_due(task);
-        if !is_concerned && (has_backstop() || !held::any_file()) {
+        let is_missing = || arguments.get::<3>() as i64 == ENOENT.into();
+        let is_concerned = held::may_have_state(task) || is_missing();
+        let has_work = || if has_backstop() { backstop::is_due(task) } else { held::any_file() };
+        if !is_concerned && !has_work() {
             return ALLOW;
         }
+        let is_concerned = is_concerned || has_backstop();
         let walk = Walk::<true>(arguments.get::<0>());
         let file = File::<false>(number(arguments.get::<3>()));
         let is_error = file.0 >= -4095i64 as u64;
@@ -252,8 +258,8 @@ program! {
             backstop::replay(task, &mut attempt);
         }
         backstop::end_open(task);
-        if is_missing {
-            missed(in_shared_directory(walk, task).into());
+        if is_missing() {
+            missed(in_shared_directory(walk, task.distrusted()).into());
         }
         let Some(walker) = Walker::existing() else { return ALLOW };
         walker.abandon();

@@ -50,7 +50,7 @@ program! {
 pub fn change_directory(place: impl FnOnce() -> Place) {
     let task = Task::current();
     let is_due = backstop::is_due(task);
-    if !is_due && !held::may_concern(task) {
+    if !is_due && !held::may_concern(task.distrusted()) {
         return;
     }
     let mut attempt = Attempt::keeping(place(), via::LAST_WALK);
@@ -77,7 +77,7 @@ program! {
             return ALLOW;
         }
         let child = Task(arguments.get::<0>());
-        if let Some(mark) = held::mark_at(WORKING_DIRECTORY) {
+        if let Some(mark) = held::working_directory() {
             held::mark_working_directory(child, mark);
         }
         resolved::hand_down(child);
