@@ -1,6 +1,7 @@
 //! Runs the tests, and adds up their results.
 
 use std::io::{BufRead, BufReader};
+use std::panic::resume_unwind;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
@@ -240,10 +241,25 @@ fn side_by_side(jobs: Vec<(String, Job)>) -> Results {
     results.into_inner().unwrap()
 }
 
+/// The release build runs beside the checks, since each leaves a CPU idle at times.
 fn on_the_host(sh: &Shell) -> Result<Results> {
-    timed("the lints", || build::lint(sh))?;
-    timed("the check of the alerts", || fleet::check_alerts(sh))?;
-    timed("the unit tests", || unit_tests(sh))
+    let check = || {
+        timed("the lints", || build::lint(sh))?;
+        timed("the check of the alerts", || fleet::check_alerts(sh))?;
+        timed("the unit tests", || unit_tests(sh))
+    };
+    let directory = sh.current_dir();
+    let build = || {
+        let sh = Shell::new()?;
+        sh.change_dir(&directory);
+        timed("the release build", || build::for_guests(&sh))
+    };
+    thread::scope(|scope| {
+        let builder = scope.spawn(build);
+        let checked = check();
+        let built = builder.join().unwrap_or_else(|panic| resume_unwind(panic));
+        checked.and_then(|results| built.map(|_| results))
+    })
 }
 
 fn unit_tests(sh: &Shell) -> Result<Results> {

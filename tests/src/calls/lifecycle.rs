@@ -11,7 +11,7 @@ pub fn trials() -> Vec<Trial> {
         a_profile_follows_fork_and_changes_at_exec,
         a_running_process_is_taken_hold_of_and_let_go,
         rules_follow_a_move_to_a_unit_and_a_change_of_user,
-        the_rules_outlast_the_daemon_and_an_upgrade,
+        slow_the_rules_outlast_the_daemon_and_an_upgrade,
         slow_an_upgrade_makes_no_library_stale,
         nothing_is_attached_without_call_rules,
     ]
@@ -56,7 +56,7 @@ fn rules_follow_a_move_to_a_unit_and_a_change_of_user() {
     );
 }
 
-fn the_rules_outlast_the_daemon_and_an_upgrade() {
+fn slow_the_rules_outlast_the_daemon_and_an_upgrade() {
     hold_to_profile();
     let through = Paused::before("libc:mkdir:own stray:mkdir:harm");
     let (_, events) = watch(|| {
