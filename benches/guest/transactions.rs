@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use nix::sched::{CloneFlags, setns, unshare};
 use sxn_proc::Fields;
 
 use crate::busy::cost;
@@ -49,16 +50,22 @@ fn commit() -> Result<u64> {
 fn in_the_library() -> Result<()> {
     const ROUNDS: u64 = 10;
     let empty: fn() -> std::io::Result<()> = || Ok(());
-    for (name, body) in
-        [("empty", empty), ("one file written", || fs::write("/srv/written", "data"))]
-    {
+    let report = |name: &str, body: fn() -> std::io::Result<()>| {
         let (busy, flushes) = median(
             || Ok((0..ROUNDS).try_for_each(|_| sxn::xrun(Default::default(), 0, body))?),
             "true",
         )?;
         println!("| in the library, {name} | {} | {} |", busy / ROUNDS, flushes / ROUNDS);
-    }
-    Ok(())
+        anyhow::Ok(())
+    };
+    report("empty", empty)?;
+    report("one file written", || fs::write("/srv/written", "data"))?;
+    // No design that covers only what is used could do better than this.
+    let own = fs::File::open("/proc/self/ns/mnt")?;
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    sh("for path in /run /srv /tmp /var/tmp /etc/sxn; do mount -o remount,bind,ro $path; done")?;
+    report("empty, with one writable filesystem", empty)?;
+    Ok(setns(own, CloneFlags::CLONE_NEWNS)?)
 }
 
 /// What it costs to undo a change to one file, in trees of two sizes.

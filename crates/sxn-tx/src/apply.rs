@@ -12,7 +12,7 @@ use sxn_api::text::shown;
 use crate::content;
 use crate::journal::{Attach, Detach, Rewrite, Steps};
 use crate::node::{Cursor, Node};
-use crate::salvage::{self, Salvage};
+use crate::salvage::Salvage;
 
 /// `stepped` is called after each step, and stops the work if it fails.
 pub fn apply(
@@ -29,7 +29,7 @@ pub fn apply(
     }
     for step in &steps.detach {
         let is_deleted = !moved.contains(&*step.stored);
-        detach(step, &mut real, store, is_deleted.then_some(salvage))
+        detach(step, &mut real, store, is_deleted, salvage)
             .with_context(|| format!("cannot take away {}", shown(&*step.path)))?;
         stepped()?;
     }
@@ -58,20 +58,19 @@ pub fn apply(
 }
 
 /// A directory can be back at its old path already. It is then taken away and put back once more.
-/// One that is only moved needs no `salvage`.
 fn detach(
     step: &Detach,
     real: &mut Cursor,
     store: &Node,
-    salvage: Option<&mut Salvage>,
+    is_deleted: bool,
+    salvage: &mut Salvage,
 ) -> io::Result<()> {
     let Some((directory, name)) = real.locate(&step.path)? else { return Ok(()) };
     let Some(found) = directory.child(name)?.filter(|found| found.inode() == step.inode) else {
         return Ok(());
     };
-    if let Some(salvage) = salvage
-        && salvage.is_due()
-    {
+    salvage.note(directory);
+    if is_deleted && salvage.is_due() {
         salvage.before_removal(&found, &step.path)?;
     }
     match renameat_with(directory, name, store, &*step.stored, RenameFlags::NOREPLACE) {
@@ -130,14 +129,17 @@ fn rewrite(
     real: &mut Cursor,
     salvage: &mut Salvage,
 ) -> io::Result<()> {
+    if salvage.is_due()
+        && let Ok(Some((directory, _))) = real.locate(&step.path)
+    {
+        let file = store.child(&*step.stored)?.ok_or(Errno::NOENT)?;
+        salvage.restore_name(&file, directory, &step.path, store)?;
+    }
     let file = rewritten(step, store, real)?;
     let wanted = &step.attributes;
     if let Some(data) = &step.data {
         let data = stored.find(data)?.ok_or(Errno::NOENT)?;
-        if salvage.is_due() {
-            salvage.before_rewrite(&file, &data, &step.path)?;
-        }
-        salvage::note_rewrite(&data)?;
+        salvage.before_rewrite(&file, &data, &step.path)?;
         // Meanwhile it gives only the rights that it has both before and after.
         let mode = u32::from(file.stat.stx_mode) & 0o7777;
         let owners = (file.stat.stx_uid, file.stat.stx_gid);

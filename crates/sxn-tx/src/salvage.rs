@@ -6,15 +6,17 @@
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, mkdirat, openat, renameat, syncfs};
+use rustix::fs::{
+    AtFlags, CWD, Mode, OFlags, StatxTimestamp, linkat, mkdirat, openat, renameat, syncfs,
+};
 use rustix::io::Errno;
 use sxn_common::limits::TX_DEPTH;
 use sxn_common::tx::STORES;
+use sxn_proc::link_to;
 
 use crate::attributes::{Attributes, set_times};
 use crate::content;
@@ -32,7 +34,7 @@ pub struct Salvage<'a> {
     directory: PathBuf,
     /// From then on a change can be somebody else's.
     since: SystemTime,
-    /// Inodes that had not changed before the steps touched another of their names.
+    /// Inodes that had not changed before the steps touched them.
     unchanged: HashSet<u64>,
 }
 
@@ -41,15 +43,12 @@ pub fn directory(id: &str) -> PathBuf {
     Path::new(STORES).join(format!("{SAVED_PREFIX}{id}"))
 }
 
-pub fn change_time(node: &Node) -> SystemTime {
-    let time = node.stat.stx_ctime;
+fn system_time(time: StatxTimestamp) -> SystemTime {
     UNIX_EPOCH + Duration::new(time.tv_sec.max(0) as u64, time.tv_nsec)
 }
 
-/// Leaves the time at which a file starts to get the data of `new` as the change time of `new`. A
-/// rewrite that is cut off is then not taken for somebody else's.
-pub fn note_rewrite(new: &Node) -> io::Result<()> {
-    set_times(new, [new.stat.stx_atime, new.stat.stx_mtime].map(moment))
+pub fn change_time(node: &Node) -> SystemTime {
+    system_time(node.stat.stx_ctime)
 }
 
 impl<'a> Salvage<'a> {
@@ -63,7 +62,8 @@ impl<'a> Salvage<'a> {
         SystemTime::now() > self.since
     }
 
-    fn note(&mut self, node: &Node) {
+    /// Comes before a step changes the times of `node`.
+    pub fn note(&mut self, node: &Node) {
         if change_time(node) <= self.since {
             self.unchanged.insert(node.inode());
         }
@@ -100,19 +100,29 @@ impl<'a> Salvage<'a> {
 
     /// What is at `path` is about to be deleted or replaced, with all beneath it.
     pub fn before_removal(&mut self, node: &Node, path: &Path) -> io::Result<()> {
-        if node.is_directory() {
-            let is_on_mount = node.stat.stx_mnt_id == self.root.stat.stx_mnt_id;
-            if !is_on_mount || path.iter().count() > TX_DEPTH {
+        let has_changed = !node.is_directory() && self.has_changed(node);
+        self.save_tree(node, path, has_changed)
+    }
+
+    /// A directory that has changed may have been moved here, so it is saved whole.
+    fn save_tree(&mut self, node: &Node, path: &Path, has_changed: bool) -> io::Result<()> {
+        if !node.is_directory() {
+            if !has_changed {
                 return Ok(());
             }
-            for name in node.names()? {
-                if let Some(child) = node.child(&name)? {
-                    self.before_removal(&child, &path.join(name))?;
-                }
-            }
-        } else if self.has_changed(node) {
             let how = AtFlags::SYMLINK_FOLLOW;
-            self.place(path, |parent, name| Ok(linkat(CWD, node.link(), parent, name, how)?))?;
+            return self
+                .place(path, |parent, name| Ok(linkat(CWD, node.link(), parent, name, how)?));
+        }
+        let is_on_mount = node.stat.stx_mnt_id == self.root.stat.stx_mnt_id;
+        if !is_on_mount || path.iter().count() > TX_DEPTH {
+            return Ok(());
+        }
+        for name in node.names()? {
+            if let Some(child) = node.child(&name)? {
+                let has_changed = has_changed || self.has_changed(&child);
+                self.save_tree(&child, &path.join(name), has_changed)?;
+            }
         }
         Ok(())
     }
@@ -137,22 +147,57 @@ impl<'a> Salvage<'a> {
         self.place(path, |parent, name| Ok(renameat(directory, old, parent, name)?))
     }
 
-    /// `file` is about to get the data of `new`.
-    pub fn before_rewrite(&mut self, file: &Node, new: &Node, path: &Path) -> io::Result<()> {
-        let is_half_written = change_time(file) <= change_time(new) + FENCED;
-        if is_half_written || !self.has_changed(file) || !content::differs(file, new)? {
+    /// `file` is about to be rewritten. If an editor has put another at its `path`, it takes that
+    /// name back.
+    pub fn restore_name(
+        &mut self,
+        file: &Node,
+        directory: &Node,
+        path: &Path,
+        store: &Node,
+    ) -> io::Result<()> {
+        let name = path.file_name().ok_or(Errno::INVAL)?;
+        let Some(present) = directory.child(name)? else { return Ok(()) };
+        if present.is(file) || present.is_directory() || !self.has_changed(&present) {
             return Ok(());
         }
+        self.before_removal(&present, path)?;
+        let link = format!("again-{}", file.inode());
+        match linkat(CWD, file.link(), store, &link, AtFlags::SYMLINK_FOLLOW) {
+            Ok(()) | Err(Errno::EXIST) => Ok(renameat(store, link, directory, name)?),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// `file` is about to get the data of `new`. The time of that is left as the change time of
+    /// `new`, so that a rewrite that is cut off is not taken for somebody else's.
+    pub fn before_rewrite(&self, file: &Node, new: &Node, path: &Path) -> io::Result<()> {
+        if self.is_due() {
+            if !content::differs(file, new)? {
+                return Ok(());
+            }
+            if system_time(file.stat.stx_mtime) > self.since.max(change_time(new) + FENCED) {
+                self.save_copy(file, path)?;
+            }
+        }
+        set_times(new, [new.stat.stx_atime, new.stat.stx_mtime].map(moment))
+    }
+
+    fn save_copy(&self, file: &Node, path: &Path) -> io::Result<()> {
         // A file that has no name which the transaction knows goes by its number.
         let number = PathBuf::from(file.inode().to_string());
         let path = if path.file_name().is_some() { path } else { &number };
         self.place(path, |parent, name| {
-            let how = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
-            let opened = File::from(openat(parent, name, how, Mode::RUSR)?);
-            let copy = parent.child(name)?.ok_or(Errno::NOENT)?;
+            // It gets its name only when it is whole.
+            let how = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+            let opened = openat(parent, ".", how, Mode::RUSR)?;
+            let handle =
+                rustix::fs::open(link_to(&opened), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            let copy = Node::new(handle)?;
             carry_label(file, &copy)?;
             content::overwrite(&copy, file)?;
             Attributes::of(file)?.give(&copy)?;
+            linkat(CWD, copy.link(), parent, name, AtFlags::SYMLINK_FOLLOW)?;
             // The original is about to go.
             Ok(syncfs(opened)?)
         })

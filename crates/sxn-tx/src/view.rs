@@ -23,7 +23,7 @@ use sxn_proc::link_to;
 use crate::isolation::Claim;
 use crate::layout::{self, Entry, Host, Layer, Source};
 use crate::node::Node;
-use crate::store::{UPPER, WORK};
+use crate::store::{self, UPPER, WORK};
 use crate::watchdog::Watchdog;
 use sxn_host::mounts;
 
@@ -84,7 +84,7 @@ impl View {
     fn assemble(
         claim: &Claim,
         entries: &[Entry],
-        layers: &[Layer],
+        layers: &mut Vec<Layer>,
         scratch: &Path,
     ) -> Result<Self> {
         const NONE: Option<&str> = None;
@@ -100,26 +100,38 @@ impl View {
             // overlayfs takes only what is mounted in this namespace.
             let lower = Node::at(&layer.mount.path)?;
             let target = place(&index.to_string())?;
-            let store = lower.beneath(&Path::new(STORES).join(&id))?;
-            ensure!(store.is(&layer.store), "the mounts have changed");
+            let own = lower.beneath(&Path::new(STORES).join(&id))?;
+            ensure!(own.is(&layer.store), "the mounts have changed");
             let lower = shown(lower.link());
-            let store = shown(store.link());
+            let store = shown(own.link());
             let options = format!(
                 "lowerdir={lower},upperdir={store}/{UPPER},workdir={store}/{WORK},{OPTIONS}"
             );
-            mount(
+            let mounted = mount(
                 Some(&*format!("{SOURCE}{id}")),
                 &target,
                 Some("overlay"),
                 MsFlags::empty(),
                 Some(&*options),
-            )
-            .with_context(|| format!("cannot lay overlayfs over {}", shown(&layer.mount.path)))?;
+            );
+            // overlayfs refuses some filesystems, such as one that can ignore case.
+            if mounted == Err(nix::Error::EINVAL) && layer.mount.path != Path::new("/") {
+                store::remove(&layer.root, &id, false)?;
+                overlays.push(None);
+                continue;
+            }
+            mounted.with_context(|| {
+                format!("cannot lay overlayfs over {}", shown(&layer.mount.path))
+            })?;
             let overlay = Node::at(&target)?;
             claim.cover(layer, &overlay)?;
-            overlays.push(overlay);
+            overlays.push(Some(overlay));
         }
-        claim.unseal(&overlays[0])?;
+        let mut is_covered = overlays.iter().map(Option::is_some);
+        layers.retain(|_| is_covered.next() == Some(true));
+        claim.unseal(
+            overlays.iter().flatten().next().context("overlayfs takes no filesystem here")?,
+        )?;
         let limits = if claim.rank().uid == 0 { MountFlags::empty() } else { MountFlags::NOSUID };
         let top = place("view")?;
         let mut read_only = Vec::new();
@@ -147,6 +159,7 @@ impl View {
         umount2(".", MntFlags::MNT_DETACH)?;
         let root = Node::at("/".as_ref())?;
         claim.admit_at(&root);
+        let overlays = overlays.into_iter().flatten().collect();
         Ok(Self { namespace, root, overlays, read_only })
     }
 
@@ -222,18 +235,21 @@ fn cover_sessions(entries: &[Entry], top: &Path) -> Result<()> {
 /// Gives whether it is as writable as the real mount.
 fn bind(
     Entry { mount, source }: &Entry,
-    overlays: &[Node],
+    overlays: &[Option<Node>],
     top: &Path,
     limits: MountFlags,
 ) -> Result<bool> {
     let real = || Node::at(&mount.path);
     let covered = match source {
-        Source::Layer(index, way) if way.as_os_str().is_empty() => Some(overlays[*index].again()?),
-        // The source of a bind mount can have been replaced since.
-        Source::Layer(index, way) => {
-            let inode = real()?.inode();
-            overlays[*index].beneath(way).ok().filter(|found| found.inode() == inode)
-        }
+        Source::Layer(index, way) => match &overlays[*index] {
+            None => None,
+            Some(overlay) if way.as_os_str().is_empty() => Some(overlay.again()?),
+            // The source of a bind mount can have been replaced since.
+            Some(overlay) => {
+                let inode = real()?.inode();
+                overlay.beneath(way).ok().filter(|found| found.inode() == inode)
+            }
+        },
         _ => None,
     };
     let is_writable = covered.is_some() || matches!(source, Source::Passthrough);

@@ -141,6 +141,8 @@ fn passthrough_after_and_result() {
             && result()["outcome"] == "committed"
             && result()["after_exits"] == json!([1, 0])
     );
+    tx("run --dry-run --result result", "touch never").exits(0);
+    assert_eq!(result()["transaction"]["changes"]["added"], 1);
     tx("run --result missing/result", "touch never").exits(125);
     tx("run --passthrough missing", "touch never").exits(125).says("missing");
     assert!(!exists("never"));

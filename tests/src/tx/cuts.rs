@@ -273,12 +273,14 @@ fn slow_a_commit_waits_for_a_missing_filesystem() {
 
 fn slow_recovery_loses_no_later_write() {
     let scene = Scene::new(["ext4", "ext4"], "");
+    must("mkdir two/older; echo late > two/older/photo");
     scene.stop_at(scene.commit_point()).kill();
     // The first of these waits until the fence has expired.
     must(
         "cd two/t; echo late >> edited; echo late > draft; mv draft replaced; echo late > gone/deep/new
-         echo late > e/d",
+         echo late > e/d; mkdir ../photos; mv ../older ../photos; mv ../photos gone",
     );
+    must("sed -i s/^1$/late/ one/t/edited");
     scene.disks[1].unmount();
     sxnd::signal(Signal::SIGCONT);
     eventually("recovery waits", || sxnctl("status").out.contains("wait for"));
@@ -291,13 +293,11 @@ fn slow_recovery_loses_no_later_write() {
 
     assert_eq!(must("tail -2 one/t/edited"), "9000\nlater\n");
     Tree::of("two/t").assert_is(&scene.new[1], "where others have written");
-    let saved = must("cd two/.sxn-tx/saved-*; grep -r late . | sort; find . -type f | wc -l");
-    assert_eq!(
-        saved,
-        "./t/e/d:late\n./t/edited:late\n./t/gone/deep/new:late\n./t/replaced:late\n4\n"
-    );
+    let saved = must("cd two/.sxn-tx/saved-*/t; grep -rl late * | sort | xargs");
+    assert_eq!(saved, "e/d edited gone/deep/new gone/photos/older/photo replaced\n");
     let message = events.of_rule("recovery").remove(0).message;
-    assert!(message.contains(&full("two/.sxn-tx/saved-")) && !has_store("one"), "{message}");
+    assert!(message.contains(&full("two/.sxn-tx/saved-")), "{message}");
+    assert_eq!(must("cd one/.sxn-tx/saved-*; ls t; head -1 t/edited"), "edited\nlate\n");
     tx("run", "touch two/next").exits(0);
     must("ls two/.sxn-tx/saved-*/t/edited");
 }

@@ -1,11 +1,33 @@
-//! A frozen filesystem stops only the transactions that write to it, and `--timeout` ends those.
+//! A filesystem that is frozen or cannot be covered stops only the transactions that write to it,
+//! and `--timeout` ends those.
 
 use super::disks::Disk;
 use super::*;
 use crate::harness::faults::afterwards;
 
 pub fn trials() -> Vec<Trial> {
-    trials![a_frozen_filesystem_stops_no_other, a_timeout_ends_one_that_it_stops]
+    trials![
+        one_that_overlayfs_refuses_stops_no_other,
+        a_frozen_filesystem_stops_no_other,
+        a_timeout_ends_one_that_it_stops
+    ]
+}
+
+fn one_that_overlayfs_refuses_stops_no_other() {
+    must(
+        "[ -e /dev/loop0 ] || modprobe loop; truncate -s 16M image; mkfs.ext4 -q -O casefold image
+         mkdir disk; mount -o loop image disk; mkdir disk/folded",
+    );
+    let _unmount = afterwards(format!("umount {}", full("disk")));
+    // Later kernels take it.
+    let write = tx("run", "touch disk/new");
+    if !exists("disk/new") {
+        write.exits(1).says("were read-only in the transaction").says(&full("disk"));
+    }
+    tx("run", "ls disk/folded; touch etc/new").exits(0);
+    assert!(exists("etc/new") && !has_store("disk"));
+    sxnctl("tx undo").exits(0);
+    assert!(!exists("etc/new"));
 }
 
 fn a_frozen_filesystem_stops_no_other() {

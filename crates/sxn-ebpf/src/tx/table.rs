@@ -60,7 +60,8 @@ pub fn find(test: impl Fn(&Slot) -> bool) -> Option<u32> {
 /// What the transaction in a slot holds of a key.
 #[inline(always)]
 pub fn held(index: u32, key: u64) -> Option<&'static mut Held> {
-    match slot(index)?.id {
+    // Every change comes here, so this does without the call of `slot`.
+    match table()?.slots[at_most(index, TRANSACTIONS - 1)].id {
         0 => None,
         id => KEYS.get(keys::held(key, id)),
     }

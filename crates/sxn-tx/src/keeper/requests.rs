@@ -207,6 +207,7 @@ impl Keeper {
             }
         };
         self.was_reviewed = true;
+        self.record.transaction.changes = changes.iter().collect();
         obstacles.extend(self.failure.clone());
         obstacles.extend(self.observer.verdicts(&self.layers, &self.home.records));
         // One change from outside can be a conflict in several ways.
