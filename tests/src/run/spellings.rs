@@ -46,6 +46,9 @@ fn ext4_that_ignores_case(engine: Engine) {
         &format!("chattr +F disk/project; chown {MALLORY} disk/project"),
     );
     is_kept(engine, &[&BY_CASE[..], &["cat \u{17f}ecrets.json > stolen"]].concat());
+    // It has no short names, and a directory that only looks like an exception is none.
+    engine.must("", "echo > photo~1.jpg; mkdir vendor.; ! echo > vendor./.envrc");
+    assert!(exists("photo~1.jpg") && !exists("vendor./.envrc"));
 }
 
 fn fat_with_its_short_names(engine: Engine) {

@@ -109,11 +109,18 @@ impl Case {
             Self::Ignored => Cow::Owned(pattern.at(fold_name(&pattern.root)).respelled(fold_text)),
         }
     }
+}
 
-    /// Whether a path may lead to a file whose real name it does not show.
-    pub fn has_alias(self, path: &[u8]) -> bool {
-        self == Self::Ignored && names::parts(path).any(is_short_name)
-    }
+/// For a directory that ignores case. Linux's own filesystems and exFAT have no short names.
+pub fn may_have_short_names(directory: &[u8]) -> bool {
+    const EXFAT: i64 = 0x2011_bab0;
+    let without = [libc::EXT4_SUPER_MAGIC, libc::F2FS_SUPER_MAGIC, libc::TMPFS_MAGIC, EXFAT];
+    !fs::statfs(names::path(directory)).is_ok_and(|status| without.contains(&status.f_type))
+}
+
+/// Whether a path may lead to a file whose real name it does not show.
+pub fn has_short_name(path: &[u8]) -> bool {
+    names::parts(path).any(is_short_name)
 }
 
 #[cfg(test)]
@@ -137,7 +144,7 @@ mod tests {
 
     #[test]
     fn short_names_are_told_from_backups() {
-        let is_alias = |path: &str| Case::Ignored.has_alias(path.as_bytes());
+        let is_alias = |path: &str| has_short_name(path.as_bytes());
         assert!(["/ENV~1", "/git~1/hooks", "/SECRET~2.JSO"].into_iter().all(is_alias));
         assert!(!["/main.c~", "/main.c.~1~", "/version-1~2"].into_iter().any(is_alias));
     }

@@ -76,9 +76,6 @@ impl Repositories {
         for root in &mut self.roots {
             *root = case.name(root).into_owned();
         }
-        for pattern in &mut self.except {
-            *pattern = case.pattern(pattern).into_owned();
-        }
     }
 
     /// Without regard to the exceptions. `None` outside the roots.
@@ -92,8 +89,7 @@ impl Repositories {
 
     fn role(&self, name: &[u8]) -> Role {
         let role = self.plain_role(name).unwrap_or(Role::Outside);
-        let is_excepted = |path: &Pattern| path.matches(&self.case.name(name));
-        if role != Role::Outside && self.except.iter().any(is_excepted) {
+        if role != Role::Outside && self.except.iter().any(|path| path.matches(name)) {
             return Role::State;
         }
         role
@@ -119,10 +115,10 @@ impl Repositories {
 
     /// A repository that a build has cloned can be removed again.
     pub fn taken(&self, name: &[u8]) -> Rights {
-        let name = &*self.case.name(name);
+        let folded = self.case.name(name);
         match self.role(name) {
             Role::Outside | Role::Data | Role::State | Role::Linked => Rights::NONE,
-            _ if self.path_of(name).is_some_and(|path| within(path, b"/.git").is_some()) => {
+            _ if self.path_of(&folded).is_some_and(|path| within(path, b"/.git").is_some()) => {
                 Rights::CHANGE
             }
             _ => Rights::WRITE,

@@ -236,7 +236,7 @@ fn check(given: &Sandbox) -> Result<(), Unenforceable> {
 }
 
 /// Case is ignored everywhere if it is where the sandbox may write, or at any limit or shadow.
-fn case_of(given: &Sandbox, rules: &Rules) -> Case {
+fn find_case(given: &Sandbox, rules: &mut Rules) {
     let writable = given.grants.iter().filter(|(_, rights)| rights.has(Rights::WRITE));
     let limits = given.hide.iter().chain(&given.readonly).chain(&given.shadow);
     let mut directories: BTreeSet<_> = writable.map(|(grant, _)| &grant.root[..]).collect();
@@ -244,8 +244,15 @@ fn case_of(given: &Sandbox, rules: &Rules) -> Case {
         let is_at_root = limit.has_wildcards();
         directories.insert(if is_at_root { &limit.root } else { names::split(&limit.root).0 });
     }
-    let ignores = |directory| Case::at(&rules.host(directory)) == Case::Ignored;
-    if directories.into_iter().any(ignores) { Case::Ignored } else { Case::Kept }
+    for directory in directories {
+        let real = rules.host(directory);
+        if Case::at(&real) == Case::Ignored {
+            rules.case = Case::Ignored;
+            if case::may_have_short_names(&real) {
+                rules.with_short_names.push(rules.case.name(directory).into_owned());
+            }
+        }
+    }
 }
 
 impl Plan {
@@ -269,7 +276,7 @@ impl Plan {
             rules.limits.push((file.clone(), Rights::CHANGE));
             given.readonly.insert(file);
         }
-        rules.case = case_of(&given, rules);
+        find_case(&given, rules);
         links::check(rules, &resolver.paths)?;
         resolver.add_built_in()?;
         let dir = match &given.dir {

@@ -2,8 +2,6 @@
 //! later. Unlike a limit, a protection needs no mount and no search, so a view can have wildcards
 //! in it.
 
-use std::borrow::Cow;
-
 use memchr::memmem::Finder;
 use sxn_policy::sandbox::{Pattern, Rights};
 
@@ -54,6 +52,8 @@ impl Matcher {
 pub struct PathSet {
     paths: Vec<Matcher>,
     except: Vec<Matcher>,
+    /// That of `paths`. An exception holds only as it is spelled.
+    case: Case,
 }
 
 impl PathSet {
@@ -64,11 +64,13 @@ impl PathSet {
         Self {
             paths: paths.into_iter().map(Matcher::new).collect(),
             except: except.into_iter().map(Matcher::new).collect(),
+            case: Case::Kept,
         }
     }
 
     pub fn contains(&self, name: &[u8]) -> bool {
-        self.paths.iter().any(|path| path.matches(name))
+        let folded = self.case.name(name);
+        self.paths.iter().any(|path| path.matches(&folded))
             && !self.except.iter().any(|path| path.matches(name))
     }
 
@@ -78,19 +80,26 @@ impl PathSet {
 
     /// Whether it has, or lacks, the same names in both directories.
     fn is_alike_in(&self, one: &[u8], other: &[u8]) -> bool {
-        let is_alike = |Matcher { pattern, .. }: &Matcher| {
-            let [one, other] = [one, other].map(|directory| pattern.reach(directory));
+        let is_alike = |Matcher { pattern, .. }: &Matcher, case: Case| {
+            let [one, other] = [one, other].map(|directory| pattern.reach(&case.name(directory)));
             !(one.is_above || other.is_above)
                 && one.open == other.open
                 && (one.matches == other.matches || !pattern.beneath)
         };
         self.leaves_out_all_in(one) && self.leaves_out_all_in(other)
-            || self.paths.iter().chain(&self.except).all(is_alike)
+            || self.paths.iter().all(|path| is_alike(path, self.case))
+                && self.except.iter().all(|path| is_alike(path, Case::Kept))
     }
 
     fn has_all_in(&self, directory: &[u8]) -> bool {
-        self.paths.iter().any(|path| path.pattern.beneath && path.matches(directory))
+        let folded = self.case.name(directory);
+        self.paths.iter().any(|path| path.pattern.beneath && path.matches(&folded))
             && !self.leaves_out_all_in(directory)
+    }
+
+    fn lies_beneath(&self, directory: &[u8]) -> bool {
+        let folded = self.case.name(directory);
+        self.paths.iter().any(|path| path.pattern.reach(&folded).is_above)
     }
 }
 
@@ -114,15 +123,12 @@ impl Protections {
             return;
         }
         for (_, set) in &mut self.sets {
-            for matcher in set.paths.iter_mut().chain(&mut set.except) {
-                *matcher = Matcher::new(case.pattern(&matcher.pattern).into_owned());
+            set.case = case;
+            for path in &mut set.paths {
+                *path = Matcher::new(case.pattern(&path.pattern).into_owned());
             }
         }
         self.git.set_case(case);
-    }
-
-    fn folded<'a>(&self, name: &'a [u8]) -> Cow<'a, [u8]> {
-        self.git.case.name(name)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -131,8 +137,7 @@ impl Protections {
 
     fn first(&self, name: &[u8], counts: fn(Protection) -> bool) -> Option<Protection> {
         let mut sets = self.sets.iter().filter(|(protection, _)| counts(*protection));
-        let name = self.folded(name);
-        sets.find(|(_, set)| set.contains(&name)).map(|(protection, _)| *protection)
+        sets.find(|(_, set)| set.contains(name)).map(|(protection, _)| *protection)
     }
 
     fn unchangeable(&self) -> impl Iterator<Item = &PathSet> {
@@ -155,21 +160,17 @@ impl Protections {
         if self.git.is_configuration(name) && !by_git.is_empty() {
             return by_git;
         }
-        let name = self.folded(name);
-        if self.unchangeable().any(|set| set.contains(&name)) { Rights::CHANGE } else { by_git }
+        if self.unchangeable().any(|set| set.contains(name)) { Rights::CHANGE } else { by_git }
     }
 
     /// Whether only a file of this name is protected, so that a directory may come and go.
     pub fn allows_directory(&self, name: &[u8]) -> bool {
-        let name = &*self.folded(name);
         self.git.allows_directory(name) && !self.unchangeable().any(|set| set.has_all_in(name))
     }
 
     /// Whether a link of this name would lead a protected name to an unprotected file.
     pub fn takes_no_link(&self, name: &[u8]) -> bool {
-        let name = &*self.folded(name);
-        let mut paths = self.unchangeable().flat_map(|set| &set.paths);
-        self.git.takes_no_link(name) || paths.any(|path| path.pattern.reach(name).is_above)
+        self.git.takes_no_link(name) || self.unchangeable().any(|set| set.lies_beneath(name))
     }
 
     /// Whether nothing in a directory gains or loses a protection by its move.
@@ -182,16 +183,13 @@ impl Protections {
         to: &[u8],
         list: impl FnOnce() -> Option<Vec<Name>>,
     ) -> bool {
-        let from = &*self.folded(from);
-        let to = &*self.folded(to);
         let differing: Vec<_> =
             self.unchangeable().filter(|set| !set.is_alike_in(from, to)).collect();
         if !self.git.allows_move(from, to) || !differing.iter().all(|set| set.leaves_out_all_in(to))
         {
             return false;
         }
-        let is_protected =
-            |name: &Name| differing.iter().any(|set| set.contains(&self.folded(name)));
+        let is_protected = |name: &Name| differing.iter().any(|set| set.contains(name));
         differing.is_empty() || list().is_some_and(|names| !names.iter().any(is_protected))
     }
 }

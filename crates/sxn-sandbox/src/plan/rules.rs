@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use sxn_policy::sandbox::{Pattern, Reach, Rights};
 
 use super::TMP;
-use super::case::Case;
+use super::case::{Case, has_short_name};
 use super::names::{Name, within};
 
 #[derive(Clone, Debug, Default)]
@@ -25,6 +25,8 @@ pub struct Rules {
     pub is_in_view: bool,
     /// Whether the limits hold for a name however it is spelled.
     pub case: Case,
+    /// The directories, folded, in which a short name can stand for any other.
+    pub with_short_names: Vec<Name>,
 }
 
 /// A grant that names something inside a limit's directory is an exception to it.
@@ -45,7 +47,9 @@ impl Rules {
         if self.has_private_tmp && grant.root == TMP && self.real(name) == name {
             return Rights::ALL;
         }
-        if within(name, &grant.root).is_some_and(|rest| self.case.has_alias(rest)) {
+        let is_alias =
+            |directory: &Name| within(&self.case.name(name), directory).is_some_and(has_short_name);
+        if self.with_short_names.iter().any(is_alias) {
             return Rights::ALL;
         }
         let limits = self.limits.iter();
