@@ -101,7 +101,7 @@ pub const MAPPINGS: usize = 32;
 /// The descriptors of a process that are looked at to see whether it accepts connections.
 pub const SERVER_DESCRIPTORS: u32 = 4096;
 /// The latest files and pipes that are remembered to hold a copy of a shadow.
-pub const SHADOW_COPIES: usize = 4096;
+pub const SHADOW_COPIES: usize = 1024;
 /// Directories that are remembered to hold no secret by their paths.
 pub const DULL_DIRECTORIES: usize = 1 << 14;
 /// Processes that have a twin at once, and for one ordinary user.

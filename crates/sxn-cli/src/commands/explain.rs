@@ -160,9 +160,10 @@ fn secret_advice(rule: secrets::Rule) -> [&'static str; 2] {
             "Nothing is lost but this run's history. To keep that, add the file to `sinks`.",
         ],
         secrets::Rule::Shadow => [
-            "The process has been given a shadow in place of a secret, or has sent one. What it takes \
-             for a copy is none, so the real file has to stay.",
-            "Add the program to `trusted_programs`, or give the policy a scope that leaves it out.",
+            "This process, or another in its unit or session, has been given a shadow in place of a \
+             secret. What it takes for a copy is none, so the real file has to stay.",
+            "Remove the file that was written from the shadow, and start a new shell. To edit the \
+             real file, trust the program, or give the policy a scope that leaves it out.",
         ],
     }
 }

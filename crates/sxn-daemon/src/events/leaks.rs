@@ -157,7 +157,7 @@ impl Leak {
             (Rule::Leak, _) => "",
             (Rule::Guard, _) => ", which is for trusted programs only",
             (Rule::History, _) => ", which would taint each later run",
-            (Rule::Shadow, _) => ", but a shadow has been served for it, and is no copy of it",
+            (Rule::Shadow, _) => ", and may have only its shadow to put in its place",
             (Rule::Spread, Some(Operation::Read)) => "; another user would have tainted it by that",
             (Rule::Spread, _) => ", which is another user's",
             (Rule::Route, _) => ", from where it could go on unseen",

@@ -150,7 +150,7 @@ pub fn add_label(key: u64, label: &Label) {
 
 /// False for nearly all files that have none, at a fraction of a lookup's cost.
 #[inline(always)]
-pub fn may_be_labelled(inode: Inode<true>) -> bool {
+pub fn may_be_labelled<const TYPED: bool>(inode: Inode<TYPED>) -> bool {
     let (place, bit) = filter_place(inode.number(), inode.generation());
     LABEL_SIEVE_V1.get(place).is_some_and(|bits| *bits & bit != 0)
 }

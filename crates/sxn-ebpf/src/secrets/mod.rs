@@ -8,12 +8,13 @@
 //! to readers that wait (`waiting`).
 //!
 //! A policy spares the processes that it trusts (`trust`, `scripts`), and may refuse all others,
-//! or those that accept connections (`servers`). `losses` keeps files from being destroyed on the
-//! way.
+//! or those that accept connections (`servers`). `losses` and `copies` keep files from being
+//! destroyed on the way.
 //!
 //! A function here that judges gives an error's number, or zero.
 
 mod agents;
+mod copies;
 mod heirs;
 mod hooks;
 mod intake;

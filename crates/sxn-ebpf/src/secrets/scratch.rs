@@ -15,7 +15,7 @@ use sxn_common::verdict::Action;
 use super::long_paths::Climb;
 use super::marks::{identity, own_taint};
 use super::patterns::Matcher;
-use super::{losses, scripts, twins, views};
+use super::{copies, losses, scripts, twins, views};
 use crate::control::{self, INSTANCE, SEED};
 use crate::events::process::{ProcessTexts, describe_process};
 use crate::events::{self, Hit};
@@ -323,6 +323,7 @@ global! {
         {
             pair.remedy = leak.remedy.into();
             losses::note_shadow(Task::current().leader(), scratch.violated);
+            copies::hold(scratch.mark.secret);
         }
         leak.from = scratch.mark;
         leak.object = scratch.thing.object;

@@ -137,6 +137,13 @@ fn no_tool_puts_the_shadow_in_the_secrets_place() {
         "sed s/USER/NAME/ FILE > new; mv new FILE",
         "sed s/USER/NAME/ FILE > new; cp new other; cp other FILE",
         "sed s/USER/NAME/ FILE | sort > new; ln -f new FILE",
+        "sed s/USER/NAME/ FILE > /dev/shm/new; mv /dev/shm/new FILE",
+        "sed s/USER/NAME/ FILE > installed; install -m 600 installed FILE",
+        "rm -f added; sed s/USER/NAME/ FILE >> added; mv added FILE",
+        "sed s/USER/NAME/ FILE > synced; rsync -I synced FILE",
+        "sed s/USER/NAME/ FILE > backed; mv -b backed FILE",
+        "sed s/USER/NAME/ FILE > poured; cat poured > FILE",
+        "text=$(cat FILE); echo $text > FILE",
     ];
     keep_with_twins("on_leak = 'swap'\nswap_at = 'read'");
     let events = Events::from_now();
@@ -147,11 +154,13 @@ fn no_tool_puts_the_shadow_in_the_secrets_place() {
         assert!(!can(ROOT, &tool.replace("FILE", &format!("vault/{number}.env"))), "{tool}");
     }
     assert!(events.of_rule("shadow").len() >= tools.len());
-    // A copy that has been written anew is none.
-    assert!(can(
-        ROOT,
-        "echo old > vault/next; sort vault/next > copy; echo new > copy; mv copy vault/next"
-    ));
+    for honest in [
+        "sort vault/next > copy; echo new > copy; mv copy vault/next",
+        "sort vault/next > copy; rm copy; echo new > vault/next",
+        "count=$(grep -c . vault/0.env); echo new > draft; mv draft vault/next",
+    ] {
+        assert!(can(ROOT, &format!("echo old > vault/next; {honest}")), "{honest}");
+    }
     keep("");
     for (number, tool) in tools.iter().enumerate() {
         assert!(can(ROOT, &format!("grep -q USER=marker vault/{number}.env")), "{tool}");

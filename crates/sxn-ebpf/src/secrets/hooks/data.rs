@@ -1,6 +1,6 @@
 //! Reads, writes and mappings.
 
-use sxn_common::secrets::{Mark, Object, Operation, Rule, Word};
+use sxn_common::secrets::{Mark, Object, Operation, Rule};
 
 use super::processes;
 use crate::kernel::code::Area;
@@ -13,10 +13,10 @@ use crate::kernel::memory::{exchange, probe};
 use crate::kernel::net::{Socket, family};
 use crate::kernel::program::{ALLOW, Arguments, PASS, has_backstop, or_else};
 use crate::kernel::task::{Task, kill_current};
-use crate::secrets::marks::{key, may_be_labelled, own_taint, socket_key, word};
+use crate::secrets::marks::{key, may_be_labelled, own_taint, socket_key};
 use crate::secrets::scratch::{self, Scratch};
 use crate::secrets::views::{self, SENDFILE};
-use crate::secrets::{heirs, intake, losses, mappings, network, outflow, twins, waiting};
+use crate::secrets::{copies, heirs, intake, losses, mappings, network, outflow, twins, waiting};
 
 const SPLICE: u64 = 275;
 
@@ -121,7 +121,9 @@ fn begin_read(file: File<true>) -> Option<u64> {
     }
     if kind == FIFO {
         waiting::begin(|| key(file.inode()));
-        losses::read_copy(file.inode().untyped());
+        if copies::may_exist() {
+            copies::read_copy(file.inode().untyped().0);
+        }
     }
     let key = source_key(file).filter(|key| intake::is_labelled(*key))?;
     // It is tainted now, or does not read.
@@ -131,10 +133,13 @@ fn begin_read(file: File<true>) -> Option<u64> {
 
 #[inline(always)]
 fn overwrite(file: File<true>) -> u32 {
-    if word(Word::HasShadows) == 0 || file.flags() & flag::APPEND != 0 {
+    if !copies::may_exist() {
         return PASS;
     }
-    losses::write_copy(file.inode().untyped().0);
+    copies::write_copy(file.untyped().0);
+    if file.flags() & flag::APPEND != 0 {
+        return PASS;
+    }
     losses::judge(file.place(), false)
 }
 

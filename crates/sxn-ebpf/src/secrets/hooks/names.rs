@@ -17,7 +17,7 @@ use crate::secrets::marks::{
     LABELS_V1, drop_label, is_holdable, key, may_be_labelled, own_taint, raise, set_word, word,
 };
 use crate::secrets::scratch::{self, Scratch};
-use crate::secrets::{heirs, intake, links, losses, naming, steps, subvolumes, views};
+use crate::secrets::{copies, heirs, intake, links, losses, naming, steps, subvolumes, views};
 
 map! {
     /// By the thread that asks. One that waits for a filesystem must not hold up the others.
@@ -133,9 +133,6 @@ failing! {
             _ => return PASS,
         }
         heirs::catch_up();
-        if file.is_for_reading() {
-            losses::read_copy(inode.untyped());
-        }
         let is_inner = task.acts_for_another();
         // The view's own file has been here, and its mappings are seen through.
         if is_inner && !views::is_overlaid(inode) && views::place_in_view(file.untyped()).is_some() {
@@ -271,7 +268,7 @@ failing! {
         let empties = attributes.size() == 0;
         let error = losses::judge(Place::bare(dentry), empties);
         if error == PASS && empties {
-            losses::forget_copy(dentry.untyped().inode());
+            copies::forget(dentry.untyped().inode());
             empty(dentry.untyped().inode(), attributes.valid() & change::OPEN != 0);
         }
         error
@@ -284,6 +281,9 @@ program! {
         let kind = inode.mode() & FILE_TYPE;
         // Nothing in memory outlasts its inode, even if that goes with a name.
         let is_gone = kind == FIFO || kind == REGULAR && (inode.links() == 0 || inode.filesystem().magic() == magic::TMPFS);
+        if is_gone {
+            copies::forget(inode);
+        }
         if let Some(label) = is_gone.then(|| LABELS_V1.get(key(inode))).flatten() {
             drop_label(key(inode));
             if label.object == Object::File as u32 {
