@@ -66,6 +66,12 @@ global! {
     }
 }
 
+/// False for nearly all files that have no label. A view's file stands for another.
+#[inline(always)]
+pub fn may_lose_label<const TYPED: bool>(inode: Inode<TYPED>) -> bool {
+    may_be_labelled(inode) || views::is_overlaid(inode)
+}
+
 /// The process is about to do away with what is at `place`, if anything. With `empties` it leaves
 /// an empty file there.
 #[inline(always)]
@@ -89,8 +95,7 @@ fn judge_with(place: Place, empties: bool, new: impl FnOnce() -> u64) -> u32 {
     if inode.mode() & FILE_TYPE != REGULAR {
         return PASS;
     }
-    // A view's file stands for another, whose label is looked for later.
-    if !may_empty_history && !may_be_labelled(inode) && !views::is_overlaid(inode) {
+    if !may_empty_history && !may_lose_label(inode) {
         return PASS;
     }
     scratch::with(|scratch| {

@@ -137,7 +137,7 @@ fn overwrite(file: File<true>) -> u32 {
         return PASS;
     }
     copies::write_copy(file.untyped().0);
-    if file.flags() & flag::APPEND != 0 {
+    if file.flags() & flag::APPEND != 0 || !losses::may_lose_label(file.inode()) {
         return PASS;
     }
     losses::judge(file.place(), false)
