@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 use sxn_proc::Fields;
 
@@ -63,7 +64,10 @@ fn in_the_library() -> Result<()> {
     // No design that covers only what is used could do better than this.
     let own = fs::File::open("/proc/self/ns/mnt")?;
     unshare(CloneFlags::CLONE_NEWNS)?;
-    sh("for path in /run /srv /tmp /var/tmp /etc/sxn; do mount -o remount,bind,ro $path; done")?;
+    for path in ["/run", "/srv", "/tmp", "/var/tmp", "/etc/sxn"] {
+        let read_only = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
+        mount(None::<&str>, path, None::<&str>, read_only, None::<&str>)?;
+    }
     report("empty, with one writable filesystem", empty)?;
     Ok(setns(own, CloneFlags::CLONE_NEWNS)?)
 }

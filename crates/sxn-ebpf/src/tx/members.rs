@@ -31,8 +31,7 @@ struct Member {
     effect: u64,
 }
 
-/// Not inline, for the same reason as [`slot`].
-#[inline(never)]
+#[inline(always)]
 fn of(task: Task<true>) -> Option<&'static mut Member> {
     let member = if task.distrusted().storage() == 0 { None } else { MEMBERS.of(task) }?;
     slot(member.slot)

@@ -33,8 +33,7 @@ pub fn table() -> Option<&'static mut TransactionTable> {
     BOARD.get(0)
 }
 
-/// Not inline, since the verifier copies the whole program for each lookup in it.
-#[inline(never)]
+#[inline(always)]
 pub fn slot(index: u32) -> Option<&'static mut Slot> {
     Some(&mut table()?.slots[at_most(index, TRANSACTIONS - 1)])
 }
@@ -60,8 +59,7 @@ pub fn find(test: impl Fn(&Slot) -> bool) -> Option<u32> {
 /// What the transaction in a slot holds of a key.
 #[inline(always)]
 pub fn held(index: u32, key: u64) -> Option<&'static mut Held> {
-    // Every change comes here, so this does without the call of `slot`.
-    match table()?.slots[at_most(index, TRANSACTIONS - 1)].id {
+    match slot(index)?.id {
         0 => None,
         id => KEYS.get(keys::held(key, id)),
     }
