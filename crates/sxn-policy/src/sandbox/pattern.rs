@@ -160,11 +160,16 @@ impl Pattern {
         Self { anchor: Anchor::Root, root: name, ..self.clone() }
     }
 
+    /// The tail as runs of plain bytes, with each wildcard by itself.
+    fn runs(&self) -> impl Iterator<Item = &[Token]> {
+        self.tail.chunk_by(|one, next| one.byte().is_some() && next.byte().is_some())
+    }
+
     /// The same with each run of plain bytes after the root changed by `spell`. If that makes it too
     /// long, its end becomes `**`.
     pub fn respelled(mut self, spell: impl Fn(&[u8]) -> Vec<u8>) -> Self {
         let mut tail = Vec::new();
-        for run in self.tail.chunk_by(|one, next| one.byte().and(next.byte()).is_some()) {
+        for run in self.runs() {
             match run.iter().map(Token::byte).collect::<Option<Vec<_>>>() {
                 Some(bytes) => tail.extend(spell(&bytes).into_iter().map(Token::Byte)),
                 None => tail.extend(run),
@@ -258,9 +263,8 @@ impl fmt::Display for Pattern {
             Anchor::Here => ".",
         };
         write!(f, "{start}{}", literal(&self.root))?;
-        let byte = |token: &Token| if let Token::Byte(byte) = token { Some(*byte) } else { None };
         let mut before = Vec::new();
-        for run in self.tail.chunk_by(|a, b| byte(a).is_some() && byte(b).is_some()) {
+        for run in self.runs() {
             match run[0] {
                 Token::Byte(_) => {
                     before = run.iter().filter_map(Token::byte).collect();
