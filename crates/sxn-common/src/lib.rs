@@ -6,6 +6,7 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+pub mod areas;
 pub mod btrfs;
 pub mod budget;
 pub mod calls;

@@ -85,6 +85,11 @@ pub const SECRET_ROWS: usize = 6144;
 pub const LABELS: usize = 1 << 18;
 pub const USERS_LABELS: u64 = 1 << 17;
 pub const USER_LABELS: u64 = 1 << 15;
+/// So many of a user's labels can be relics.
+pub const USER_RELICS: usize = 1 << 13;
+/// The latest Btrfs snapshots whose origins are remembered, and how far back one is traced.
+pub const SNAPSHOTS: usize = 2048;
+pub const SNAPSHOT_DEPTH: u32 = 16;
 /// Questions about files that the daemon's threads have open at one time.
 pub const PROBES: usize = 256;
 /// Tainted processes, in the same way.
@@ -95,9 +100,6 @@ pub const USER_TAINTS: u64 = 1 << 13;
 /// taint.
 pub const LABEL_FILTER: usize = 1 << 16;
 pub const TAINT_FILTER: usize = 1 << 12;
-/// The latest mappings of a process that are remembered: so many each of writable, other shared,
-/// and private.
-pub const MAPPINGS: usize = 32;
 /// The descriptors of a process that are looked at to see whether it accepts connections.
 pub const SERVER_DESCRIPTORS: u32 = 4096;
 /// The latest files and pipes that are remembered to hold a copy of a shadow.

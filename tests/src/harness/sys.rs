@@ -221,6 +221,19 @@ impl Mapping {
         if page == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(place) }
     }
 
+    /// The second page of a file, which is what is left of a shared mapping of its first two.
+    pub fn remnant(descriptor: i32) -> io::Result<Self> {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let anywhere = std::ptr::null_mut();
+        // SAFETY: the kernel chooses a free address.
+        let pages = unsafe { libc::mmap(anywhere, 8192, access, libc::MAP_SHARED, descriptor, 0) };
+        if pages == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let first = Self(pages.cast());
+        Ok(Self(first.0.wrapping_add(4096)))
+    }
+
     pub fn address(&self) -> usize {
         self.0 as usize
     }

@@ -15,11 +15,13 @@ pub fn trials() -> Vec<Trial> {
         why_and_clear,
         labels_go_with_their_pattern_and_policy,
         status_names_a_filesystem_that_cannot_hold_them,
-        labels_outlast_the_kernels_tables,
+        slow_labels_outlast_the_kernels_tables,
         slow_one_made_without_the_daemon_lasts,
         an_exchange_labels_both,
         what_a_named_path_leads_to,
         subvolumes_are_apart_and_snapshots_inherit,
+        a_snapshot_keeps_the_labels_that_its_original_loses,
+        slow_a_snapshot_keeps_them_through_an_unload,
     ]
 }
 
@@ -188,7 +190,7 @@ fn status_names_a_filesystem_that_cannot_hold_them() {
 }
 
 /// As after a reboot, with the filesystem mounted only after the start.
-fn labels_outlast_the_kernels_tables() {
+fn slow_labels_outlast_the_kernels_tables() {
     let stage = full("");
     assert!(can(ROOT, "cp vault/key copy; mv vault/key moved"));
     sxnctl("unload").exits(0);
@@ -253,4 +255,50 @@ fn subvolumes_are_apart_and_snapshots_inherit() {
     assert!(!leaks("disk/copy/key"));
     must("rm disk/copy/key disk/copy/link");
     assert!(!leaks("disk/a/link"));
+}
+
+/// Leaves `disk/old`, a snapshot of `disk/a` whose files have since lost their labels there, and
+/// `disk/older`, a snapshot of that.
+fn outlive_the_originals() {
+    must("cd disk/a; for name in replaced deleted page; do echo $name > $name; done");
+    let paths = [full("disk/a/replaced"), full("disk/a/deleted")];
+    sxnd::load("disk", &format!("[secrets]\ntwin = false\npaths = {paths:?}"));
+    assert!(can(ROOT, "cp disk/a/deleted disk/a/emptied"));
+    must("cd disk; btrfs -q subvolume snapshot -r a old; btrfs -q subvolume snapshot old older");
+    must("cd disk/a; echo new > draft; mv draft replaced; rm deleted; echo plain > emptied");
+    must("cd disk; btrfs -q subvolume snapshot -r a new");
+}
+
+fn check_the_snapshots() {
+    // The copies in `older` come first, so that those in `old` have no label yet.
+    for snapshot in ["older", "old"] {
+        for name in ["replaced", "deleted", "emptied"] {
+            assert!(!leaks(&format!("disk/{snapshot}/{name}")), "{snapshot}/{name}");
+        }
+        assert!(leaks(&format!("disk/{snapshot}/page")), "{snapshot}");
+    }
+    assert!(leaks("disk/a/emptied") && leaks("disk/new/emptied"));
+    let listed = sxnctl("secret list").out;
+    assert!(!listed.contains(&format!("last seen as {}", full("disk"))), "{listed}");
+    let origin = format!("a secret of policy disk, since it was {}", full("disk/a/deleted"));
+    sxnctl("secret why disk/older/deleted").exits(0).says(&origin);
+    // What a copy has lost, it does not inherit again.
+    must("echo plain > disk/older/emptied");
+    sxnctl("secret clear disk/old/emptied").exits(0);
+    assert!(leaks("disk/older/emptied") && leaks("disk/old/emptied"));
+}
+
+fn a_snapshot_keeps_the_labels_that_its_original_loses() {
+    let _unmount = crate::harness::faults::two_subvolumes();
+    outlive_the_originals();
+    check_the_snapshots();
+}
+
+fn slow_a_snapshot_keeps_them_through_an_unload() {
+    let _unmount = crate::harness::faults::two_subvolumes();
+    outlive_the_originals();
+    sxnctl("unload").exits(0);
+    sxnd::wait_for_exit();
+    sxnd::start();
+    check_the_snapshots();
 }

@@ -91,6 +91,16 @@ fn mapped(path: &str, flags: i32, map: Mapper) -> io::Result<(File, Mapping)> {
     map(flags, file.as_raw_fd()).map(|mapping| (file, mapping))
 }
 
+/// A mapping that so many others of its kind follow that their tree has three levels.
+fn crowded(flags: i32, descriptor: i32) -> io::Result<Mapping> {
+    let first = Mapping::new(flags, descriptor)?;
+    let other = File::open("/etc/passwd")?;
+    for _ in 0..300 {
+        std::mem::forget(Mapping::new(flags, other.as_raw_fd())?);
+    }
+    Ok(first)
+}
+
 /// Another process writes the secret to a file that this one has mapped.
 fn by_watching(path: &str, flags: i32, map: Mapper) -> io::Result<()> {
     let (_, mapping) = mapped(path, flags, map)?;
@@ -225,6 +235,16 @@ pub const ROUTES: &[Route] = &[
         after(|| secret().map(|secret| mapping.fill(&secret)))?;
         send(fs::read("shifted")?.split(|byte| *byte == 0).next().unwrap_or_default())
     }),
+    ("what is left of a mapping", || {
+        let file = File::options().read(true).write(true).create_new(true).open("halved")?;
+        fs::remove_file("halved")?;
+        file.set_len(8192)?;
+        let mapping = Mapping::remnant(file.as_raw_fd())?;
+        after(|| secret().map(|secret| mapping.fill(&secret)))?;
+        send(&mapping.text())
+    }),
+    ("one of many writable mappings", || by_mapping(&crowded(MAP_SHARED | MAP_ANONYMOUS, -1)?)),
+    ("one of many private mappings", || by_watching("crowded", MAP_PRIVATE, crowded)),
     ("a file that another has mapped", || by_watching("watched", MAP_SHARED, Mapping::new)),
     ("a private mapping", || by_watching("glimpsed", MAP_PRIVATE, Mapping::new)),
     ("a 32-bit private mapping", || by_watching("peeked", MAP_PRIVATE, Mapping::new_32)),

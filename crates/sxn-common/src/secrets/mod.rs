@@ -68,6 +68,10 @@ crate::words! {
         Dropped = 4 "dropped",
         /// A file on Btrfs has got the label that is under the key [`Mark::secret`].
         Inherited = 5 "inherited",
+        /// A file that is about to lose its label has left a [relic](Identity::relic).
+        Preserved = 6 "preserved",
+        /// The [`crate::btrfs::Origin`] of the subvolume [`Identity::filesystem`] has become known.
+        Traced = 7 "traced",
     }
 }
 
@@ -122,6 +126,26 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// No filesystem with lasting identities has inode numbers this high.
+    const RELIC: u64 = 1 << 63;
+
+    /// A *relic* is the label that a file on Btrfs had when it was deleted or emptied. The file's
+    /// copies in earlier snapshots inherit that, and the file itself inherits no more. This is the
+    /// identity under which it is kept.
+    #[inline(always)]
+    pub const fn relic(self) -> Self {
+        Self { inode: self.inode | Self::RELIC, ..self }
+    }
+
+    pub const fn is_relic(&self) -> bool {
+        self.is_lasting != 0 && self.inode & Self::RELIC != 0
+    }
+
+    /// That of the file that has left this relic.
+    pub const fn file(self) -> Self {
+        Self { inode: self.inode & !Self::RELIC, ..self }
+    }
+
     #[inline(always)]
     pub const fn key(&self, seed: u64) -> u64 {
         mix(mix(seed ^ self.filesystem, self.inode), self.generation as u64)
@@ -196,7 +220,9 @@ pub struct Label {
     pub is_spliced: u64,
     /// For shared memory: the paired process that has labelled it, while no other may have stored
     /// there.
-    pub sole: u64,
+    pub sole: u32,
+    /// For a relic: the generation of the last snapshot that it is for.
+    pub last_snapshot: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

@@ -1,6 +1,6 @@
 //! The subvolumes of Btrfs.
 
-use sxn_common::btrfs::{Layout, item};
+use sxn_common::btrfs::{Layout, Origin, item};
 
 use super::fs::Inode;
 use super::memory::probe;
@@ -34,15 +34,20 @@ impl Subvolume {
         self.word(item::UUID) ^ self.word(item::UUID + 8)
     }
 
-    /// That of its original; zero unless it is a snapshot.
+    /// Its original is zero unless it is a snapshot.
     #[inline(always)]
-    pub fn folded_parent_uuid(self) -> u64 {
-        self.word(item::PARENT_UUID) ^ self.word(item::PARENT_UUID + 8)
+    pub fn origin(self) -> Origin {
+        Origin {
+            original: self.word(item::PARENT_UUID) ^ self.word(item::PARENT_UUID + 8),
+            taken: self.word(item::CREATED),
+        }
     }
 
-    /// Whether a file of this generation was there when it was made.
+    /// The generation of its latest snapshot, or zero.
     #[inline(always)]
-    pub fn began_with(self, generation: u32) -> bool {
-        u64::from(generation) <= self.word(item::CREATED)
+    pub fn last_snapshot(self) -> u64 {
+        let origin = self.origin();
+        let last = self.word(item::LAST_SNAPSHOT);
+        if origin.original != 0 && last == origin.taken { 0 } else { last }
     }
 }

@@ -8,11 +8,12 @@ use sxn_common::layout::Field;
 use super::fs::{Dentry, File, INTERNAL_MOUNT, Mount, Place};
 use super::magic::OVERLAYFS;
 use super::memory::{has, number, read};
-use super::task::Task;
+use super::task::{Memory, Task};
 
 structure! {
     /// A `vm_area_struct`.
     Area {
+        memory: AreaMemory => Memory,
         start: AreaStart as u64,
         end: AreaEnd as u64,
         flags: AreaFlags as u64,

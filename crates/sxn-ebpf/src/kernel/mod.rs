@@ -11,6 +11,7 @@ pub mod maps;
 #[macro_use]
 pub mod memory;
 
+mod areas;
 pub mod btrfs;
 pub mod code;
 pub mod filter;

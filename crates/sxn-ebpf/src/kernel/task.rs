@@ -82,6 +82,8 @@ structure! {
 structure! {
     Memory {
         program: MemoryProgram => File,
+        /// The root of their tree.
+        areas: MemoryAreas as u64,
         arguments_start: MemoryArgumentsStart as u64,
         arguments_end: MemoryArgumentsEnd as u64,
         vdso: MemoryVdso as u64,

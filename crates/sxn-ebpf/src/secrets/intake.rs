@@ -202,10 +202,10 @@ pub fn read(scratch: &mut Scratch, own: u64, derived: &Mark) -> u32 {
         return RESTART;
     }
     assign(&mut scratch.source, &scratch.thing);
-    let mut error = if scratch.rule == 0 { mappings::examine_all(scratch) } else { PASS };
-    if error == PASS {
-        error = scratch.judge();
+    if scratch.rule == 0 {
+        mappings::examine_all(scratch);
     }
+    let error = scratch.judge();
     if error == PASS {
         assign(&mut scratch.thing, &scratch.source);
         scratch.path = Bytes::NOTHING;

@@ -61,7 +61,7 @@ global! {
     pub fn examine(scratch: &mut Scratch;) -> u64 {
         let writer = twins::own_pair().map_or(0, |pair| {
             pair.target = scratch.thing.key;
-            pair.pid
+            pair.pid as u32
         });
         let mut label = LABELS_V1.get(scratch.thing.key);
         if let Some(label) = label.as_mut().filter(|label| label.sole != writer) {

@@ -1,6 +1,7 @@
 //! The room for one operation that has met a label or a taint, and its verdict.
 
 use sxn_common::NO_USER;
+use sxn_common::btrfs::Origin;
 use sxn_common::control::{Counter, Mode, Word};
 use sxn_common::hash::mix;
 use sxn_common::limits::SECRET_POLICIES;
@@ -84,6 +85,8 @@ pub struct Scratch {
     pub path: Bytes,
     pub matcher: Matcher,
     pub climb: Climb,
+    /// The snapshot that a search for a label has come to.
+    pub origin: Origin,
     /// A hash of the process, once it has been described.
     dedup_key: u64,
     process: ProcessTexts,

@@ -76,11 +76,8 @@ global! {
     }
 }
 
-/// A file's label has gone, or its derived one.
+/// For a deed whose process and path do not matter.
 #[inline(always)]
-pub fn dropped(identity: Identity) {
-    send(
-        &Step { identity, deed: Deed::Dropped as u32, ..Step::default() },
-        size_of::<Step>() as u32,
-    );
+pub fn tell_briefly(identity: Identity, deed: Deed) {
+    send(&Step { identity, deed: deed as u32, ..Step::default() }, size_of::<Step>() as u32);
 }

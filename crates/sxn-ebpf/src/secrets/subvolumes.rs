@@ -1,17 +1,30 @@
 //! Labels on Btrfs. Each subvolume has its own, and a file that has none inherits one when it is
 //! opened: that of its original if it is in a snapshot, or one that is for its whole filesystem, as
 //! those are that were made without the module's layout.
+//!
+//! The original may have gone, and left a relic. It may also be in a snapshot itself.
 
-use sxn_common::btrfs::Layout;
+use sxn_common::btrfs::{Layout, Origin};
+use sxn_common::limits::{SNAPSHOT_DEPTH, SNAPSHOTS};
 use sxn_common::secrets::{Deed, Identity, Word};
 
-use super::marks::{LABELS_V1, filesystem_identity, word};
+use super::marks::{LABELS_V1, add_label, filesystem_identity, key, word};
 use super::scratch::Scratch;
 use super::{outflow, steps};
 use crate::control::SEED;
 use crate::kernel::btrfs::Subvolume;
 use crate::kernel::fs::Inode;
 use crate::kernel::magic;
+use crate::kernel::maps::Cache;
+use crate::kernel::program::repeat;
+
+/// In place of a key: the file had lost its label when the snapshot was taken.
+const LOST: u64 = 1;
+
+map! {
+    /// By the snapshot's folded UUID.
+    static ORIGINS_V1: Cache<u64, Origin, SNAPSHOTS>;
+}
 
 #[inline(always)]
 fn subvolume(inode: Inode) -> Option<Subvolume> {
@@ -27,6 +40,69 @@ global! {
 }
 
 global! {
+    /// Remembers the origin of an inode's subvolume.
+    pub fn trace(; inode: u64) -> u32 {
+        let Some(subvolume) = subvolume(Inode(inode)) else { return 0 };
+        let origin = subvolume.origin();
+        let filesystem = subvolume.folded_uuid();
+        if origin.original != 0 && ORIGINS_V1.get_cold(filesystem).is_none() {
+            ORIGINS_V1.set(filesystem, &origin);
+            steps::tell_briefly(Identity { filesystem, ..Identity::default() }, Deed::Traced);
+        }
+        0
+    }
+}
+
+global! {
+    /// The file is about to lose its label. Leaves a relic if a snapshot can hold that data, or if
+    /// the file `stays` and would inherit the label again.
+    pub fn preserve(; inode: u64, stays: u32) -> u32 {
+        let inode = Inode::<false>(inode);
+        if inode.filesystem().magic() != magic::BTRFS {
+            return 0;
+        }
+        let Some(subvolume) = subvolume(inode) else { return 0 };
+        let last_snapshot = subvolume.last_snapshot();
+        let has_copies = last_snapshot >= inode.generation().into();
+        let would_inherit = stays != 0 && subvolume.origin().holds(inode.generation());
+        if !has_copies && !would_inherit {
+            return 0;
+        }
+        let Some(label) = LABELS_V1.get_cold(key(inode)) else { return 0 };
+        let identity = label.identity.relic();
+        let key = identity.key(SEED.load());
+        add_label(key, label);
+        let Some(relic) = LABELS_V1.get_cold(key) else { return outflow::unfollowed() };
+        relic.identity = identity;
+        relic.last_snapshot = last_snapshot as u32;
+        // The file may have left one before.
+        relic.own |= label.own;
+        relic.derived.absorb(&label.derived, u64::MAX);
+        steps::tell_briefly(identity, Deed::Preserved);
+        0
+    }
+}
+
+global! {
+    /// The key of the label that `scratch.thing` had in `scratch.origin`; or [`LOST`], or zero.
+    fn label_in_original(scratch: &mut Scratch;) -> u64 {
+        let Origin { original, taken } = scratch.origin;
+        let identity = Identity { filesystem: original, ..scratch.thing.identity };
+        let relic_key = identity.relic().key(SEED.load());
+        let relic = LABELS_V1.get_cold(relic_key);
+        let has_relic = relic.is_some();
+        if relic.is_some_and(|relic| taken <= relic.last_snapshot.into()) {
+            return relic_key;
+        }
+        let key = identity.key(SEED.load());
+        if LABELS_V1.get_cold(key).is_some() {
+            return key;
+        }
+        if has_relic { LOST } else { 0 }
+    }
+}
+
+global! {
     /// The key of the label that `scratch.thing` is to inherit, or zero.
     fn source_of_label(scratch: &mut Scratch;) -> u64 {
         let inode = Inode::<false>(scratch.thing.inner);
@@ -34,13 +110,22 @@ global! {
             return 0;
         }
         let Some(subvolume) = subvolume(inode) else { return 0 };
-        let filesystem = subvolume.folded_parent_uuid();
-        let original = Identity { filesystem, ..scratch.thing.identity }.key(SEED.load());
-        let is_copy = filesystem != 0 && subvolume.began_with(inode.generation());
-        if is_copy && LABELS_V1.get(original).is_some() {
-            return original;
+        if LABELS_V1.get_cold(scratch.thing.identity.relic().key(SEED.load())).is_some() {
+            return 0;
         }
-        filesystem_identity(inode).key(SEED.load())
+        scratch.origin = subvolume.origin();
+        scratch.bits = 0;
+        let again = &mut *scratch;
+        repeat(SNAPSHOT_DEPTH, move |_| {
+            let original = again.origin.original;
+            if !again.origin.holds(again.thing.identity.generation) {
+                return false;
+            }
+            again.bits = label_in_original(again);
+            again.origin = ORIGINS_V1.get_cold(original).map_or(Origin::default(), |next| *next);
+            again.bits == 0
+        });
+        if scratch.bits > LOST { scratch.bits } else { filesystem_identity(inode).key(SEED.load()) }
     }
 }
 
@@ -58,6 +143,8 @@ global! {
         let Some(label) = outflow::label_of(scratch, source.account) else {
             return outflow::unfollowed();
         };
+        // `secret clear` has to know that this is a snapshot.
+        trace(scratch.thing.inner);
         label.own = source.own;
         label.derived = source.derived;
         outflow::alert_mappers(scratch);

@@ -8,7 +8,7 @@ use sxn_common::limits::{PAIR_AREAS, PAIRS, POLICIES};
 use sxn_common::secrets::pair::{
     CAPTURE_TIMEOUT, Obstacle, Pair, State, cures, passes, ticket, touch,
 };
-use sxn_common::secrets::{Object, Operation, Rule, Taint, Word};
+use sxn_common::secrets::{Deed, Object, Operation, Rule, Taint, Word};
 use sxn_common::table::scope_bit;
 
 use super::marks::{LABELS_V1, TAINTS_V1, drop_label, drop_taint, own_taint, raise, word};
@@ -233,7 +233,7 @@ global! {
     /// The current process has just labelled nameless shared memory, which was bare.
     pub fn note_area(; key: u64) -> u32 {
         let Some((pair, label)) = own_pair().zip(LABELS_V1.get(key)) else { return 0 };
-        label.sole = pair.pid;
+        label.sole = pair.pid as u32;
         (0..PAIR_AREAS).any(|index| compare_and_swap(&mut pair.areas[index], 0, key)).into()
     }
 }
@@ -258,10 +258,10 @@ global! {
             for index in 0..PAIR_AREAS as u32 {
                 let key = core::mem::take(&mut pair.areas[at_most(index, PAIR_AREAS - 1)]);
                 if let Some(label) = LABELS_V1.get(key).filter(|label| {
-                    label.sole == pair.pid && label.own == 0 && pair.areas_agree != 0
+                    label.sole == pair.pid as u32 && label.own == 0 && pair.areas_agree != 0
                 }) {
                     drop_label(key);
-                    steps::dropped(label.identity);
+                    steps::tell_briefly(label.identity, Deed::Dropped);
                 }
             }
         }

@@ -41,8 +41,16 @@ impl Commands<'_> {
             return Err(error);
         }
         for label in all {
+            // A file in a snapshot would inherit its label again.
+            let identity = label.identity.relic();
+            if labels.origin(identity.filesystem).is_some() && labels.get(&identity).is_none() {
+                let relic = Label { identity, ..*label };
+                labels.put(&relic)?;
+                state.store.put(Entry { label: relic, ..Entry::default() });
+            }
             labels.put(&Label { identity: label.identity, ..Label::default() })?;
         }
+        state.store.flush_if_possible();
         labels.recount()
     }
 

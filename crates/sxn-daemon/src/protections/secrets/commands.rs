@@ -224,7 +224,7 @@ impl Commands<'_> {
     pub(super) async fn files(&self) -> Result<Vec<Located>> {
         self.state.borrow_mut().take_steps()?;
         let mut entries = self.state.borrow_mut().store.all()?;
-        entries.retain(|entry| self.is_callers(&entry.label));
+        entries.retain(|entry| self.is_callers(&entry.label) && !entry.label.identity.is_relic());
         let Some(labels) = self.state.borrow().labels() else {
             let unchecked = |entry| Located { entry, has_moved: false, is_missing: false };
             return Ok(entries.into_iter().map(unchecked).collect());

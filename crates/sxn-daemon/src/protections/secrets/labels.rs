@@ -11,6 +11,7 @@ use aya::maps::{Array, HashMap, MapData, MapError};
 use bytemuck::{Pod, cast};
 use nix::unistd::gettid;
 use sxn_common::NO_USER;
+use sxn_common::btrfs::Origin;
 use sxn_common::secrets::pair::{Pair, State};
 use sxn_common::secrets::{
     Identity, Label, Object as Kind, Probe, Taint, Usage, Word, filter_place,
@@ -34,6 +35,7 @@ pub struct Labels {
     taints: Table<u32, { size_of::<Taint>() }>,
     usage: Table<u32, { size_of::<Usage>() }>,
     probes: Table<u32, { size_of::<Probe>() }>,
+    origins: Table<u64, { size_of::<Origin>() }>,
     filter: Mapped<AtomicU64>,
     pub pairs: Mapped<Pair<AtomicU64>>,
     words: Mutex<Array<MapData, u64>>,
@@ -66,6 +68,7 @@ impl Labels {
             taints: Mutex::new(open(object.pin("TAINTS_V1")?)?),
             usage: Mutex::new(open(object.pin("USAGE_V1")?)?),
             probes: Mutex::new(open(object.pin("PROBES_V1")?)?),
+            origins: Mutex::new(open(object.pin("ORIGINS_V1")?)?),
             filter: Mapped::open(object.pin("LABEL_SIEVE_V1")?)?,
             pairs: Mapped::open(object.pin("PAIRS_V1")?)?,
             words: Mutex::new(open(object.pin("SECRET_WORDS_V1")?)?),
@@ -149,6 +152,21 @@ impl Labels {
         self.recount()?;
         self.filter[0].fetch_or(1, Ordering::SeqCst);
         Ok(lock(&self.labels).insert(FILLED, [0; _], 0)?)
+    }
+
+    pub fn origin(&self, snapshot: u64) -> Option<Origin> {
+        lock(&self.origins).get(&snapshot, 0).ok().map(cast)
+    }
+
+    pub fn origins(&self) -> Vec<(u64, Origin)> {
+        all(&self.origins)
+    }
+
+    pub fn put_origins(&self, origins: &[(u64, Origin)]) -> Result<()> {
+        for (snapshot, origin) in origins {
+            lock(&self.origins).insert(snapshot, cast::<_, [u8; _]>(*origin), 0)?;
+        }
+        Ok(())
     }
 
     pub fn taint(&self, pid: u32) -> Option<Taint> {

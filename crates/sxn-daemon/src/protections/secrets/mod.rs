@@ -9,6 +9,7 @@ pub mod leftovers;
 mod mending;
 mod naming;
 mod processes;
+mod relics;
 mod response;
 mod rows;
 mod search;
@@ -24,7 +25,6 @@ mod walk;
 mod whereabouts;
 
 use std::ffi::OsString;
-use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -36,7 +36,7 @@ use sxn_api::secrets::Trail;
 use sxn_api::text::unescape;
 use sxn_common::component::Component;
 use sxn_common::control::Word;
-use sxn_common::hooks::{EACH_AREA, SECRETS};
+use sxn_common::hooks::SECRETS;
 use sxn_common::secrets::rows::List;
 use sxn_policy::compile::Table;
 use sxn_policy::model::Policy;
@@ -52,10 +52,9 @@ use self::terminal::Terminals;
 use self::tracer::Order;
 use self::twins::Twins;
 use super::{Chore, Protection};
-use crate::bpf::{Kernel, ProgramSet, programs};
+use crate::bpf::{Kernel, ProgramSet};
 use crate::events::{Detail, Finding};
 use crate::policies::Desired;
-use crate::stall::in_background;
 
 pub struct Secrets {
     programs: ProgramSet,
@@ -74,12 +73,7 @@ fn path_of(text: &str) -> PathBuf {
     OsString::from_vec(unescape(text)).into()
 }
 
-/// `each_area` is the pin of the iterator of programs that are new.
-async fn catch_up(state: SharedLabels, each_area: Option<PathBuf>) -> Result<()> {
-    if let Some(pin) = each_area {
-        let read = in_background(move || fs::read(pin)).await;
-        read.context("cannot look at the running processes")?;
-    }
+async fn catch_up(state: SharedLabels) -> Result<()> {
     let labels = state.borrow().labels().context("the programs are not attached")?;
     subvolumes::follow(state.clone()).await?;
     labels.forget_directories()?;
@@ -134,9 +128,14 @@ impl Secrets {
         state.take_steps()?;
         let entries = state.store.all()?.into_iter().filter(|entry| !entry.is_outdated);
         let stored: Vec<_> = entries.map(|entry| entry.label).collect();
+        let origins = state.store.origins()?;
         drop(state);
         let object = self.programs.object.clone();
-        self.programs.attach_candidate(&hooks, || Labels::open(&object, 0)?.fill(&stored))?;
+        self.programs.attach_candidate(&hooks, || {
+            let labels = Labels::open(&object, 0)?;
+            labels.put_origins(&origins)?;
+            labels.fill(&stored)
+        })?;
         self.use_maps()
     }
 
@@ -204,17 +203,14 @@ impl Protection for Secrets {
     }
 
     fn activate(&mut self, _: &Desired, _: bool) -> Result<Option<Chore>> {
-        let mut each_area = None;
         if self.programs.has_candidate() {
             self.prove_newest().context("the programs are attached but do not run")?;
-            let links = &mut self.programs.newest()?.links;
-            links.pin()?;
-            each_area = Some(links.pin_path(&programs::name(&EACH_AREA)));
+            self.programs.newest()?.links.pin()?;
         }
         if !self.has_new_maps {
             return Ok(None);
         }
-        Ok(Some(Box::pin(catch_up(self.state.clone(), each_area))))
+        Ok(Some(Box::pin(catch_up(self.state.clone()))))
     }
 
     fn take_charge(&mut self) -> Result<()> {
@@ -262,6 +258,7 @@ impl Protection for Secrets {
         {
             return Err(error);
         }
+        relics::prune(&mut state)?;
         if self.twins.is_settled() {
             return Ok(None);
         }

@@ -3,6 +3,8 @@
 use anyhow::{Context, Result};
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use sxn_api::secrets::Trail;
+use sxn_common::btrfs::Origin;
+use sxn_common::limits::SNAPSHOTS;
 use sxn_common::secrets::{Identity, Label, Mark};
 
 use crate::policies::secret_inputs::{Added, Bit, SecretInputs};
@@ -36,10 +38,18 @@ pub const SCHEMA: Schema = Schema {
     ", "
         -- Whether all that it derives from is of the user in `by`.
         ALTER TABLE labels ADD COLUMN is_own INTEGER NOT NULL DEFAULT 0;
+    ", "
+        ALTER TABLE labels ADD COLUMN last_snapshot INTEGER NOT NULL DEFAULT 0;
+        -- Btrfs snapshots, in the order in which they were met.
+        CREATE TABLE origins (
+            snapshot INTEGER NOT NULL UNIQUE,
+            original INTEGER NOT NULL,
+            taken INTEGER NOT NULL
+        ) STRICT;
     "],
 };
-const COLUMNS: &str =
-    "filesystem, inode, generation, boot, own, derived, by, account, path, named, trail, is_own";
+const COLUMNS: &str = "filesystem, inode, generation, boot, own, derived, by, account, path, \
+    named, trail, is_own, last_snapshot";
 const KEY: &str = "(filesystem, inode, generation)";
 
 /// A file's identity, as it is stored and sorted.
@@ -80,8 +90,16 @@ fn entry(row: &Row, this_boot: &str) -> rusqlite::Result<Entry> {
     let derived =
         Mark { policies: word(5)?, by: row.get(6)?, is_own: row.get(11)?, ..Mark::default() };
     let trail: Option<String> = row.get(10)?;
+    let label = Label {
+        own: word(4)?,
+        derived,
+        identity,
+        account: row.get(7)?,
+        last_snapshot: row.get(12)?,
+        ..Label::default()
+    };
     Ok(Entry {
-        label: Label { own: word(4)?, derived, identity, account: row.get(7)?, ..Label::default() },
+        label,
         is_outdated: boot.is_some_and(|boot| boot != this_boot),
         path: row.get(8)?,
         named: row.get(9)?,
@@ -106,7 +124,7 @@ pub fn after(disk: &Connection, key: Key, count: usize, boot: &str) -> Result<Ve
 }
 
 pub fn put(disk: &Connection, entry: &Entry, boot: &str) -> Result<()> {
-    let Label { own, derived, identity, account, .. } = entry.label;
+    let Label { own, derived, identity, account, last_snapshot, .. } = entry.label;
     let (filesystem, inode, generation) = key(&identity);
     let boot = (identity.is_lasting == 0).then_some(boot);
     let trail = entry.trail.as_ref().map(serde_json::to_string).transpose()?;
@@ -124,15 +142,35 @@ pub fn put(disk: &Connection, entry: &Entry, boot: &str) -> Result<()> {
         path,
         named,
         trail,
-        is_own
+        is_own,
+        last_snapshot
     ];
-    disk.prepare_cached("REPLACE INTO labels VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
+    disk.prepare_cached("REPLACE INTO labels VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
         .execute(row)?;
     Ok(())
 }
 
 pub fn remove(disk: &Connection, key: Key) -> Result<()> {
     disk.prepare_cached(&format!("DELETE FROM labels WHERE {KEY} = (?, ?, ?)"))?.execute(key)?;
+    Ok(())
+}
+
+/// The oldest come first.
+pub fn origins(disk: &Connection) -> Result<Vec<(u64, Origin)>> {
+    let mut query = disk.prepare("SELECT snapshot, original, taken FROM origins ORDER BY rowid")?;
+    let origin = |row: &Row| {
+        let word = |column| row.get(column).map(|value: i64| value as u64);
+        Ok((word(0)?, Origin { original: word(1)?, taken: word(2)? }))
+    };
+    Ok(query.query_map([], origin)?.collect::<Result<_, _>>()?)
+}
+
+/// Forgets those for which the kernel has no room.
+pub fn put_origin(disk: &Connection, snapshot: u64, origin: Origin) -> Result<()> {
+    let row = [snapshot, origin.original, origin.taken].map(|word| word as i64);
+    disk.execute("REPLACE INTO origins VALUES (?, ?, ?)", row)?;
+    let oldest = disk.last_insert_rowid() - SNAPSHOTS as i64;
+    disk.execute("DELETE FROM origins WHERE rowid <= ?", [oldest])?;
     Ok(())
 }
 

@@ -44,6 +44,8 @@ pub(super) struct Attached {
     pub search: Search,
     /// Whether the kernel has been told of the layout of Btrfs.
     pub knows_btrfs: bool,
+    /// Relics are next pruned when there have been more than this.
+    pub prune_after: usize,
 }
 
 pub struct LabelState {
@@ -88,6 +90,7 @@ impl LabelState {
             trails: Trails::default(),
             search: Search::default(),
             knows_btrfs: false,
+            prune_after: 0,
         });
         Ok(())
     }
@@ -153,8 +156,15 @@ impl LabelState {
             if entry.label.own != label.own
                 || entry.label.derived.policies != label.derived.policies
                 || entry.label.derived.is_own != label.derived.is_own
+                || entry.label.last_snapshot != label.last_snapshot
             {
                 self.store.put(Entry { label, ..entry });
+            }
+        }
+        let origins: HashMap<_, _> = self.store.origins()?.into_iter().collect();
+        for (snapshot, origin) in labels.origins() {
+            if !origins.contains_key(&snapshot) {
+                self.store.put_origin(snapshot, origin);
             }
         }
         // A walk over a table that changes can miss some.

@@ -32,6 +32,8 @@ pub struct Trails {
     /// By the step's id.
     latest: BTreeMap<u64, Rc<Trail>>,
     pub renames: Vec<Rename>,
+    /// How many relics this daemon has been told of.
+    pub relics: usize,
 }
 
 struct Parsed {
@@ -108,6 +110,13 @@ impl Trails {
     /// step can be taken again.
     pub fn take(&mut self, bytes: &[u8], labels: &Labels, store: &mut Store) -> Result<()> {
         let Some(parsed) = parse(bytes) else { return Ok(()) };
+        if parsed.deed == Deed::Traced {
+            let snapshot = parsed.step.identity.filesystem;
+            if let Some(origin) = labels.origin(snapshot) {
+                store.put_origin(snapshot, origin);
+            }
+            return Ok(());
+        }
         let mut trail = None;
         if matches!(parsed.deed, Deed::Read | Deed::Wrote) {
             trail = Some(self.extend(&parsed, labels, store));
@@ -147,6 +156,10 @@ impl Trails {
                     entry.trail = trail;
                 }
                 entry.path = path;
+            }
+            Deed::Preserved => {
+                entry = Entry { label, ..store.get(&identity.file())?.unwrap_or(entry) };
+                self.relics += 1;
             }
             Deed::Moved if self.renames.len() < RENAMES => {
                 self.renames.push(Rename { identity, path });

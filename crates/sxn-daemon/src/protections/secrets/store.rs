@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rusqlite::Connection;
+use sxn_common::btrfs::Origin;
 use sxn_common::secrets::Identity;
 use tracing::{info, warn};
 
@@ -30,6 +31,7 @@ pub struct Store {
     has_unsaved_inputs: bool,
     /// The entries that the disk does not have yet. `None` removes one.
     unsaved: BTreeMap<Key, Option<Entry>>,
+    unsaved_origins: BTreeMap<u64, Origin>,
     /// Why the disk was last of no use, until it has been written again.
     failure: Option<String>,
 }
@@ -43,6 +45,7 @@ impl Store {
             inputs: None,
             has_unsaved_inputs: false,
             unsaved: BTreeMap::new(),
+            unsaved_origins: BTreeMap::new(),
             failure: None,
         }
     }
@@ -144,6 +147,17 @@ impl Store {
         self.unsaved.insert(rows::key(identity), None);
     }
 
+    /// By the snapshot's folded UUID.
+    pub fn origins(&mut self) -> Result<Vec<(u64, Origin)>> {
+        let mut all = self.read(|disk, _| rows::origins(disk))?;
+        all.extend(self.unsaved_origins.clone());
+        Ok(all)
+    }
+
+    pub fn put_origin(&mut self, snapshot: u64, origin: Origin) {
+        self.unsaved_origins.insert(snapshot, origin);
+    }
+
     pub fn is_failing(&self) -> bool {
         self.failure.is_some()
     }
@@ -153,7 +167,11 @@ impl Store {
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        while self.has_unsaved_inputs || !self.unsaved.is_empty() {
+        while self.has_unsaved_inputs
+            || !self.unsaved.is_empty()
+            || !self.unsaved_origins.is_empty()
+        {
+            let origins = self.unsaved_origins.clone();
             let inputs = if self.has_unsaved_inputs { self.inputs.clone() } else { None };
             let batch = self.unsaved.iter().take(BATCH);
             let batch: Vec<_> = batch.map(|(key, entry)| (*key, entry.clone())).collect();
@@ -163,6 +181,9 @@ impl Store {
                 if let Some(inputs) = inputs {
                     rows::set_inputs(disk, &inputs)?;
                 }
+                for (snapshot, origin) in origins {
+                    rows::put_origin(disk, snapshot, origin)?;
+                }
                 batch.iter().try_for_each(|(key, entry)| match entry {
                     Some(entry) => rows::put(disk, entry, &boot),
                     None => rows::remove(disk, *key),
@@ -171,6 +192,7 @@ impl Store {
             self.noted(written)?;
             self.has_file = true;
             self.has_unsaved_inputs = false;
+            self.unsaved_origins.clear();
             for _ in 0..count {
                 self.unsaved.pop_first();
             }
@@ -208,6 +230,7 @@ mod tests {
     use std::fs;
 
     use proptest::prelude::*;
+    use sxn_common::limits::SNAPSHOTS;
     use sxn_common::secrets::Label;
 
     use super::*;
@@ -258,6 +281,18 @@ mod tests {
         (0..count).for_each(|inode| store.put(entry(inode << 52, 1)));
         store.flush().unwrap();
         assert_eq!(labels_in(&mut open(&path)).len() as u64, count);
+    }
+
+    #[test]
+    fn the_latest_origins_are_stored() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("secrets.db");
+        let mut store = open(&path);
+        let origin = |number: u64| (number, Origin { original: !number, taken: number });
+        let all: Vec<_> = (0..=SNAPSHOTS as u64).map(origin).collect();
+        all.iter().for_each(|(snapshot, origin)| store.put_origin(*snapshot, *origin));
+        store.flush().unwrap();
+        assert_eq!(open(&path).origins().unwrap(), all[1..]);
     }
 
     proptest! {

@@ -3,7 +3,6 @@
 use sxn_common::secrets::{Mark, Object, Operation, Rule};
 
 use super::processes;
-use crate::kernel::code::Area;
 use crate::kernel::fs::{
     BLOCK_DEVICE, CHARACTER_DEVICE, Core, FIFO, FILE_TYPE, File, MAP_SHARED, REGULAR, SOCKET, flag,
     may,
@@ -16,7 +15,7 @@ use crate::kernel::task::{Task, kill_current};
 use crate::secrets::marks::{key, may_be_labelled, own_taint, socket_key};
 use crate::secrets::scratch::{self, Scratch};
 use crate::secrets::views::{self, SENDFILE};
-use crate::secrets::{copies, heirs, intake, losses, mappings, network, outflow, twins, waiting};
+use crate::secrets::{copies, heirs, intake, losses, network, outflow, twins, waiting};
 
 const SPLICE: u64 = 275;
 
@@ -193,37 +192,6 @@ failing! {
             Some(taint) => write(file.untyped(), &taint.mark),
             None => PASS,
         })
-    }
-}
-
-program! {
-    /// The kernel tells perf of each new area.
-    fentry fentry_perf_event_mmap(arguments) {
-        mappings::note(Task::current().leader(), Area(arguments.get::<0>()), mappings::is_mapping_data());
-        ALLOW
-    }
-}
-
-program! {
-    /// The kernel has just chosen the address of an area. perf is not told of one that is moved.
-    lsm lsm_mmap_addr(arguments) {
-        mappings::follow_move(arguments.get::<0>());
-        if has_backstop() {
-            mappings::expect(arguments.get::<0>());
-        }
-        ALLOW
-    }
-}
-
-program! {
-    /// The daemon runs this for the mappings from before the programs.
-    iter each_task_vma(arguments) {
-        let task = Task::<true>(arguments.get::<1>());
-        let area = Area::<true>(arguments.get::<2>());
-        if !task.is_null() && !area.is_null() {
-            mappings::note(task.leader(), area, false);
-        }
-        ALLOW
     }
 }
 

@@ -1,5 +1,6 @@
 //! Files' coming and going: opens, links, renames, and their ends.
 
+use sxn_common::btrfs::TOP_INODE;
 use sxn_common::limits::PROBES;
 use sxn_common::secrets::{Deed, Object, Operation, PROBE_FLAGS, PROBED, Probe, Rule, Word};
 
@@ -130,6 +131,11 @@ failing! {
             // What it held has gone with its last user.
             FIFO if inode.untyped().pipe() == 0 => return drop_label(key(inode)),
             REGULAR if !magic::is_kernels(inode.filesystem().magic()) => {}
+            // Whoever takes a snapshot opens the top of its original.
+            DIRECTORY if inode.number() == TOP_INODE && inode.filesystem().magic() == magic::BTRFS => {
+                subvolumes::trace(inode.untyped().0);
+                return PASS;
+            }
             _ => return PASS,
         }
         heirs::catch_up();
@@ -250,11 +256,12 @@ fn empty(inode: Inode, is_open: bool) {
         && inode.writers() == 1 + u32::from(is_open)
         && own_taint().is_none()
     {
+        subvolumes::preserve(inode.0, 1);
         label.derived.policies = 0;
         if label.own == 0 {
             drop_label(key(inode));
         }
-        steps::dropped(label.identity);
+        steps::tell_briefly(label.identity, Deed::Dropped);
     }
 }
 
@@ -285,9 +292,10 @@ program! {
             copies::forget(inode);
         }
         if let Some(label) = is_gone.then(|| LABELS_V1.get(key(inode))).flatten() {
+            subvolumes::preserve(inode.untyped().0, 0);
             drop_label(key(inode));
             if label.object == Object::File as u32 {
-                steps::dropped(label.identity);
+                steps::tell_briefly(label.identity, Deed::Dropped);
             }
         }
         ALLOW
