@@ -20,6 +20,8 @@ use sxn_profile::learn::Learner;
 use sxn_profile::recording::print::{Printer, Summary};
 use sxn_profile::recording::{self, Line};
 use sxn_proxy::{Ticket, Vault};
+use sxn_sandbox::dns_packet::{PACKET_BYTES, Query};
+use sxn_sandbox::plan::case::{Case, has_short_name};
 use sxn_sandbox::plan::git_config::{FirstRemote, is_harmless};
 use sxn_tx::journal::{self, Journal};
 use sxn_tx::record::Record;
@@ -171,6 +173,8 @@ fn settings(bytes: &[u8]) {
             end = value.range.end;
         }
     }
+    assert_eq!(Case::Ignored.name(name), Case::Ignored.name(&name.to_ascii_uppercase()));
+    has_short_name(name);
     let has_command = content.windows(12).any(|line| line == b"\nfsmonitor =");
     assert!(!has_command || !is_harmless(b"", content, FirstRemote::Any));
     if let Ok(rule) = Endpoint::parse(&String::from_utf8_lossy(name)) {
@@ -194,8 +198,17 @@ fn first_directory(path: &str) -> Option<Vec<u8>> {
     names.first().map(|name| name.to_vec())
 }
 
-/// The lines are the method, the target, and then each header's name and value in turn.
+fn dns_query(bytes: &[u8]) {
+    let Some(query) = Query::parse(bytes) else { return };
+    assert_printable(&query.name);
+    let answer = query.answer(Ok(vec![[192, 0, 2, 1].into(); 40]));
+    assert!(answer.len() <= PACKET_BYTES && Query::parse(&answer).is_none());
+}
+
+/// It is read as a DNS query too. Its lines are the method, the target, and then each header's name
+/// and value in turn.
 fn request(bytes: &[u8]) {
+    dns_query(bytes);
     let mut lines = bytes.split(|byte| *byte == b'\n');
     let (Some(method), Some(target)) = (lines.next(), lines.next()) else { return };
     let mut request = hyper::Request::builder().method(method).uri(target);

@@ -5,6 +5,7 @@
 
 mod agent;
 pub mod consent;
+pub mod dns_packet;
 pub mod explain;
 mod filter;
 pub mod journal;

@@ -15,6 +15,7 @@ pub fn trials() -> Vec<Trial> {
         a_server_is_reached_on_loopback_only,
         tmux_and_ssh_work,
         a_project_in_tmp_stays_in_sight,
+        libgit2_commits_no_shadow,
     ];
     trials.extend(trials![once:
         a_home_is_no_project,
@@ -241,6 +242,20 @@ fn git_commits_no_shadow() {
         .says("which git would commit");
     assert!(!run.out.contains(MARK));
     assert_eq!(outside("git show HEAD:prod.tfvars"), "a = 1\n");
+}
+
+fn libgit2_commits_no_shadow(engine: Engine) {
+    outside("git init -q; echo a = 1 > prod.tfvars; git add .; echo a = MARKED > prod.tfvars");
+    let add = |name: &str| {
+        let code = "import pygit2, sys; index = pygit2.Repository('.').index; \
+            index.add(sys.argv[1]); index.write()";
+        format!("/usr/bin/python3 -c \"{code}\" {name}")
+    };
+    let script =
+        format!("cat prod.tfvars > sample; {}; {}", add("prod.tfvars || true"), add("sample"));
+    let run = engine.sh("", &script).exits(0);
+    assert_eq!(outside("git show :prod.tfvars :sample"), "a = 1\nxxxxxxxxxxx");
+    run.says("which git would commit");
 }
 
 fn only_the_user_adds_a_remote() {

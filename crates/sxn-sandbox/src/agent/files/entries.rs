@@ -77,6 +77,7 @@ fn judge_arrival(
     at: &Entry,
     kind: impl FnOnce() -> Result<FileType>,
 ) -> Result<()> {
+    call.agent.shadows.blobs.judge(call, &at.name)?;
     let is_granted = !call.rules().takes_no_link(&at.name)
         || call.has_consent(names::split(&at.name).0, Rights::WRITE);
     let takes_link = is_granted && !call.protections().takes_no_link(&at.name);

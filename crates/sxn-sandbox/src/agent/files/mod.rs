@@ -3,6 +3,7 @@
 #![allow(non_upper_case_globals)]
 
 mod attributes;
+mod blobs;
 mod entries;
 mod git;
 mod looks;

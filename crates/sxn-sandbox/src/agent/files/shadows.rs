@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use sxn_proc::link_to;
 use sxn_proxy::Vault;
 
+use super::blobs::Blobs;
 use crate::agent::call::{Failure, Notification, Result, fail};
 use crate::plan::protections::Protection;
 use crate::{locked, sys};
@@ -32,6 +33,7 @@ pub struct Shadows {
     /// The latest: the device and inode of each, and the status that it shows.
     statuses: Mutex<VecDeque<((u64, u64), Status)>>,
     next_slot: AtomicI32,
+    pub(super) blobs: Blobs,
 }
 
 fn errno(error: std::io::Error) -> Errno {
@@ -92,10 +94,12 @@ impl Shadows {
         if content != private {
             match super::git::content_for_git(call, name, &real, &private) {
                 Some(committed) => content = committed?,
-                None if protection == Protection::Shadow => {
-                    call.agent.brief.journal.gave_shadow(name)
+                None => {
+                    self.blobs.note(call, name, &content)?;
+                    if protection == Protection::Shadow {
+                        call.agent.brief.journal.gave_shadow(name);
+                    }
                 }
-                None => {}
             }
         }
         let shadow = sealed(&content)?;
