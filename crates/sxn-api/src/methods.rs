@@ -198,6 +198,9 @@ pub struct PolicyInfo {
     /// What it does on a leak; `None` without a `[secrets]` table.
     #[serde(default)]
     pub on_leak: Option<String>,
+    /// What it does when a program that is not trusted reads a secret.
+    #[serde(default)]
+    pub on_read: Option<String>,
     pub scoped: bool,
     pub exceptions: u64,
     /// When a timed policy ends.

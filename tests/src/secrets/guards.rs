@@ -25,6 +25,7 @@ fn in_unit(unit: &str, script: &str) -> String {
 fn only_the_trusted_open_a_guarded_file() {
     let early = File::open("vault/key").unwrap();
     keep(&format!("{GUARD}\ntrusted_programs = ['/usr/bin/sha256sum']"));
+    sxnctl("policy list").says("guard secrets");
     let events = Events::from_now();
     assert!(!can(ROOT, "exec 3< vault/key") && !can(ROOT, "ln vault/key link; cp link copy"));
     assert!(!act(ROOT, || io::read_to_string(&early).map(drop)));

@@ -240,6 +240,7 @@ impl PolicySet {
             races: races.map(|(rule, action)| (rule.word().into(), action.word().into())).collect(),
             calls: policy.calls.iter().flat_map(contents).collect(),
             on_leak: policy.secrets.as_ref().map(|secrets| secrets.on_leak.word().into()),
+            on_read: policy.secrets.as_ref().map(|secrets| secrets.on_read.word().into()),
             scoped: policy.scope.is_some(),
             exceptions: policy.exceptions.len() as u64,
             until: self.timed.get(name).map(|timed| clock::timestamp(timed.until)),

@@ -6,7 +6,6 @@ pub fn trials() -> Vec<Trial> {
     trials![with_twins: the_command_prints_the_shadow, a_policy_names_a_scrubber]
 }
 
-/// `sxnctl` reads the secret, so what it writes is labelled.
 fn prints(path: &str, shadow: &str) -> bool {
     fs::write("wanted", shadow).unwrap();
     can(ROOT, &format!("sxnctl secret shadow {path} > shadow; cmp shadow wanted"))
@@ -19,6 +18,7 @@ fn the_command_prints_the_shadow() {
     assert!(prints("vault/app.env", SCRUBBED) && !prints("vault/app.env", SETTINGS));
     assert!(prints("vault/broken.json", "xxxxxxx"));
     assert!(prints("copy.env", &"x".repeat(SETTINGS.len())), "its very form derives from a secret");
+    assert_eq!(arrives(ROOT, "sxnctl secret shadow vault/app.env | SEND"), SCRUBBED.as_bytes());
     sxnctl("secret shadow vault").exits(1).says("it is not a file");
 }
 

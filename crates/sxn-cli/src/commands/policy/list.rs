@@ -23,7 +23,11 @@ fn contents(policy: &PolicyInfo) -> String {
         let count = policy.calls.get(kind).filter(|count| **count != 0);
         parts.extend(count.map(|count| format!("{before}{}", output::counted(*count, noun))));
     }
-    parts.extend(policy.on_leak.as_ref().map(|action| format!("{action} leaks")));
+    if policy.on_read.as_deref() == Some("deny") {
+        parts.push("guard secrets".into());
+    } else if let Some(action) = &policy.on_leak {
+        parts.push(format!("{action} leaks"));
+    }
     parts.extend((policy.exceptions != 0).then(|| output::counted(policy.exceptions, "exception")));
     parts.extend(policy.scoped.then(|| "scoped".into()));
     parts.extend(policy.until.map(|until| time::until(Some(until))));

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
-use sxn_api::methods::FindScrubber;
+use sxn_api::methods::{ClearSecret, ExplainSecret, FindScrubber};
 use sxn_api::secrets::Scrubbing;
 use sxn_api::text::{printable, shown};
 use sxn_twin::scrubber::{self, MOST_BYTES};
@@ -23,7 +23,16 @@ fn shadow(path: &Path, context: &Context) -> Result<Vec<u8>> {
         return Ok(vec![sxn_shadow::FILLER; about.len() as usize]);
     }
     let built_in = || ["/proc/self/exe", "secret", "scrub"].map(String::from).into();
-    scrubber::run(&command.unwrap_or_else(built_in), path.as_os_str(), &fs::read(&path)?)
+    let command = command.unwrap_or_else(built_in);
+    let pid = Some(std::process::id());
+    let was_clean = context.call(&ExplainSecret { path: None, pid })?.derived_from.is_empty();
+    let secret = fs::read(&path)?;
+    let shadow = scrubber::run(&command, path.as_os_str(), &secret)?;
+    // Only the shadow is printed, and that may go wherever a twin's output could.
+    if was_clean {
+        context.change(&ClearSecret { path: None, pid })?;
+    }
+    Ok(shadow)
 }
 
 pub fn run(path: &Path, context: &Context) -> Result<Exit> {
