@@ -2,10 +2,9 @@
 
 use std::collections::HashSet;
 use std::io;
-use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::{Mode, RenameFlags, chmod, mkdirat, renameat, renameat_with};
+use rustix::fs::{Mode, RenameFlags, chmod, renameat, renameat_with};
 use rustix::io::Errno;
 use sxn_api::text::shown;
 
@@ -88,7 +87,8 @@ fn attach(
 ) -> io::Result<()> {
     let Some((from, old)) = stored.locate(&step.stored)? else { return Ok(()) };
     if real.locate(&step.path)?.is_none() && from.child(old)?.is_some() {
-        restore_directories(root, &step.path)?;
+        // Someone has removed a directory amid the commit, which must lose nothing by that.
+        root.make_directories(step.path.parent().ok_or(Errno::INVAL)?)?;
     }
     let Some((to, new)) = real.locate(&step.path)? else { return Ok(()) };
     if salvage.is_due()
@@ -100,18 +100,6 @@ fn attach(
         Err(Errno::NOENT) if from.child(old)?.is_none() => Ok(()),
         moved => Ok(moved?),
     }
-}
-
-/// Someone has removed a directory in the middle of the commit, which must lose nothing by that.
-fn restore_directories(root: &Node, path: &Path) -> io::Result<()> {
-    let mut parent = PathBuf::new();
-    for name in path.parent().unwrap_or(path) {
-        match mkdirat(root.descendant(&parent)?.ok_or(Errno::NOENT)?, name, Mode::RWXU) {
-            Ok(()) | Err(Errno::EXIST) => parent.push(name),
-            Err(error) => return Err(error.into()),
-        }
-    }
-    Ok(())
 }
 
 /// The file that a step rewrites, by its real name if it still has that. The kernel tells of a

@@ -31,7 +31,7 @@ const DRAFT: &str = "journal.new";
 /// For a directory that has to grow, and for each name in it.
 const DIRECTORY_BYTES: u64 = 8192;
 const NAME_BYTES: u64 = 128;
-const SHORTEST_FENCE: Duration = Duration::from_secs(5);
+pub const SHORTEST_FENCE: Duration = Duration::from_secs(5);
 const LONGEST_FENCE: Duration = Duration::from_secs(30);
 const COPIED_PER_MILLISECOND: u64 = 20_000;
 

@@ -87,6 +87,19 @@ impl Node {
         Ok(Some(node))
     }
 
+    /// The same, where each directory that is missing is made for its owner alone.
+    pub fn make_directories(&self, path: &Path) -> io::Result<Self> {
+        let mut node = self.again()?;
+        for name in path {
+            match rustix::fs::mkdirat(&node, name, Mode::RWXU) {
+                Ok(()) | Err(Errno::EXIST) => {}
+                Err(error) => return Err(error.into()),
+            }
+            node = node.descendant(name.as_ref())?.ok_or(Errno::NOENT)?;
+        }
+        Ok(node)
+    }
+
     pub fn again(&self) -> io::Result<Self> {
         Self::new(self.handle.try_clone()?.into())
     }

@@ -10,29 +10,26 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{
-    AtFlags, CWD, Mode, OFlags, StatxTimestamp, linkat, mkdirat, openat, renameat, syncfs,
-};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxTimestamp, linkat, openat, renameat, syncfs};
 use rustix::io::Errno;
 use sxn_common::limits::TX_DEPTH;
 use sxn_common::tx::STORES;
 use sxn_proc::link_to;
 
 use crate::attributes::{Attributes, set_times};
+use crate::commit::SHORTEST_FENCE;
 use crate::content;
 use crate::node::{Node, moment};
 use crate::standing::carry_label;
 
 pub const SAVED_PREFIX: &str = "saved-";
-/// No fence is shorter. A change in that time is the commit's own.
-const FENCED: Duration = Duration::from_secs(5);
 
 /// For the steps on one filesystem.
 pub struct Salvage<'a> {
     root: &'a Node,
     /// Under the root.
     directory: PathBuf,
-    /// From then on a change can be somebody else's.
+    /// From then on the fence may be down, and a change can be somebody else's.
     since: SystemTime,
     /// Inodes that had not changed before the steps touched them.
     unchanged: HashSet<u64>,
@@ -53,7 +50,7 @@ pub fn change_time(node: &Node) -> SystemTime {
 
 impl<'a> Salvage<'a> {
     pub fn new(root: &'a Node, id: &str, commit_point: SystemTime) -> Self {
-        let since = commit_point + FENCED;
+        let since = commit_point + SHORTEST_FENCE;
         Self { root, directory: directory(id), since, unchanged: HashSet::new() }
     }
 
@@ -80,13 +77,8 @@ impl<'a> Salvage<'a> {
         path: &Path,
         save: impl FnOnce(&Node, &OsStr) -> io::Result<()>,
     ) -> io::Result<()> {
-        let mut parent = self.root.again()?;
-        for name in self.directory.iter().chain(path.parent().unwrap_or(path)) {
-            match mkdirat(&parent, name, Mode::RWXU) {
-                Ok(()) | Err(Errno::EXIST) => parent = parent.child(name)?.ok_or(Errno::NOENT)?,
-                Err(error) => return Err(error.into()),
-            }
-        }
+        let saved = self.root.make_directories(&self.directory)?;
+        let parent = saved.make_directories(path.parent().ok_or(Errno::INVAL)?)?;
         let wanted = path.file_name().ok_or(Errno::INVAL)?;
         let mut name = wanted.to_owned();
         let mut version = 1;
@@ -176,7 +168,8 @@ impl<'a> Salvage<'a> {
             if !content::differs(file, new)? {
                 return Ok(());
             }
-            if system_time(file.stat.stx_mtime) > self.since.max(change_time(new) + FENCED) {
+            if system_time(file.stat.stx_mtime) > self.since.max(change_time(new) + SHORTEST_FENCE)
+            {
                 self.save_copy(file, path)?;
             }
         }
