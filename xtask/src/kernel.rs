@@ -14,9 +14,9 @@ use crate::{cache, setup};
 
 pub const HELP: &str =
     "A series of Debian's, such as 6.1, 6.12, 6.18, 7.3 or 7.3-rt; override; or a kernel image";
-/// All quick suites run on this one.
+/// Most quick suites run on this one.
 pub const NEWEST: &str = "7.3";
-/// On these the quick run has only what differs by kernel.
+/// On these the quick run has what differs by kernel.
 pub const OLDER: [&str; 2] = ["6.12", "6.1"];
 /// These come with `--full`.
 pub const OTHERS: [&str; 3] = ["6.18", "7.3-rt", "override"];

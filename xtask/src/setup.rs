@@ -1,13 +1,13 @@
 //! Installs what building and testing need, and says what it installs.
 
+use std::env;
 use std::os::unix::fs::{MetadataExt, symlink};
-use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
-use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use xshell::{Cmd, Shell, cmd};
 
+use crate::beside::beside;
 use crate::kernel::{self, Kernel};
 use crate::timing::timed;
 use crate::{archive, cache, conformance, flawed, fleet, machine};
@@ -30,7 +30,7 @@ const PACKAGES: &[&str] = &[
     "acl", "attr", "passwd", "util-linux", "mount", "logrotate", "rsync", "git", "bubblewrap",
     "strace", "openssh-client", "curl", "age", "ripgrep", "xfsprogs", "btrfs-progs", "libcap2-bin",
     "netcat-openbsd", "openssl", "python3", "stress-ng", "bindfs", "tmux", "ca-certificates", "perl",
-    "procps", "dosfstools",
+    "procps", "dosfstools", "python3-pygit2",
 ];
 
 pub fn all(sh: &Shell) -> Result<()> {
@@ -41,17 +41,15 @@ pub fn all(sh: &Shell) -> Result<()> {
 
 /// The same, and the quick suites' root image. What guests need is fetched during the `build`,
 /// since that is mostly waiting.
-pub fn beside<T>(sh: &Shell, build: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn during<T>(sh: &Shell, build: impl FnOnce() -> Result<T>) -> Result<T> {
     timed("installing packages", || packages(sh, PACKAGES))?;
-    thread::scope(|scope| {
-        let fetcher = scope.spawn(|| {
-            let sh = Shell::new()?;
-            timed("fetching the kernels", || kernels(&sh))?;
-            timed("the root image", || machine::image::root(&sh, false))
-        });
-        let built = timed("the toolchain", || toolchain(sh)).and_then(|()| build());
-        let fetched = fetcher.join().unwrap_or_else(|panic| resume_unwind(panic));
-        built.and_then(|built| fetched.map(|_| built))
+    let fetch = |sh: &Shell| {
+        timed("fetching the kernels", || kernels(sh))?;
+        timed("the root image", || machine::image::root(sh, false))
+    };
+    beside(sh, fetch, || {
+        timed("the toolchain", || toolchain(sh))?;
+        build()
     })
 }
 

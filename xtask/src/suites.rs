@@ -1,7 +1,6 @@
 //! Runs the tests, and adds up their results.
 
 use std::io::{BufRead, BufReader};
-use std::panic::resume_unwind;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
@@ -10,6 +9,7 @@ use std::thread;
 use anyhow::{Context, Result, bail, ensure};
 use xshell::{Shell, cmd};
 
+use crate::beside::beside;
 use crate::guest::{Guest, quote};
 use crate::kernel::{self, Kernel};
 use crate::timing::timed;
@@ -24,20 +24,23 @@ const SUITES: [&str; 16] = [
     "machine",
     "tx",
     "main",
-    "together",
     "calls",
-    "run",
     "workstation",
-    "sandbox",
+    "run",
     "secrets",
+    "together",
+    "newest",
     "twins",
     "backstop",
-    "newest",
     "core",
+    "sandbox",
     "upgrade",
     "no-ima",
     "no-lsm",
 ];
+/// These spend much of their time in the verifier, which is four times as fast on Debian 13's kernel
+/// as on the newest. So the quick run has them there.
+const LOADS_MOST: [&str; 4] = ["together", "backstop", "no-ima", "no-lsm"];
 /// `--full` runs these once more, with a thread for each CPU.
 const IN_PARALLEL: [&str; 5] = ["tx", "main", "together", "calls", "secrets"];
 
@@ -114,6 +117,7 @@ impl Selection {
                 "upgrade" => is_older && (self.full || is_asked_for),
                 // It takes an hour, and little in it depends on the kernel.
                 "workstation" if self.kernel.is_empty() => name == kernel::OLDER[0],
+                _ if is_quick_run && LOADS_MOST.contains(&suite) => name == kernel::OLDER[0],
                 _ if is_quick_run => name == kernel::NEWEST,
                 "newest" => kernel.is_at_least(kernel::NEWEST),
                 _ => true,
@@ -248,18 +252,8 @@ fn on_the_host(sh: &Shell) -> Result<Results> {
         timed("the check of the alerts", || fleet::check_alerts(sh))?;
         timed("the unit tests", || unit_tests(sh))
     };
-    let directory = sh.current_dir();
-    let build = || {
-        let sh = Shell::new()?;
-        sh.change_dir(&directory);
-        timed("the release build", || build::for_guests(&sh))
-    };
-    thread::scope(|scope| {
-        let builder = scope.spawn(build);
-        let checked = check();
-        let built = builder.join().unwrap_or_else(|panic| resume_unwind(panic));
-        checked.and_then(|results| built.map(|_| results))
-    })
+    let build = |sh: &Shell| timed("the release build", || build::for_guests(sh));
+    beside(sh, build, check)
 }
 
 fn unit_tests(sh: &Shell) -> Result<Results> {
@@ -279,7 +273,7 @@ fn unit_tests(sh: &Shell) -> Result<Results> {
 }
 
 pub fn everything(sh: &Shell) -> Result<()> {
-    let units = setup::beside(sh, || on_the_host(sh))?;
+    let units = setup::during(sh, || on_the_host(sh))?;
     if !units.errors.is_empty() {
         return units.conclude();
     }
