@@ -3,7 +3,7 @@
 use super::*;
 
 pub fn trials() -> Vec<Trial> {
-    in_both_engines![ext4_that_ignores_case, fat_with_its_short_names]
+    in_both_engines![ext4_that_ignores_case, ext4_that_could_ignore_case, fat_with_its_short_names]
 }
 
 /// Makes the project a directory of a new filesystem.
@@ -49,6 +49,14 @@ fn ext4_that_ignores_case(engine: Engine) {
     // It has no short names, and a directory that only looks like an exception is none.
     engine.must("", "echo > photo~1.jpg; mkdir vendor.; ! echo > vendor./.envrc");
     assert!(exists("photo~1.jpg") && !exists("vendor./.envrc"));
+}
+
+fn ext4_that_could_ignore_case(engine: Engine) {
+    move_to("mkfs.ext4 -q -O casefold", "rw", &format!("chown {MALLORY} disk/project"));
+    let way = "mkdir inner; chattr +F inner || true; echo > inner/.ENVRC";
+    outside(&format!("{way}; ls inner/.envrc; rm -r inner"));
+    engine.must("", way);
+    assert!(exists("inner/.ENVRC") && !exists("inner/.envrc"));
 }
 
 fn fat_with_its_short_names(engine: Engine) {

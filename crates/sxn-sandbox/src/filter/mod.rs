@@ -93,6 +93,9 @@ fn ioctl(duties: &Duties) -> Rule {
         }
         // Setting an encryption policy is numbered as if it read one.
         cases.push(refused(is(1, 0x800c_6613_u32 as c_int)));
+    } else if duties.watch != Watch::Nothing {
+        // `chattr +F` would make a directory in which a protected name has other spellings.
+        cases.push(refused(is(1, FS_IOC_SETFLAGS as c_int)));
     }
     when(cases, Allow)
 }
