@@ -49,6 +49,7 @@ pub struct Walk {
     next: u32,
     first_slot: u32,
     is_leaf: u32,
+    /// Since the last area.
     retries: u32,
 }
 
@@ -83,6 +84,7 @@ impl Walk {
                 return self.retry();
             }
             self.wanted = end.wrapping_add(1);
+            self.retries = 0;
         }
         // No area reaches the last address.
         if end == u64::MAX {

@@ -35,6 +35,8 @@ pub struct Layout(pub u64);
 pub mod item {
     /// The generation in which its latest snapshot was taken, or in which it was itself.
     pub const LAST_SNAPSHOT: u64 = 200;
+    /// Half a word, which is zero once it has been deleted.
+    pub const REFERENCES: u64 = 216;
     pub const UUID: u64 = 247;
     /// For a snapshot, the UUID of its original.
     pub const PARENT_UUID: u64 = 263;

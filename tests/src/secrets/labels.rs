@@ -260,12 +260,13 @@ fn subvolumes_are_apart_and_snapshots_inherit() {
 /// Leaves `disk/old`, a snapshot of `disk/a` whose files have since lost their labels there, and
 /// `disk/older`, a snapshot of that.
 fn outlive_the_originals() {
-    must("cd disk/a; for name in replaced deleted page; do echo $name > $name; done");
+    must("cd disk/a; for name in replaced deleted page log; do echo $name > $name; done");
     let paths = [full("disk/a/replaced"), full("disk/a/deleted")];
     sxnd::load("disk", &format!("[secrets]\ntwin = false\npaths = {paths:?}"));
     assert!(can(ROOT, "cp disk/a/deleted disk/a/emptied"));
     must("cd disk; btrfs -q subvolume snapshot -r a old; btrfs -q subvolume snapshot old older");
     must("cd disk/a; echo new > draft; mv draft replaced; rm deleted; echo plain > emptied");
+    assert!(can(ROOT, "cat disk/a/replaced >> disk/a/log"));
     must("cd disk; btrfs -q subvolume snapshot -r a new");
 }
 
@@ -275,7 +276,9 @@ fn check_the_snapshots() {
         for name in ["replaced", "deleted", "emptied"] {
             assert!(!leaks(&format!("disk/{snapshot}/{name}")), "{snapshot}/{name}");
         }
-        assert!(leaks(&format!("disk/{snapshot}/page")), "{snapshot}");
+        for name in ["page", "log"] {
+            assert!(leaks(&format!("disk/{snapshot}/{name}")), "{snapshot}/{name}");
+        }
     }
     assert!(leaks("disk/a/emptied") && leaks("disk/new/emptied"));
     let listed = sxnctl("secret list").out;
@@ -286,6 +289,12 @@ fn check_the_snapshots() {
     must("echo plain > disk/older/emptied");
     sxnctl("secret clear disk/old/emptied").exits(0);
     assert!(leaks("disk/older/emptied") && leaks("disk/old/emptied"));
+
+    // A mount would keep its files alive.
+    must("umount a; mount --bind disk/b a; btrfs -q subvolume delete disk/a disk/old disk/older");
+    let is_listed = |name| sxnctl("secret list").out.contains(&format!("seen as {}", full(name)));
+    eventually("their labels have gone", || !is_listed("disk/old") && !is_listed("disk/a"));
+    assert!(!leaks("disk/new/log") && !leaks("disk/new/replaced") && leaks("disk/new/page"));
 }
 
 fn a_snapshot_keeps_the_labels_that_its_original_loses() {

@@ -72,6 +72,8 @@ crate::words! {
         Preserved = 6 "preserved",
         /// The [`crate::btrfs::Origin`] of the subvolume [`Identity::filesystem`] has become known.
         Traced = 7 "traced",
+        /// That subvolume has been deleted. [`Identity::generation`] is its last snapshot's, or zero.
+        Destroyed = 8 "destroyed",
     }
 }
 
@@ -217,12 +219,33 @@ pub struct Label {
     /// Whose quota it counts against.
     pub account: u32,
     /// A process takes data out of this pipe or socket with `splice`, which no hook sees.
-    pub is_spliced: u64,
+    pub is_spliced: u32,
+    /// On Btrfs: the generation of the last snapshot from before `derived` began, or zero.
+    pub clean_snapshot: u32,
     /// For shared memory: the paired process that has labelled it, while no other may have stored
     /// there.
     pub sole: u32,
     /// For a relic: the generation of the last snapshot that it is for.
     pub last_snapshot: u32,
+}
+
+impl Label {
+    /// Whether a snapshot that was taken in this generation can hold derived data.
+    #[inline(always)]
+    pub const fn was_derived_at(&self, taken: u64) -> bool {
+        self.derived.policies != 0
+            && (self.clean_snapshot == 0 || taken > self.clean_snapshot as u64)
+    }
+
+    /// Makes this relic stand for `label` too, which is a later one of its file.
+    #[inline(always)]
+    pub const fn merge(&mut self, label: &Self) {
+        if self.derived.policies == 0 {
+            self.clean_snapshot = label.clean_snapshot;
+        }
+        self.own |= label.own;
+        self.derived.absorb(&label.derived, u64::MAX);
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

@@ -43,6 +43,11 @@ impl Subvolume {
         }
     }
 
+    #[inline(always)]
+    pub fn is_deleted(self) -> bool {
+        self.word(item::REFERENCES) as u32 == 0
+    }
+
     /// The generation of its latest snapshot, or zero.
     #[inline(always)]
     pub fn last_snapshot(self) -> u64 {

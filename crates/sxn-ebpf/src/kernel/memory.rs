@@ -281,6 +281,16 @@ pub fn exchange(place: &mut u64, mut value: u64) -> u64 {
     value
 }
 
+/// The same for half a word.
+#[inline(always)]
+pub fn exchange_32(place: &mut u32, value: u32) {
+    // SAFETY: an atomic operation on an aligned half word.
+    unsafe {
+        asm!("w0 = xchg32_32({} + 0, w0)", in(reg) core::ptr::from_mut(place),
+             inout("r0") u64::from(value) => _, options(nostack));
+    }
+}
+
 /// Sets bits, and gives what was there.
 #[inline(always)]
 pub fn fetch_or(place: &mut u64, mut bits: u64) -> u64 {

@@ -23,8 +23,9 @@ const MAY_SHARE: u64 = 0x80;
 const SHARED: u64 = 0x8;
 /// The most that `bpf_loop` takes, which is enough for a million areas.
 const STEPS: u32 = 1 << 23;
-/// In place of an area: the walk is over.
+/// In place of an area: the walk is over, and has met all areas or may have missed some.
 const END: u64 = 1;
+const LOST: u64 = 2;
 
 map! {
     /// The [`Word::MappingEpoch`] at which no mapped file had a label that the process lacked. At
@@ -62,7 +63,7 @@ pub fn inherit(child: Task<true>) {
 }
 
 global! {
-    /// Takes one step. Gives an area that maps a regular file, or zero, or [`END`].
+    /// Takes one step. Gives an area that maps a regular file, or zero, [`END`] or [`LOST`].
     fn next_mapping(walk: &mut Walk;) -> u64 {
         let memory = Memory::current();
         if memory.is_null() {
@@ -78,22 +79,27 @@ global! {
             Step::End => END,
             Step::Lost => {
                 control::count(Counter::Unfollowed);
-                END
+                LOST
             }
         }
     }
 }
 
-/// Goes on for as long as `visit` gives true.
+/// Goes on for as long as `visit` gives true. Sets `scratch.has_met_all`.
 #[inline(always)]
 fn each_mapping(scratch: &mut Scratch, mut visit: impl FnMut(&mut Scratch, Area) -> bool) {
+    scratch.has_met_all = 0;
     let Some(walk) = AREA_WALKS.make(Task::current()) else {
         return control::count(Counter::Unfollowed);
     };
     walk.begin();
     repeat(STEPS, move |_| match next_mapping(walk) {
         0 => true,
-        END => false,
+        END => {
+            scratch.has_met_all = 1;
+            false
+        }
+        LOST => false,
         area => visit(scratch, Area(area)),
     });
 }
@@ -174,10 +180,11 @@ pub fn catch_up() -> u32 {
     }
     scratch::with(|scratch| {
         survey(scratch);
+        let has_met_all = scratch.has_met_all != 0;
         let Label { own, derived, .. } = scratch.label;
         intake::has_read(scratch, own, &derived);
         // No ticket is good for as long as the twin may see it too.
-        if derived.policies == 0 || twins::own_pair().is_none() {
+        if has_met_all && (derived.policies == 0 || twins::own_pair().is_none()) {
             set_seen_epoch(Task::current().leader(), epoch);
         }
         PASS

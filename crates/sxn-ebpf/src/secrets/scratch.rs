@@ -85,6 +85,8 @@ pub struct Scratch {
     pub path: Bytes,
     pub matcher: Matcher,
     pub climb: Climb,
+    /// Whether the last walk over the mappings has come to their end.
+    pub has_met_all: u64,
     /// The snapshot that a search for a label has come to.
     pub origin: Origin,
     /// A hash of the process, once it has been described.

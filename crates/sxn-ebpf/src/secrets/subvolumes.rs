@@ -4,7 +4,7 @@
 //!
 //! The original may have gone, and left a relic. It may also be in a snapshot itself.
 
-use sxn_common::btrfs::{Layout, Origin};
+use sxn_common::btrfs::{Layout, Origin, TOP_INODE};
 use sxn_common::limits::{SNAPSHOT_DEPTH, SNAPSHOTS};
 use sxn_common::secrets::{Deed, Identity, Word};
 
@@ -18,8 +18,8 @@ use crate::kernel::magic;
 use crate::kernel::maps::Cache;
 use crate::kernel::program::repeat;
 
-/// In place of a key: the file had lost its label when the snapshot was taken.
-const LOST: u64 = 1;
+/// In place of a key: the file had no label when the snapshot was taken.
+const CLEAN: u64 = 1;
 
 map! {
     /// By the snapshot's folded UUID.
@@ -36,6 +36,38 @@ global! {
     /// For an inode on Btrfs. Zero if it is not known.
     pub fn subvolume_uuid(; inode: u64) -> u64 {
         subvolume(Inode(inode)).map_or(0, Subvolume::folded_uuid)
+    }
+}
+
+global! {
+    /// The generation of the latest snapshot that may hold an inode, or zero.
+    pub fn last_snapshot(; inode: u64) -> u32 {
+        let inode = Inode::<false>(inode);
+        if inode.filesystem().magic() != magic::BTRFS {
+            return 0;
+        }
+        subvolume(inode).map_or(0, Subvolume::last_snapshot) as u32
+    }
+}
+
+/// Whether a directory is the top of a subvolume.
+#[inline(always)]
+pub fn is_top(inode: Inode<true>) -> bool {
+    inode.number() == TOP_INODE && inode.filesystem().magic() == magic::BTRFS
+}
+
+global! {
+    /// The top of a subvolume is leaving memory. The files of a deleted one go past every hook.
+    pub fn release(; inode: u64) -> u32 {
+        if let Some(subvolume) = subvolume(Inode(inode))
+            && subvolume.is_deleted()
+        {
+            let filesystem = subvolume.folded_uuid();
+            let generation = subvolume.last_snapshot() as u32;
+            let identity = Identity { filesystem, generation, ..Identity::default() };
+            steps::tell_briefly(identity, Deed::Destroyed);
+        }
+        0
     }
 }
 
@@ -76,29 +108,28 @@ global! {
         relic.identity = identity;
         relic.last_snapshot = last_snapshot as u32;
         // The file may have left one before.
-        relic.own |= label.own;
-        relic.derived.absorb(&label.derived, u64::MAX);
+        relic.merge(label);
         steps::tell_briefly(identity, Deed::Preserved);
         0
     }
 }
 
 global! {
-    /// The key of the label that `scratch.thing` had in `scratch.origin`; or [`LOST`], or zero.
+    /// The key of the label that `scratch.thing` had in `scratch.origin`; or [`CLEAN`], or zero.
     fn label_in_original(scratch: &mut Scratch;) -> u64 {
         let Origin { original, taken } = scratch.origin;
         let identity = Identity { filesystem: original, ..scratch.thing.identity };
         let relic_key = identity.relic().key(SEED.load());
         let relic = LABELS_V1.get_cold(relic_key);
         let has_relic = relic.is_some();
-        if relic.is_some_and(|relic| taken <= relic.last_snapshot.into()) {
-            return relic_key;
+        let is_earlier = relic.is_some_and(|relic| taken <= relic.last_snapshot.into());
+        let key = if is_earlier { relic_key } else { identity.key(SEED.load()) };
+        match LABELS_V1.get_cold(key) {
+            Some(label) if label.own != 0 || label.was_derived_at(taken) => key,
+            Some(_) => CLEAN,
+            None if has_relic => CLEAN,
+            None => 0,
         }
-        let key = identity.key(SEED.load());
-        if LABELS_V1.get_cold(key).is_some() {
-            return key;
-        }
-        if has_relic { LOST } else { 0 }
     }
 }
 
@@ -122,10 +153,13 @@ global! {
                 return false;
             }
             again.bits = label_in_original(again);
+            if again.bits != 0 {
+                return false;
+            }
             again.origin = ORIGINS_V1.get_cold(original).map_or(Origin::default(), |next| *next);
-            again.bits == 0
+            true
         });
-        if scratch.bits > LOST { scratch.bits } else { filesystem_identity(inode).key(SEED.load()) }
+        if scratch.bits > CLEAN { scratch.bits } else { filesystem_identity(inode).key(SEED.load()) }
     }
 }
 
@@ -146,7 +180,9 @@ global! {
         // `secret clear` has to know that this is a snapshot.
         trace(scratch.thing.inner);
         label.own = source.own;
-        label.derived = source.derived;
+        if source.was_derived_at(scratch.origin.taken) {
+            label.derived = source.derived;
+        }
         outflow::alert_mappers(scratch);
         scratch.from.secret = key;
         steps::tell(scratch, Deed::Inherited as u32);

@@ -40,6 +40,7 @@ pub const SCHEMA: Schema = Schema {
         ALTER TABLE labels ADD COLUMN is_own INTEGER NOT NULL DEFAULT 0;
     ", "
         ALTER TABLE labels ADD COLUMN last_snapshot INTEGER NOT NULL DEFAULT 0;
+        ALTER TABLE labels ADD COLUMN clean_snapshot INTEGER NOT NULL DEFAULT 0;
         -- Btrfs snapshots, in the order in which they were met.
         CREATE TABLE origins (
             snapshot INTEGER NOT NULL UNIQUE,
@@ -49,7 +50,7 @@ pub const SCHEMA: Schema = Schema {
     "],
 };
 const COLUMNS: &str = "filesystem, inode, generation, boot, own, derived, by, account, path, \
-    named, trail, is_own, last_snapshot";
+    named, trail, is_own, last_snapshot, clean_snapshot";
 const KEY: &str = "(filesystem, inode, generation)";
 
 /// A file's identity, as it is stored and sorted.
@@ -96,6 +97,7 @@ fn entry(row: &Row, this_boot: &str) -> rusqlite::Result<Entry> {
         identity,
         account: row.get(7)?,
         last_snapshot: row.get(12)?,
+        clean_snapshot: row.get(13)?,
         ..Label::default()
     };
     Ok(Entry {
@@ -124,7 +126,7 @@ pub fn after(disk: &Connection, key: Key, count: usize, boot: &str) -> Result<Ve
 }
 
 pub fn put(disk: &Connection, entry: &Entry, boot: &str) -> Result<()> {
-    let Label { own, derived, identity, account, last_snapshot, .. } = entry.label;
+    let Label { own, derived, identity, account, last_snapshot, clean_snapshot, .. } = entry.label;
     let (filesystem, inode, generation) = key(&identity);
     let boot = (identity.is_lasting == 0).then_some(boot);
     let trail = entry.trail.as_ref().map(serde_json::to_string).transpose()?;
@@ -143,9 +145,10 @@ pub fn put(disk: &Connection, entry: &Entry, boot: &str) -> Result<()> {
         named,
         trail,
         is_own,
-        last_snapshot
+        last_snapshot,
+        clean_snapshot
     ];
-    disk.prepare_cached("REPLACE INTO labels VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
+    disk.prepare_cached("REPLACE INTO labels VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
         .execute(row)?;
     Ok(())
 }

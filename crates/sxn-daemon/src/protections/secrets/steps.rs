@@ -11,6 +11,7 @@ use sxn_common::secrets::{Deed, Identity, Label, Mark, Object, Step, traits};
 use sxn_host::clock;
 
 use super::labels::Labels;
+use super::relics;
 use super::rows::Entry;
 use super::store::Store;
 use crate::events::object_name;
@@ -115,6 +116,11 @@ impl Trails {
             if let Some(origin) = labels.origin(snapshot) {
                 store.put_origin(snapshot, origin);
             }
+            return Ok(());
+        }
+        if parsed.deed == Deed::Destroyed {
+            let Identity { filesystem, generation, .. } = parsed.step.identity;
+            self.relics += relics::bury(filesystem, generation, labels, store)?;
             return Ok(());
         }
         let mut trail = None;

@@ -8,7 +8,7 @@ use crate::kernel::fs::{
     may,
 };
 use crate::kernel::magic;
-use crate::kernel::memory::{exchange, probe};
+use crate::kernel::memory::{exchange_32, probe};
 use crate::kernel::net::{Socket, family};
 use crate::kernel::program::{ALLOW, Arguments, PASS, has_backstop, or_else};
 use crate::kernel::task::{Task, kill_current};
@@ -229,7 +229,7 @@ fn splice_from(file: File) {
         }
         let uid = Task::current_untyped().own().uid();
         let Some(label) = outflow::label_of(scratch, uid) else { return outflow::unfollowed() };
-        exchange(&mut label.is_spliced, is_channel.into());
+        exchange_32(&mut label.is_spliced, is_channel.into());
         intake::has_read(scratch, label.own, &label.derived)
     });
 }

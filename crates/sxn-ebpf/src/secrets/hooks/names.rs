@@ -1,6 +1,5 @@
 //! Files' coming and going: opens, links, renames, and their ends.
 
-use sxn_common::btrfs::TOP_INODE;
 use sxn_common::limits::PROBES;
 use sxn_common::secrets::{Deed, Object, Operation, PROBE_FLAGS, PROBED, Probe, Rule, Word};
 
@@ -132,7 +131,7 @@ failing! {
             FIFO if inode.untyped().pipe() == 0 => return drop_label(key(inode)),
             REGULAR if !magic::is_kernels(inode.filesystem().magic()) => {}
             // Whoever takes a snapshot opens the top of its original.
-            DIRECTORY if inode.number() == TOP_INODE && inode.filesystem().magic() == magic::BTRFS => {
+            DIRECTORY if subvolumes::is_top(inode) => {
                 subvolumes::trace(inode.untyped().0);
                 return PASS;
             }
@@ -286,6 +285,9 @@ program! {
     lsm lsm_inode_free_security(arguments) {
         let inode = Inode::<true>(arguments.get::<0>());
         let kind = inode.mode() & FILE_TYPE;
+        if kind == DIRECTORY && subvolumes::is_top(inode) {
+            subvolumes::release(inode.untyped().0);
+        }
         // Nothing in memory outlasts its inode, even if that goes with a name.
         let is_gone = kind == FIFO || kind == REGULAR && (inode.links() == 0 || inode.filesystem().magic() == magic::TMPFS);
         if is_gone {
