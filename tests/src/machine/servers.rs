@@ -30,16 +30,18 @@ fn nginx() {
 
 fn slow_postgresql() {
     const QUERY: &str = "psql -qAt -c 'create table t as select 42' -c 'table t' postgres";
+    let version = must("ls /usr/lib/postgresql");
+    let version = version.trim();
     root_can(
         &format!(
-            "pg_createcluster 15 work -- --no-sync >&2; systemctl start postgresql@15-work
-             runuser -u postgres -- env PGCLUSTER=15/work {QUERY}
-             logrotate --force /etc/logrotate.d/postgresql-common; pg_dropcluster --stop 15 work"
+            "pg_createcluster {version} work -- --no-sync >&2; systemctl start postgresql@{version}-work
+             runuser -u postgres -- env PGCLUSTER={version}/work {QUERY}
+             logrotate --force /etc/logrotate.d/postgresql-common; pg_dropcluster --stop {version} work"
         ),
         "42\n",
     );
     let own = format!(
-        "cd logs; export PATH=/usr/lib/postgresql/15/bin:$PATH PGDATA=$PWD/data PGHOST=/tmp
+        "cd logs; export PATH=/usr/lib/postgresql/{version}/bin:$PATH PGDATA=$PWD/data PGHOST=/tmp
          initdb --no-sync >&2; pg_ctl -t 180 -l log -o '-k /tmp' start >&2; {QUERY}; pg_ctl stop >&2"
     );
     undisturbed(|| assert_eq!(must_as(SERVICE, &own), "42\n"));

@@ -66,7 +66,7 @@ fn slow_homes_full_of_links_are_backed_up() {
         "all='/home /tmp /etc /root'; export RESTIC_PASSWORD=x RESTIC_REPOSITORY=$PWD/repository
          tar -c $all | cat > all.tar; mkdir untarred; tar -C untarred -xf all.tar
          for round in 1 2; do rsync -aHAXR --delete $all mirror; done
-         restic -q init; restic -q backup $all; restic -q backup $all; restic -q restore latest -t restored
+         restic -q init; restic -q backup $all; restic -q backup $all; restic -q restore latest -t restored >&2
          for copy in untarred mirror restored; do
              diff -r --no-dereference /home $copy/home; cmp /etc/shadow $copy/etc/shadow
          done
