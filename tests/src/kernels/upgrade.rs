@@ -3,7 +3,7 @@
 use aya::programs::loaded_programs;
 use nix::sys::signal::Signal;
 
-use crate::calls::subject::{hold_to_profile, run};
+use crate::calls::subject::{HONEST, run};
 use crate::harness::far::{FAR, PORT};
 use crate::harness::guest::EXT4;
 use crate::harness::pins::PINS;
@@ -16,12 +16,28 @@ pub fn trials() -> Vec<Trial> {
 
 fn from_the_release(test: fn()) {
     enter(EXT4);
+    // A test that has failed leaves its daemon.
+    if sxnd::is_running() {
+        unload();
+    }
     install("released-");
     must("rm -rf /var/lib/sxn");
     sxnd::start();
     test();
+    unload();
+}
+
+fn unload() {
     sxnctl("unload").exits(0);
     sxnd::wait_for_exit();
+}
+
+/// The profile is learned by the release, whose options are fewer.
+fn hold_to_profile() {
+    must(&format!(
+        "sxnctl profile learn -o learned.toml --no-order -- subject {HONEST} < etc/config"
+    ));
+    sxnd::load("subject", &fs::read_to_string("learned.toml").unwrap());
 }
 
 fn upgrade() {
@@ -70,8 +86,7 @@ fn leaves_no_gap_and_nothing_behind() {
     assert!(!exists(&format!("{PINS}/hubs-V1")));
     eventually("each program has a link", || loaded_programs().count() == attached_links());
     let upgraded = in_kernel();
-    sxnctl("unload").exits(0);
-    sxnd::wait_for_exit();
+    unload();
     sxnd::start();
     eventually("a new start leaves the same", || in_kernel() == upgraded);
 }
