@@ -11,6 +11,7 @@ mod owners;
 mod responses;
 mod routes;
 mod scan;
+mod snapshots;
 mod spread;
 pub mod twins;
 
@@ -30,6 +31,7 @@ pub fn trials() -> Vec<Trial> {
     let files = [
         leaks::trials,
         labels::trials,
+        snapshots::trials,
         spread::trials,
         responses::trials,
         guards::trials,

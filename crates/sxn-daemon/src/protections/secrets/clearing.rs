@@ -8,12 +8,21 @@ use sxn_api::varlink::ErrorKind;
 use sxn_common::secrets::Label;
 
 use super::commands::{Commands, normal};
+use super::labels::Labels;
 use super::rows::Entry;
 
 /// How many files beneath some paths have lost their labels, and how many are secrets themselves.
 pub struct Cleared {
     pub lifted: usize,
     pub kept: usize,
+}
+
+/// The relic that a file in a snapshot needs once it is cleared, or it would inherit its label
+/// again.
+fn missing_relic(label: &Label, labels: &Labels) -> Option<Label> {
+    let identity = label.identity.relic();
+    let is_in_snapshot = labels.origin(identity.filesystem).is_some();
+    (is_in_snapshot && labels.get(&identity).is_none()).then_some(Label { identity, ..*label })
 }
 
 impl Commands<'_> {
@@ -35,22 +44,24 @@ impl Commands<'_> {
             let entry = state.store.get(&label.identity)?.unwrap_or_default();
             entries.push(Entry { label: *label, ..entry });
         }
-        all.iter().for_each(|label| state.store.remove(&label.identity));
+        let relics: Vec<_> = all.iter().filter_map(|label| missing_relic(label, &labels)).collect();
+        for label in all {
+            state.store.remove(&label.identity);
+        }
+        for relic in &relics {
+            state.store.put(Entry { label: *relic, ..Entry::default() });
+        }
         if let Err(error) = state.store.flush() {
+            relics.iter().for_each(|relic| state.store.remove(&relic.identity));
             entries.into_iter().for_each(|entry| state.store.put(entry));
             return Err(error);
         }
-        for label in all {
-            // A file in a snapshot would inherit its label again.
-            let identity = label.identity.relic();
-            if labels.origin(identity.filesystem).is_some() && labels.get(&identity).is_none() {
-                let relic = Label { identity, ..*label };
-                labels.put(&relic)?;
-                state.store.put(Entry { label: relic, ..Entry::default() });
-            }
-            labels.put(&Label { identity: label.identity, ..Label::default() })?;
+        for relic in &relics {
+            labels.put(relic)?;
         }
-        state.store.flush_if_possible();
+        for label in all {
+            labels.remove(&label.identity)?;
+        }
         labels.recount()
     }
 

@@ -136,6 +136,12 @@ impl Labels {
         self.put_at(self.key(&label.identity), label)
     }
 
+    /// [`Self::recount`] has to follow.
+    pub fn remove(&self, identity: &Identity) -> Result<()> {
+        remove(&self.labels, self.key(identity))?;
+        Ok(())
+    }
+
     /// Whatever gets this name in `directory` becomes a secret of `policies`, which may be none.
     pub fn put_name(&self, directory: &Identity, name: &[u8], policies: u64) -> Result<()> {
         let label = Label { own: policies, object: Kind::Name as u32, ..Label::default() };

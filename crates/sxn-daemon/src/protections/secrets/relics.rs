@@ -16,6 +16,28 @@ use super::store::Store;
 /// So many can come between two looks.
 const SLACK: usize = 512;
 
+/// Counts new relics, to tell when to prune: at the first, and then after each [`SLACK`].
+#[derive(Default)]
+pub struct Tally {
+    count: usize,
+    prune_after: usize,
+}
+
+impl Tally {
+    pub fn add(&mut self, count: usize) {
+        self.count += count;
+    }
+
+    /// Gives whether it is time to prune, and if so starts the next wait.
+    fn take_turn(&mut self) -> bool {
+        let is_due = self.count > self.prune_after;
+        if is_due {
+            self.prune_after = self.count + SLACK;
+        }
+        is_due
+    }
+}
+
 /// Takes the labels off a subvolume that has been deleted. If it has had a snapshot, they leave
 /// relics. Gives how many.
 pub fn bury(
@@ -26,6 +48,9 @@ pub fn bury(
 ) -> Result<usize> {
     let mut gone: Vec<_> = labels.files().collect();
     gone.retain(|label| label.identity.filesystem == subvolume && label.identity.is_lasting != 0);
+    if gone.is_empty() {
+        return Ok(0);
+    }
     let mut count = 0;
     for label in gone {
         if last_snapshot != 0 && label.identity.is_relic() {
@@ -41,7 +66,7 @@ pub fn bury(
             store.put(Entry { label: relic, ..entry });
             count += 1;
         }
-        labels.put(&Label { identity: label.identity, ..Label::default() })?;
+        labels.remove(&label.identity)?;
         store.remove(&label.identity);
     }
     labels.recount()?;
@@ -69,14 +94,13 @@ fn surplus(mut relics: Vec<Label>, room: usize) -> Vec<Identity> {
 /// Does nothing unless enough have come.
 pub fn prune(state: &mut LabelState) -> Result<()> {
     let Some(attached) = &mut state.attached else { return Ok(()) };
-    if attached.trails.relics <= attached.prune_after {
+    if !attached.trails.relics.take_turn() {
         return Ok(());
     }
-    attached.prune_after = attached.trails.relics + SLACK;
     let labels = &attached.labels;
     let relics = labels.files().filter(|label| label.identity.is_relic());
     for identity in surplus(relics.collect(), USER_RELICS) {
-        labels.put(&Label { identity, ..Label::default() })?;
+        labels.remove(&identity)?;
         state.store.remove(&identity);
     }
     labels.recount()

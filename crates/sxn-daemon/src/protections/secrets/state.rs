@@ -44,8 +44,6 @@ pub(super) struct Attached {
     pub search: Search,
     /// Whether the kernel has been told of the layout of Btrfs.
     pub knows_btrfs: bool,
-    /// Relics are next pruned when there have been more than this.
-    pub prune_after: usize,
 }
 
 pub struct LabelState {
@@ -90,7 +88,6 @@ impl LabelState {
             trails: Trails::default(),
             search: Search::default(),
             knows_btrfs: false,
-            prune_after: 0,
         });
         Ok(())
     }

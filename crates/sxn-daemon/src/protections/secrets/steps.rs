@@ -33,8 +33,7 @@ pub struct Trails {
     /// By the step's id.
     latest: BTreeMap<u64, Rc<Trail>>,
     pub renames: Vec<Rename>,
-    /// How many relics this daemon has been told of.
-    pub relics: usize,
+    pub relics: relics::Tally,
 }
 
 struct Parsed {
@@ -120,7 +119,7 @@ impl Trails {
         }
         if parsed.deed == Deed::Destroyed {
             let Identity { filesystem, generation, .. } = parsed.step.identity;
-            self.relics += relics::bury(filesystem, generation, labels, store)?;
+            self.relics.add(relics::bury(filesystem, generation, labels, store)?);
             return Ok(());
         }
         let mut trail = None;
@@ -165,7 +164,7 @@ impl Trails {
             }
             Deed::Preserved => {
                 entry = Entry { label, ..store.get(&identity.file())?.unwrap_or(entry) };
-                self.relics += 1;
+                self.relics.add(1);
             }
             Deed::Moved if self.renames.len() < RENAMES => {
                 self.renames.push(Rename { identity, path });

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use sxn_common::secrets::{Identity, Label, Word};
+use sxn_common::secrets::{Identity, Word};
 use sxn_host::btf;
 use tracing::warn;
 
@@ -80,7 +80,7 @@ pub async fn follow(state: SharedLabels) -> Result<()> {
     // The new labels reach the disk before the old ones leave it.
     state.store_all()?;
     for identity in moved {
-        labels.put(&Label { identity, ..Label::default() })?;
+        labels.remove(&identity)?;
         state.store.remove(&identity);
     }
     if let Some(attached) = &mut state.attached {
