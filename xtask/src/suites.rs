@@ -24,15 +24,15 @@ const SUITES: [&str; 16] = [
     "machine",
     "tx",
     "main",
-    "calls",
     "workstation",
     "run",
-    "secrets",
-    "together",
-    "newest",
-    "twins",
+    "calls",
     "backstop",
+    "newest",
+    "together",
+    "secrets",
     "core",
+    "twins",
     "sandbox",
     "upgrade",
     "no-ima",
@@ -40,7 +40,8 @@ const SUITES: [&str; 16] = [
 ];
 /// These spend much of their time in the verifier, which is four times as fast on Debian 13's kernel
 /// as on the newest. So the quick run has them there.
-const LOADS_MOST: [&str; 4] = ["together", "backstop", "no-ima", "no-lsm"];
+const LOADS_MOST: [&str; 7] =
+    ["machine", "calls", "together", "twins", "backstop", "no-ima", "no-lsm"];
 /// `--full` runs these once more, with a thread for each CPU.
 const IN_PARALLEL: [&str; 5] = ["tx", "main", "together", "calls", "secrets"];
 
@@ -110,8 +111,8 @@ impl Selection {
             let name = kernel.to_string();
             let is_older = kernel::OLDER.contains(&name.as_str());
             match suite {
-                // Its tests are some of the other suites'.
-                "core" if is_quick_run => is_older,
+                // Its tests are some of the other suites', which the quick run has on later kernels.
+                "core" if is_quick_run => name == kernel::OLDER[1],
                 "core" => is_asked_for,
                 // The last release starts on no other.
                 "upgrade" => is_older && (self.full || is_asked_for),
