@@ -15,6 +15,8 @@ use crate::bpf::tables;
 
 const ROWS: &str = "CALLS_V1";
 const PATTERNS: &str = "PATTERNS_V1";
+/// `BPF_NOEXIST`.
+const ONLY_IF_NEW: u64 = 1;
 
 fn add_to<V: Pod + PartialEq, const N: usize>(
     pin: &Path,
@@ -23,7 +25,15 @@ fn add_to<V: Pod + PartialEq, const N: usize>(
 ) -> Result<()> {
     let mut map: HashMap<MapData, u64, [u8; N]> = tables::open(pin)?;
     for (key, value) in new.iter().filter(|(key, value)| old.get(key) != Some(value)) {
-        map.insert(key, bytemuck::cast::<V, [u8; N]>(*value), 0)?;
+        let bytes = bytemuck::cast::<V, [u8; N]>(*value);
+        if map.insert(key, bytes, ONLY_IF_NEW).is_ok() {
+            continue;
+        }
+        // The kernel reuses the memory of a replaced entry at once, even if a program is reading
+        // it. So the last daemon's entries are left alone unless they differ.
+        if map.get(key, 0).ok() != Some(bytes) {
+            map.insert(key, bytes, 0)?;
+        }
     }
     Ok(())
 }
