@@ -1,6 +1,8 @@
 //! Processes that come under rules and leave them, and daemons that come and go.
 
 use nix::sys::signal::Signal;
+use sxn_common::control::Word;
+use sxn_host::control::Control;
 
 use super::subject::*;
 use crate::harness::pins;
@@ -10,6 +12,7 @@ pub fn trials() -> Vec<Trial> {
     trials![super::with_subject:
         a_profile_follows_fork_and_changes_at_exec,
         a_running_process_is_taken_hold_of_and_let_go,
+        a_program_that_starts_as_the_rules_come_keeps_its_place,
         rules_follow_a_move_to_a_unit_and_a_change_of_user,
         slow_the_rules_outlast_the_daemon_and_an_upgrade,
         slow_an_upgrade_makes_no_library_stale,
@@ -42,6 +45,25 @@ fn a_running_process_is_taken_hold_of_and_let_go() {
     assert_eq!((&*results, events.len()), ("ok ok EPERM", 1), "{events:#?}");
     sxnctl("policy remove subject").exits(0);
     assert_eq!(quietly(|| late.resume()), "ok ok ok");
+}
+
+/// New programs are attached for a moment before they are in charge. This draws that moment out.
+fn a_program_that_starts_as_the_rules_come_keeps_its_place() {
+    let order = "order = { socket = 'start', mkdir = 'socket' }";
+    let machine = "[[calls.machine]]
+        states.first = { socket = 'next' }
+        states.next = { mkdir = 'next' }";
+    let control = Control::open().unwrap().unwrap();
+    for (name, rules) in [("order", order), ("machine", machine)] {
+        hold_to(rules);
+        let judge = control.get(Word::Judge).unwrap();
+        sxnd::signal(Signal::SIGSTOP);
+        control.set(Word::Judge, 0).unwrap();
+        let paused = Paused::of(&mut subject(&format!("socket:1 wait libc:mkdir:{name} socket:1")));
+        control.set(Word::Judge, judge).unwrap();
+        sxnd::signal(Signal::SIGCONT);
+        assert_eq!(paused.resume(), "ok EPERM", "{name}");
+    }
 }
 
 fn rules_follow_a_move_to_a_unit_and_a_change_of_user() {

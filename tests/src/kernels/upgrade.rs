@@ -65,14 +65,19 @@ fn leaves_no_gap_and_nothing_behind() {
     must("sxnctl tx begin open; sxnctl tx exec open -- cp etc/config etc/copy");
     assert!(exists(&format!("{PINS}/hubs-V1")));
 
-    plant("etc/secret", "home/loop");
-    let attacker = Attacker::repeating(|| {
-        Ok(File::open("home/loop").is_err()
-            && run("libc:lseek stray:mkdir:harm") == "ok EPERM"
-            && !leaks("copy"))
+    let links = Attacker::start();
+    let calls = Attacker::repeating(|| {
+        let results = run("libc:lseek stray:mkdir:harm");
+        if results != "ok EPERM" {
+            println!("the calls gave {results:?}");
+        }
+        Ok(results == "ok EPERM")
     });
+    let sends = Attacker::repeating(|| Ok(!leaks("copy")));
     upgrade();
-    assert!(attacker.finish() > 1);
+    assert!(links.finish() > 1);
+    assert!(calls.finish() > 1);
+    assert!(sends.finish() > 1);
     sxnctl("status").exits(0);
     must("echo more >> etc/config");
     sxnctl("tx commit open").exits(75).says("etc/config was changed outside");

@@ -6,7 +6,7 @@ use sxn_common::control::Word;
 
 use super::backstop;
 use super::enter::enter;
-use super::state::{PROCESSES_V1, Process, THREADS_V1, Thread, doom};
+use super::state::{PROCESSES_V1, Process, THREADS_V2, Thread, doom};
 use crate::control::{self, INSTANCE};
 use crate::kernel::program::{ALLOW, REFUSE};
 use crate::kernel::task::Task;
@@ -35,7 +35,7 @@ global! {
     /// Whether the current call has been judged already.
     pub fn was_judged(;) -> u32 {
         let task = Task::current();
-        THREADS_V1
+        THREADS_V2
             .of(task)
             .is_some_and(|thread| {
                 thread.early != 0 && core::mem::take(&mut thread.early) == task.call_signature()
@@ -55,7 +55,7 @@ program! {
             let refuses = control::holds(Word::Judge) && backstop::refuses_foreign(other, process);
             return if refuses { REFUSE } else { ALLOW };
         }
-        match THREADS_V1.of(other) {
+        match THREADS_V2.of(other) {
             Some(thread) if thread.early != 0 && thread.armed_by == INSTANCE.load() && thread.call.doom != 0 => {
                 thread.call.doom = doom::AT_HOOK;
                 REFUSE

@@ -13,7 +13,7 @@ use sxn_common::limits::BINDINGS;
 use sxn_common::verdict::Action;
 
 use super::enter::{VIOLATIONS, judge_all, settle_all};
-use super::state::{self, Process, THREADS_V1, Thread, doom};
+use super::state::{self, Process, THREADS_V2, Thread, doom};
 use super::{code, levers};
 use crate::kernel::maps::TaskStorage;
 use crate::kernel::program::{PASS, has_backstop, repeat};
@@ -104,7 +104,7 @@ global! {
         let signature = signature(task);
         let is_known = judged.stage == stage::RESTARTING && judged.signature == signature;
         if judged.stage == stage::STARTED
-            && let Some(thread) = THREADS_V1.of(task)
+            && let Some(thread) = THREADS_V2.of(task)
         {
             judged.doubted_slots |= thread.call.stepped as u32;
         }
@@ -173,7 +173,7 @@ global! {
         }
         let restarted_at = judged.restarted_at;
         note_start();
-        if let Some(thread) = THREADS_V1.of(task)
+        if let Some(thread) = THREADS_V2.of(task)
             && thread.armed_by != 0
         {
             thread.disarm(process);

@@ -10,7 +10,7 @@ use sxn_common::control::{Counter, Word};
 use sxn_common::limits::RANGES;
 
 use super::scratch::{self, Scratch};
-use super::state::{Identity, Process, Range, THREADS_V1, exists};
+use super::state::{Identity, Process, Range, THREADS_V2, exists};
 use super::{callers, files, updates};
 use crate::control::{self, SEED};
 use crate::kernel::code::{Area, EXECUTABLE, WRITABLE, find_area};
@@ -144,7 +144,7 @@ program! {
         let area = area.untyped();
         let inode = area.file().inode();
         let mut mapped = None;
-        if let Some(thread) = THREADS_V1.of(Task::current()) && thread.call.mapping.object != 0 {
+        if let Some(thread) = THREADS_V2.of(Task::current()) && thread.call.mapping.object != 0 {
             mapped = (!area.file().is_null()).then_some(thread.call.mapping);
             // During an upgrade the old set runs second, and may keep its own digests.
             if control::holds(Word::Judge) {

@@ -8,7 +8,7 @@ use sxn_common::limits::BINDINGS;
 use sxn_common::verdict::Action;
 
 use super::scratch::{self, Scratch};
-use super::state::{self, PROCESSES_V1, Process, THREADS_V1, Thread, doom};
+use super::state::{self, PROCESSES_V1, Process, THREADS_V2, Thread, doom};
 use super::{agents, backstop, callers, code, files, levers, scope};
 use crate::control::{self, INSTANCE};
 use crate::kernel::memory::{at_most, compare_and_swap};
@@ -92,7 +92,7 @@ global! {
     /// Ends the thread's last call, and brings the process's bindings up to date.
     fn attend(process: &mut Process; index: u32) -> u32 {
         if process.armed != 0
-            && let Some(thread) = THREADS_V1.of(Task::current())
+            && let Some(thread) = THREADS_V2.of(Task::current())
             && thread.armed_by != 0
             && (thread.armed_by == INSTANCE.load() || control::holds(Word::Judge))
         {
@@ -208,7 +208,7 @@ global! {
     fn let_pass(process: &mut Process; index: u32, slot: u32, finding: u32) -> u32 {
         if finding == Rule::Order as u32
             && let Some(row) = state::row(rows::call(process.binding(slot).profile, index))
-            && let Some(thread) = THREADS_V1.of(Task::current())
+            && let Some(thread) = THREADS_V2.of(Task::current())
         {
             thread.order(process).advance(slot, row.place);
         }
@@ -334,7 +334,7 @@ global! {
         let at = Task::current().registers();
         if index == index::SIGRETURN {
             let judges = process.needs & needs::ORDER != 0 && control::holds(Word::Judge);
-            if judges && let Some(thread) = THREADS_V1.of(task) {
+            if judges && let Some(thread) = THREADS_V2.of(task) {
                 thread.order(process).leave_handler();
             }
             return 0;
@@ -352,7 +352,7 @@ program! {
         if Handler::<true>(arguments.get::<2>()).address() > 1
             && let Some(process) = Process::current()
             && control::holds(Word::Judge)
-            && let Some(thread) = THREADS_V1.of(Task::current())
+            && let Some(thread) = THREADS_V2.of(Task::current())
         {
             thread.order(process).enter_handler();
         }

@@ -4,13 +4,13 @@
 use sxn_common::NO_USER;
 use sxn_common::calls::machines;
 use sxn_common::calls::rows::{Binding, needs};
-use sxn_common::control::Counter;
+use sxn_common::control::{Counter, Word};
 use sxn_common::hash::mix;
 use sxn_common::limits::{BINDINGS, POLICIES, RANGES};
 use sxn_common::table::scope_bit;
 
 use super::scratch::{self, Scratch};
-use super::state::{CALL_TASKS_V1, PROCESSES_V1, Process, THREADS_V1, Thread};
+use super::state::{CALL_TASKS_V1, PROCESSES_V1, Process, THREADS_V2, Thread};
 use super::updates::Survey;
 use super::{backstop, files, unscoped};
 use crate::kernel::memory::{assign, at_most, publish};
@@ -73,8 +73,12 @@ global! {
             scratch.newly_stale |= 1 << (slot % 8);
         }
         let binding = process.binding(slot);
-        let kept = if same { binding.states } else { machines::UNKNOWN };
-        let states = if fresh != 0 { machines::START } else { kept };
+        let states = match fresh {
+            0 if same => binding.states,
+            // Only the programs in charge follow the machines from their start.
+            1.. if control::holds(Word::Judge) => machines::START,
+            _ => machines::UNKNOWN,
+        };
         *binding = Binding { profile, policy: index, needs, states };
         scratch.bound = Binding {
             profile: mix(scratch.bound.profile, profile),
@@ -120,7 +124,7 @@ global! {
     fn release(; generation: u32) -> u32 {
         let task = Task::current();
         scratch::CALL_CASES.delete(task);
-        THREADS_V1.delete(task);
+        THREADS_V2.delete(task);
         CALL_TASKS_V1.forget(task.leader());
         PROCESSES_V1.delete(task.leader());
         // The daemon may have marked the process while it was being judged.
@@ -134,7 +138,7 @@ global! {
 /// For a thread that is alone in its process.
 #[inline(always)]
 fn has_state(task: Task<true>) -> bool {
-    task.storage() != 0 && (PROCESSES_V1.of(task).is_some() || THREADS_V1.of(task).is_some())
+    task.storage() != 0 && (PROCESSES_V1.of(task).is_some() || THREADS_V2.of(task).is_some())
 }
 
 program! {

@@ -2,7 +2,7 @@
 
 use sxn_common::calls::order::{self, Order};
 use sxn_common::calls::rows::{Binding, Row};
-use sxn_common::control::Counter;
+use sxn_common::control::{Counter, Word};
 use sxn_common::limits::{BINDINGS, CALL_ROWS, RANGES};
 
 use super::updates::Survey;
@@ -31,8 +31,15 @@ map! {
 }
 
 map! {
-    pub static THREADS_V1: TaskStorage<Thread>;
+    pub static THREADS_V2: TaskStorage<Thread>;
 }
+
+// Two sets of programs may share threads only if they share `Process::armed`, which counts them.
+// Otherwise neither ends a call that the other has armed.
+const _: () = assert!(
+    size_of::<Process>() == 1664,
+    "an upgrade will not carry the processes over, so raise the version of the threads' map too"
+);
 
 #[inline(always)]
 pub fn row(key: u64) -> Option<&'static Row> {
@@ -165,7 +172,7 @@ pub struct Underway {
 impl Thread {
     #[inline(always)]
     pub fn needed(task: Task<true>) -> Option<&'static mut Self> {
-        let thread = THREADS_V1.make(task);
+        let thread = THREADS_V2.make(task);
         if thread.is_none() {
             control::count(Counter::NoStorage);
         }
@@ -179,7 +186,7 @@ impl Thread {
         if task.storage() == 0 || !CALL_TASKS_V1.passes(task.leader()) {
             return None;
         }
-        THREADS_V1.of(task).filter(|thread| thread.armed_by == INSTANCE.load())
+        THREADS_V2.of(task).filter(|thread| thread.armed_by == INSTANCE.load())
     }
 
     #[inline(always)]
@@ -202,10 +209,12 @@ impl Thread {
         }
     }
 
+    /// Only the programs in charge follow an order, so any others will have missed its start.
     #[inline(always)]
     pub fn start_order(&mut self, process: &Process) {
+        let place = if control::holds(Word::Judge) { order::START } else { order::UNKNOWN };
         self.stamp = process.stamp;
-        self.order = Order::at(order::START);
+        self.order = Order::at(place);
     }
 
     #[inline(always)]
