@@ -78,7 +78,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         println!("Analysing nginx took {:.2} s", start.elapsed().as_secs_f64());
     }
     if on_host.contains(&"daemon") {
-        cmd!(sh, "cargo bench --locked --package sxn-benches --bench daemon").run()?;
+        build::cargo(sh, "bench --locked --package sxn-benches --bench daemon").run()?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::cache;
 use crate::setup::unpack;
@@ -28,11 +28,23 @@ pub fn target(sh: &Shell) -> PathBuf {
     sh.current_dir().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
+/// Runs without the variables that `cargo run` has set for xtask. ring's build script watches them,
+/// so a build from here and one by hand would each make the other start over.
+pub fn cargo<'a>(sh: &'a Shell, arguments: &str) -> Cmd<'a> {
+    let mut command = sh.cmd("cargo").args(arguments.split(' '));
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            command = command.env_remove(&name);
+        }
+    }
+    command
+}
+
 pub fn lint(sh: &Shell) -> Result<()> {
-    let host = HOST;
     let directory = target(sh).join("ebpf/clippy");
     cmd!(sh, "cargo fmt --all --check").run()?;
-    cmd!(sh, "cargo clippy --locked {host...} --all-targets -- -D warnings").run()?;
+    cargo(sh, "clippy --locked --all-targets").args(HOST).args(["--", "-D", "warnings"]).run()?;
     cmd!(sh, "cargo clippy -p sxn-ebpf --target bpfel-unknown-none -Zbuild-std=core")
         .arg("--target-dir")
         .arg(directory)
@@ -58,7 +70,7 @@ pub fn for_guests(sh: &Shell) -> Result<PathBuf> {
         "--bins",
         "--examples",
     ];
-    cmd!(sh, "cargo build --release --locked").args(HOST).args(targets).run()?;
+    cargo(sh, "build --release --locked").args(HOST).args(targets).run()?;
     sh.remove_path(&directory)?;
     sh.create_dir(&directory)?;
     for program in

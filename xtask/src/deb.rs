@@ -52,7 +52,7 @@ const DOCUMENTS: &[(&str, &str, &str)] = &[
 pub fn release(sh: &Shell) -> Result<()> {
     setup::packages(sh, &["gcc", "libc6-dev", "lintian"])?;
     setup::toolchain(sh)?;
-    cmd!(sh, "cargo build --release --locked -p sxn-daemon -p sxn-cli -p libsxn").run()?;
+    build::cargo(sh, "build --release --locked -p sxn-daemon -p sxn-cli -p libsxn").run()?;
     let programs = build::target(sh).join("release");
     let directory = build::target(sh).join("debian");
     sh.remove_path(&directory)?;

@@ -259,7 +259,7 @@ fn on_the_host(sh: &Shell) -> Result<Results> {
 
 fn unit_tests(sh: &Shell) -> Result<Results> {
     let mut unit_tests =
-        Command::from(cmd!(sh, "cargo test --locked --no-fail-fast").args(build::HOST));
+        Command::from(build::cargo(sh, "test --locked --no-fail-fast").args(build::HOST));
     let mut child = unit_tests.stdout(Stdio::piped()).spawn()?;
     let mut units = Results::default();
     for line in BufReader::new(child.stdout.take().context("no pipe")?).lines() {
