@@ -54,7 +54,7 @@ impl RemoteMount {
     /// Shows the directory `source` at `path`.
     pub fn new(source: &str, path: &str) -> Self {
         let path = full(path);
-        must(&format!("modprobe fuse; mkdir -p {path}"));
+        must(&format!("grep -qw fuse /proc/filesystems || modprobe fuse; mkdir -p {path}"));
         let options = "attr_timeout=0,entry_timeout=0";
         let server = command("bindfs").args(["-f", "-o", options, source, &path]).spawn().unwrap();
         eventually("it is mounted", || sh(ROOT, &format!("mountpoint -q {path}")));
