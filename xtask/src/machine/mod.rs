@@ -77,7 +77,8 @@ pub fn jobs(sh: &Shell, selection: &Selection, programs: &Path) -> Result<Vec<(S
             root: root.clone(),
             files: files.clone(),
             arguments: arguments.clone(),
-            minutes: if selection.full { 120 } else { 30 },
+            // Under emulation, the hundred services alone take most of two hours.
+            minutes: if selection.full { 240 } else { 30 },
         };
         let label = machine.label.clone();
         let boots = boots.clone();
