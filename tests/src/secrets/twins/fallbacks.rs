@@ -79,8 +79,12 @@ fn a_user_has_a_share_of_the_pairs() {
     file("home/.ssh/id_a", SECRET, MALLORY, 0o600);
     let (waiting, mut release) = pipe().unwrap();
     let wait = || learn("home/.ssh/id_a").and_then(|_| (&waiting).read_exact(&mut [0]));
-    let others: Vec<_> = (0..USER_PAIRS).map(|_| spawn(MALLORY, wait)).collect();
-    eventually("all are paired", || paired().len() == USER_PAIRS);
+    // One at a time: on a slow machine, the last of a burst would wait too long for the tracer.
+    let mut others = Vec::new();
+    for count in 1..=USER_PAIRS {
+        others.push(spawn(MALLORY, wait));
+        eventually("it is paired", || paired().len() == count);
+    }
     let report = || learn("home/.ssh/id_a").and_then(|_| send(REPORT));
     is_stopped_by("limit", || gets(MALLORY, report));
     assert_eq!(gets(ROOT, report), REPORT);
