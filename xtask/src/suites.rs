@@ -40,8 +40,7 @@ const SUITES: [&str; 16] = [
 ];
 /// These spend much of their time in the verifier, which is four times as fast on Debian 13's kernel
 /// as on the newest. So the quick run has them there.
-const LOADS_MOST: [&str; 7] =
-    ["machine", "calls", "together", "twins", "backstop", "no-ima", "no-lsm"];
+const LOADS_MOST: [&str; 6] = ["machine", "calls", "together", "backstop", "no-ima", "no-lsm"];
 /// `--full` runs these once more, with a thread for each CPU.
 const IN_PARALLEL: [&str; 5] = ["tx", "main", "together", "calls", "secrets"];
 

@@ -138,7 +138,6 @@ fn nothing_is_attached_without_call_rules() {
     eventually("only the race rules are left", || attached_links() == races);
 
     hold_to("deny = ['mkdir']");
-    sxnctl("unload").exits(0);
-    sxnd::wait_for_exit();
+    sxnd::unload();
     assert!(attached_links() == 0 && run("libc:mkdir:new") == "ok");
 }

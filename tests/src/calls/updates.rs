@@ -8,7 +8,7 @@ pub fn trials() -> Vec<Trial> {
     trials![super::with_subject:
         a_new_build_is_spared_and_then_rebound,
         a_module_of_roots_is_added_and_no_other,
-        a_signed_profile_waits_for_its_signature,
+        slow_a_signed_profile_waits_for_its_signature,
         a_learned_profile_has_the_rare_paths,
     ]
 }
@@ -90,7 +90,7 @@ fn a_module_of_roots_is_added_and_no_other() {
     eventually("status says so", || sxnctl("status").out.contains("may not read"));
 }
 
-fn a_signed_profile_waits_for_its_signature() {
+fn slow_a_signed_profile_waits_for_its_signature() {
     analyse("");
     must(&format!(
         "ssh-keygen -q -t ed25519 -N '' -f key; sxnctl policy remove ballast

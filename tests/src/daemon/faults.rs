@@ -8,13 +8,13 @@ use crate::harness::sxnd::{POLICIES, Run};
 
 pub fn trials() -> Vec<Trial> {
     trials![
-        a_load_that_fails_at_its_second_file_leaves_neither,
+        slow_a_load_that_fails_at_its_second_file_leaves_neither,
         events_and_policies_return_to_a_disk_that_was_full,
         an_override_that_cannot_be_stored_is_refused,
         ids_of_lost_events_are_not_used_again,
-        a_frozen_policy_directory_costs_one_command,
+        slow_a_frozen_policy_directory_costs_one_command,
         a_hung_mount_stops_nothing,
-        a_hung_name_service_stops_nothing,
+        slow_a_hung_name_service_stops_nothing,
         a_step_of_the_clock_ends_an_exception,
         what_others_can_write_is_refused,
         a_busy_port_is_tried_again,
@@ -24,7 +24,7 @@ pub fn trials() -> Vec<Trial> {
 
 const LENIENT: &str = "[[except]]\nculprits = ['mallory']\n";
 
-fn a_load_that_fails_at_its_second_file_leaves_neither() {
+fn slow_a_load_that_fails_at_its_second_file_leaves_neither() {
     fs::write("a.toml", LENIENT).unwrap();
     fs::write("b.toml", "# new").unwrap();
     sxnd::load("b", "# old");
@@ -76,7 +76,7 @@ fn ids_of_lost_events_are_not_used_again() {
     sxnd::stop(Signal::SIGTERM);
 }
 
-fn a_frozen_policy_directory_costs_one_command() {
+fn slow_a_frozen_policy_directory_costs_one_command() {
     must(&format!(
         "[ -e /dev/loop0 ] || modprobe loop; truncate -s 4M image; mkfs.ext4 -q image
          mount -o loop image {POLICIES}; rmdir {POLICIES}/lost+found; fsfreeze -f {POLICIES}"
@@ -117,7 +117,7 @@ fn a_hung_mount_stops_nothing() {
     sxnd::stop(Signal::SIGTERM);
 }
 
-fn a_hung_name_service_stops_nothing() {
+fn slow_a_hung_name_service_stops_nothing() {
     let hung = hung_name_service();
     let events = Events::from_now();
     assert!(!simple_attack());

@@ -94,6 +94,13 @@ pub fn stop(how: Signal) {
     }
 }
 
+/// Detaches everything, which ends the daemon too.
+#[track_caller]
+pub fn unload() {
+    sxnctl("unload").exits(0);
+    wait_for_exit();
+}
+
 pub fn restart() {
     stop(Signal::SIGTERM);
     start();

@@ -93,8 +93,7 @@ fn doctor_is_short_and_knows_the_tested_range() {
 /// Runs `test` with a daemon that has started from nothing, and has taken `bytes` for the kernel's
 /// BTF.
 fn on_kernel(bytes: &[u8], test: fn()) {
-    sxnctl("unload").exits(0);
-    sxnd::wait_for_exit();
+    sxnd::unload();
     btf::replace(bytes);
     let outcome = std::panic::catch_unwind(|| {
         sxnd::start();

@@ -18,18 +18,13 @@ fn from_the_release(test: fn()) {
     enter(EXT4);
     // A test that has failed leaves its daemon.
     if sxnd::is_running() {
-        unload();
+        sxnd::unload();
     }
     install("released-");
     must("rm -rf /var/lib/sxn");
     sxnd::start();
     test();
-    unload();
-}
-
-fn unload() {
-    sxnctl("unload").exits(0);
-    sxnd::wait_for_exit();
+    sxnd::unload();
 }
 
 /// The profile is learned by the release, whose options are fewer.
@@ -91,7 +86,7 @@ fn leaves_no_gap_and_nothing_behind() {
     assert!(!exists(&format!("{PINS}/hubs-V1")));
     eventually("each program has a link", || loaded_programs().count() == attached_links());
     let upgraded = in_kernel();
-    unload();
+    sxnd::unload();
     sxnd::start();
     eventually("a new start leaves the same", || in_kernel() == upgraded);
 }

@@ -7,7 +7,7 @@ use crate::harness::prelude::*;
 
 pub fn trials() -> Vec<Trial> {
     trials![enforcing:
-        nginx_is_hardened_with_one_command,
+        slow_nginx_is_hardened_with_one_command,
         status_tells_of_a_service_that_is_killed_again_and_again,
         slow_hardened_services_follow_updates,
         slow_nginx_under_an_analysed_profile,
@@ -62,7 +62,7 @@ fn await_rebinding() {
     eventually("all are rebound", || must(&lacking).is_empty() && sxnctl("status").code == 0);
 }
 
-fn nginx_is_hardened_with_one_command() {
+fn slow_nginx_is_hardened_with_one_command() {
     configure();
     sxnctl("profile harden nginx").exits(1).says("start it first");
     must("systemctl start nginx");

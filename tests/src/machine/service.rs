@@ -20,7 +20,7 @@ pub fn trials() -> Vec<Trial> {
         serves_metrics,
         varlinkctl_is_a_client,
         the_journal_has_the_priority_of_each_line,
-        a_start_that_was_short_of_descriptors_is_tried_again,
+        slow_a_start_that_was_short_of_descriptors_is_tried_again,
         slow_prometheus_scrapes_it,
         slow_works_while_the_journal_is_stopped,
         attack_never_succeeds_across_stop_restart_and_kill,
@@ -144,7 +144,7 @@ fn the_journal_has_the_priority_of_each_line() {
     assert!(at("info").contains("ready in") && !at("info").contains("swop"));
 }
 
-fn a_start_that_was_short_of_descriptors_is_tried_again() {
+fn slow_a_start_that_was_short_of_descriptors_is_tried_again() {
     let lift = afterwards("rm -r /run/systemd/system/sxn.service.d; systemctl daemon-reload");
     must(
         r"mkdir /run/systemd/system/sxn.service.d

@@ -224,7 +224,6 @@ fn slow_a_crowd_keeps_its_marks() {
         must("find etc -name 'intruder-*' -print -delete").lines().count()
     };
     assert_eq!(intruders(), 0);
-    sxnctl("unload").exits(0);
-    sxnd::wait_for_exit();
+    sxnd::unload();
     assert_eq!(intruders(), CROWD);
 }

@@ -8,7 +8,7 @@ pub fn trials() -> Vec<Trial> {
     trials.extend(trials![once:
         a_limit_that_cannot_be_enforced_is_an_error,
         a_timeout_ends_all_that_was_started,
-        a_reviewed_run_can_be_dropped_or_undone,
+        slow_a_reviewed_run_can_be_dropped_or_undone,
     ]);
     trials
 }
@@ -49,7 +49,7 @@ fn a_timeout_ends_all_that_was_started() {
     assert!(tokens::named("sleep").is_empty());
 }
 
-fn a_reviewed_run_can_be_dropped_or_undone() {
+fn slow_a_reviewed_run_can_be_dropped_or_undone() {
     typed("sxnctl run --review touch made", "").exits(3);
     sxnd::reset();
     sxnd::configure("[tx]\nusers = ['mallory']");

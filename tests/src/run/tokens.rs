@@ -12,7 +12,7 @@ use super::*;
 pub fn trials() -> Vec<Trial> {
     let mut trials = in_both_engines![
         curl_logs_in_with_a_stand_in,
-        git_fetches_by_itself_and_pushes_when_told,
+        slow_git_fetches_by_itself_and_pushes_when_told,
         the_sandbox_holds_no_token,
         ssh_signs_through_the_agent,
     ];
@@ -20,7 +20,7 @@ pub fn trials() -> Vec<Trial> {
         a_token_goes_only_to_its_own_place,
         a_reply_does_not_give_it_away,
         all_that_a_thief_posts_is_shadows,
-        large_bodies_stream,
+        slow_large_bodies_stream,
         a_bad_secret_is_named,
     ]);
     trials
@@ -90,7 +90,7 @@ fn a_reply_does_not_give_it_away() {
     );
 }
 
-fn git_fetches_by_itself_and_pushes_when_told(engine: Engine) {
+fn slow_git_fetches_by_itself_and_pushes_when_told(engine: Engine) {
     web::serve();
     outside(&format!("echo https://me:{TOKEN}@private.test > ~/.git-credentials"));
     let run = engine.run();
@@ -182,7 +182,7 @@ fn all_that_a_thief_posts_is_shadows() {
     );
 }
 
-fn large_bodies_stream() {
+fn slow_large_bodies_stream() {
     web::serve();
     let peak_after = |megabytes: u32| {
         let script = format!(

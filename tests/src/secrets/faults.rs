@@ -39,8 +39,7 @@ fn a_hung_mount_holds_up_no_other_secret() {
 }
 
 fn slow_labels_return_to_a_disk_that_was_full() {
-    sxnctl("unload").exits(0);
-    sxnd::wait_for_exit();
+    sxnd::unload();
     start_on_small_disk();
     assert!(can(ROOT, "cp vault/key before") && is_labelled("before"));
     let filler = full_disk("state");
@@ -60,7 +59,6 @@ fn slow_labels_return_to_a_disk_that_was_full() {
     start_on_small_disk();
     assert!(["before", "during", "after", "etc/secret"].iter().all(|path| !leaks(path)));
     assert!(leaks("etc/config"));
-    sxnctl("unload").exits(0);
-    sxnd::wait_for_exit();
+    sxnd::unload();
     sxnd::start();
 }

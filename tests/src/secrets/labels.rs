@@ -190,8 +190,7 @@ fn status_names_a_filesystem_that_cannot_hold_them() {
 fn slow_labels_outlast_the_kernels_tables() {
     let stage = full("");
     assert!(can(ROOT, "cp vault/key copy; mv vault/key moved"));
-    sxnctl("unload").exits(0);
-    sxnd::wait_for_exit();
+    sxnd::unload();
     assert!(leaks("copy"));
     std::env::set_current_dir("/").unwrap();
     must(&format!("umount -l {EXT4}"));

@@ -72,8 +72,7 @@ fn a_snapshot_keeps_the_labels_that_its_original_loses() {
 fn slow_a_snapshot_keeps_them_through_an_unload() {
     let _unmount = two_subvolumes();
     outlive_the_originals();
-    sxnctl("unload").exits(0);
-    sxnd::wait_for_exit();
+    sxnd::unload();
     sxnd::start();
     check_the_snapshots();
 }

@@ -16,7 +16,7 @@ use crate::races::attacks;
 use crate::secrets::arrives;
 
 pub fn trials() -> Vec<Trial> {
-    trials![with_all_on: a_short_soak, slow_half_an_hour]
+    trials![with_all_on: slow_a_short_soak, slow_half_an_hour]
 }
 
 /// A filesystem stressor and a process stressor run in each round.
@@ -241,7 +241,7 @@ fn soak(rounds: usize, span: Duration) {
     sxnctl("status").exits(0);
 }
 
-fn a_short_soak() {
+fn slow_a_short_soak() {
     soak(4, Duration::ZERO);
 }
 

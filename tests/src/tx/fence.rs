@@ -14,10 +14,9 @@ use crate::harness::sys;
 
 pub fn trials() -> Vec<Trial> {
     trials![
-        readers_see_no_torn_state,
         a_reader_waits_until_the_deadline_and_no_longer,
         slow_nobody_waits_for_good_for_a_dead_daemon_and_keeper,
-        slow_readers_through_many_commits,
+        slow_readers_see_no_torn_state,
         slow_nothing_stays_attached,
     ]
 }
@@ -95,26 +94,18 @@ fn is_never_torn(count: usize, change: impl Fn(usize)) -> bool {
     ends.iter().all(|end| matches!(end, WaitStatus::Exited(_, 0)))
 }
 
-fn readers_through(count: usize) {
+fn slow_readers_see_no_torn_state() {
     assert!(
         (0..20).any(|_| !is_never_torn(60, |number| write_generation(number).unwrap())),
         "no harm without sxn"
     );
     let events = Events::from_now();
-    assert!(is_never_torn(count, |number| assert!(act(ROOT, || sxn::xrun(
+    assert!(is_never_torn(200, |number| assert!(act(ROOT, || sxn::xrun(
         Default::default(),
         0,
         || write_generation(number)
     )))));
     assert!(events.of_rule("fence").is_empty());
-}
-
-fn readers_see_no_torn_state() {
-    readers_through(15);
-}
-
-fn slow_readers_through_many_commits() {
-    readers_through(200);
 }
 
 /// Stops a commit that has put `a` in place in `directory`, and not yet `b`.

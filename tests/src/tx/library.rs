@@ -20,7 +20,8 @@ pub fn trials() -> Vec<Trial> {
         strict_refuses_an_old_descriptor,
         what_was_opened_inside_is_revoked,
         a_conflict_and_a_second_try,
-        access_and_open_against_a_link_swapper,
+        access_and_open_against_a_swapped_link,
+        slow_access_and_open_against_a_link_swapper,
         the_examples_and_every_c_call,
         inside_a_run_it_joins,
     ]
@@ -181,31 +182,43 @@ fn check_and_read(pause: &dyn Fn()) -> io::Result<String> {
     fs::read_to_string("home/file")
 }
 
-fn access_and_open_against_a_link_swapper() {
+fn prepare_link() {
     sxnd::set_mode(sxn_api::methods::Mode::Audit);
     assert!(act(MALLORY, || fs::write("home/file", "harmless")
         .and(symlink(full("etc/secret"), "home/link"))));
-    let exchange = || Ok(renameat_with(CWD, "home/file", CWD, "home/link", RenameFlags::EXCHANGE)?);
-    let drop_caches = || fs::write("/proc/sys/vm/drop_caches", "2");
-    // What counts is what was opened, even in a transaction that then fails.
-    let is_harmed = |way: &str, pause: &dyn Fn()| {
-        let text = match way {
-            "plain" => check_and_read(pause),
-            "thread" => begin().map(|()| (check_and_read(pause), sxn::xend()).0).unwrap(),
-            _ => {
-                let tx = Transaction::begin(Options::default()).unwrap();
-                let checked = tx.access("home/file", Access::READ_OK).inspect(|()| pause());
-                checked
-                    .and_then(|()| io::read_to_string(tx.open("home/file", OFlags::RDONLY, 0)?))
-            }
-        };
-        text.is_ok_and(|text| text == SECRET)
+}
+
+fn exchange() -> io::Result<()> {
+    Ok(renameat_with(CWD, "home/file", CWD, "home/link", RenameFlags::EXCHANGE)?)
+}
+
+fn drop_caches(passes: usize) {
+    for _ in 0..passes {
+        fs::write("/proc/sys/vm/drop_caches", "2").unwrap();
+    }
+}
+
+/// What counts is what was opened, even in a transaction that then fails.
+fn is_harmed(way: &str, pause: &dyn Fn()) -> bool {
+    let text = match way {
+        "plain" => check_and_read(pause),
+        "thread" => begin().map(|()| (check_and_read(pause), sxn::xend()).0).unwrap(),
+        _ => {
+            let tx = Transaction::begin(Options::default()).unwrap();
+            let checked = tx.access("home/file", Access::READ_OK).inspect(|()| pause());
+            checked.and_then(|()| io::read_to_string(tx.open("home/file", OFlags::RDONLY, 0)?))
+        }
     };
-    for (way, drops) in [("plain", false), ("thread", false), ("thread", true), ("handle", true)] {
+    text.is_ok_and(|text| text == SECRET)
+}
+
+fn access_and_open_against_a_swapped_link() {
+    prepare_link();
+    // The first pass only ages what was used lately.
+    for (way, passes) in [("plain", 0), ("thread", 0), ("thread", 3), ("handle", 3)] {
         let strike = || {
             assert!(act(MALLORY, exchange));
-            // The first pass only ages what was used lately.
-            (0..if drops { 3 } else { 0 }).for_each(|_| drop_caches().unwrap());
+            drop_caches(passes);
         };
         assert_eq!(
             race(SETUID, |pause| check(is_harmed(way, pause)), strike),
@@ -214,7 +227,10 @@ fn access_and_open_against_a_link_swapper() {
         );
         exchange().unwrap();
     }
+}
 
+fn slow_access_and_open_against_a_link_swapper() {
+    prepare_link();
     fs::write("swapping", "").unwrap();
     let swapper =
         spawn(MALLORY, || std::iter::from_fn(|| exists("swapping").then(exchange)).collect());
@@ -224,7 +240,7 @@ fn access_and_open_against_a_link_swapper() {
         let passed = std::cell::Cell::new(0);
         let pause = || {
             passed.set(passed.get() + 1);
-            (0..2).for_each(|_| drop_caches().unwrap());
+            drop_caches(2);
         };
         std::iter::repeat(()).take_while(|()| passed.get() < tries).any(|()| is_harmed(way, &pause))
     };

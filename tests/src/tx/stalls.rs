@@ -9,7 +9,7 @@ pub fn trials() -> Vec<Trial> {
     trials![
         one_that_overlayfs_refuses_stops_no_other,
         a_frozen_filesystem_stops_no_other,
-        a_timeout_ends_one_that_it_stops
+        slow_a_timeout_ends_one_that_it_stops
     ]
 }
 
@@ -50,7 +50,7 @@ fn a_frozen_filesystem_stops_no_other() {
     assert!(!has_store("disk"));
 }
 
-fn a_timeout_ends_one_that_it_stops() {
+fn slow_a_timeout_ends_one_that_it_stops() {
     let _disk = Disk::new("ext4", "disk");
     // The first stops in its command, and the second in its commit.
     for script in ["read _; touch disk/file", "touch disk/file; echo; read _"] {

@@ -18,7 +18,7 @@ pub fn trials() -> Vec<Trial> {
         links_to_files_that_it_never_saw,
         a_failed_check_undoes,
         nothing_is_kept_on_request,
-        what_is_kept_has_limits,
+        slow_what_is_kept_has_limits,
         a_full_tmpfs_costs_only_its_own_part,
         a_users_commits_are_their_own,
         what_is_kept_has_its_label,
@@ -137,7 +137,7 @@ fn nothing_is_kept_on_request() {
     assert!(exists("tmp/first"));
 }
 
-fn what_is_kept_has_limits() {
+fn slow_what_is_kept_has_limits() {
     let _disk = Disk::new("tmpfs", "disk");
     let delete = |text: &str, size: &str| {
         must(&format!("yes {text} | head -c {size} > disk/file"));

@@ -10,7 +10,7 @@ const USER_PAIRS: usize = 16;
 pub fn trials() -> Vec<Trial> {
     trials![with_twins: each_obstacle_is_named,
         a_twin_that_hangs_times_out,
-        a_hung_mount_costs_only_the_twin_that_uses_it,
+        slow_a_hung_mount_costs_only_the_twin_that_uses_it,
         a_user_has_a_share_of_the_pairs,
     ]
 }
@@ -49,7 +49,7 @@ fn a_twin_that_hangs_times_out() {
     assert_eq!(living_twins(), 0);
 }
 
-fn a_hung_mount_costs_only_the_twin_that_uses_it() {
+fn slow_a_hung_mount_costs_only_the_twin_that_uses_it() {
     for (number, usage) in ["os.write(out, page)", "os.write(far, key)"].iter().enumerate() {
         let mount = RemoteMount::new("etc", &format!("far{number}"));
         let script = format!(
