@@ -18,7 +18,7 @@ pub fn apply(
     steps: &Steps,
     root: &Node,
     store: &Node,
-    salvage: &mut Salvage,
+    salvage: &Salvage,
     mut stepped: impl FnMut() -> Result<()>,
 ) -> Result<()> {
     let mut real = Cursor::new(root);
@@ -62,14 +62,13 @@ fn detach(
     real: &mut Cursor,
     store: &Node,
     is_deleted: bool,
-    salvage: &mut Salvage,
+    salvage: &Salvage,
 ) -> io::Result<()> {
     let Some((directory, name)) = real.locate(&step.path)? else { return Ok(()) };
     let Some(found) = directory.child(name)?.filter(|found| found.inode() == step.inode) else {
         return Ok(());
     };
-    salvage.note(directory);
-    if is_deleted && salvage.is_due() {
+    if is_deleted && salvage.is_due() && store.child(&*step.stored)?.is_none() {
         salvage.before_removal(&found, &step.path)?;
     }
     match renameat_with(directory, name, store, &*step.stored, RenameFlags::NOREPLACE) {
@@ -83,7 +82,7 @@ fn attach(
     stored: &mut Cursor,
     real: &mut Cursor,
     root: &Node,
-    salvage: &mut Salvage,
+    salvage: &Salvage,
 ) -> io::Result<()> {
     let Some((from, old)) = stored.locate(&step.stored)? else { return Ok(()) };
     if real.locate(&step.path)?.is_none() && from.child(old)?.is_some() {
@@ -115,7 +114,7 @@ fn rewrite(
     store: &Node,
     stored: &mut Cursor,
     real: &mut Cursor,
-    salvage: &mut Salvage,
+    salvage: &Salvage,
 ) -> io::Result<()> {
     if salvage.is_due()
         && let Ok(Some((directory, _))) = real.locate(&step.path)

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, FallocateFlags, fallocate, linkat, renameat, syncfs};
@@ -21,7 +21,7 @@ use crate::plan::trace::Trace;
 use crate::plan::{Plan, Scope, Staging, plan};
 use crate::protocol::Progress;
 use crate::record::{APPLIED, JOURNAL, Record, Records};
-use crate::salvage::{self, Salvage};
+use crate::salvage::{self, Salvage, Timing};
 use crate::standing::carry_label;
 use crate::store::{APPLYING, RESERVE};
 use crate::{flags, publish, sys};
@@ -94,14 +94,14 @@ pub fn roll_forward(
     part: &Part,
     root: &Node,
     store: &Node,
-    commit_point: SystemTime,
+    timing: Timing,
     transaction: &mut Transaction,
     progress: &mut Progress,
 ) -> Result<()> {
     File::create(store.link().join(RESERVE))?;
     File::create(store.link().join(APPLYING))?;
-    let mut salvage = Salvage::new(root, &transaction.id, commit_point);
-    let applied = apply(&part.steps, root, store, &mut salvage, || {
+    let salvage = Salvage::new(root, &transaction.id, &part.steps, timing);
+    let applied = apply(&part.steps, root, store, &salvage, || {
         progress.step();
         Ok(())
     });
@@ -264,14 +264,14 @@ impl Staged {
     pub fn apply(
         &self,
         layers: &[Layer],
-        commit_point: SystemTime,
+        timing: Timing,
         transaction: &mut Transaction,
         progress: &mut Progress,
     ) -> Result<()> {
         progress.start("committing", self.steps());
         for (index, part) in self.layers.iter().zip(&self.journal.layers) {
             let layer = &layers[*index];
-            roll_forward(part, &layer.root, &layer.store, commit_point, transaction, progress)
+            roll_forward(part, &layer.root, &layer.store, timing, transaction, progress)
                 .with_context(|| format!("under {}", layer.show("".as_ref())))?;
         }
         Ok(())

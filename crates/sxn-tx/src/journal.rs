@@ -1,5 +1,6 @@
 //! A commit's steps, as they are stored. Each can be taken again after a crash.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::ops::Deref;
 use std::os::unix::ffi::OsStringExt;
@@ -14,6 +15,8 @@ pub use crate::attributes::Attributes;
 
 /// Of journals and of records.
 pub const VERSION: u32 = 1;
+/// In place of the path of a file whose names the transaction has never seen.
+pub const NAMELESS: &str = "(a hard link)";
 
 /// A path that is stored escaped, as in events.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -66,6 +69,10 @@ pub struct Steps {
     pub rewrite: Vec<Rewrite>,
     #[serde(rename = "folders")]
     pub directories: Vec<Directory>,
+    /// The fingerprints of the files that they delete, replace or rewrite. Without these, nothing is
+    /// salvaged.
+    #[serde(default)]
+    pub originals: Option<HashSet<u64>>,
 }
 
 /// Moves what is deleted, or a directory that is moved, into the store.
@@ -87,7 +94,7 @@ pub struct Attach {
 /// Changes a file in place, so that its other names and its open descriptors see that.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rewrite {
-    /// One of its names after the commit, if it has any that the transaction knows.
+    /// One of its names after the commit, or [`NAMELESS`].
     pub path: Name,
     /// A hard link to the file.
     pub stored: Name,

@@ -3,6 +3,7 @@
 
 use std::fs::{self, File};
 use std::path::Path;
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::{OFlags, syncfs};
@@ -17,7 +18,7 @@ use crate::node::Node;
 use crate::packages::{logs, rescue};
 use crate::protocol::Progress;
 use crate::record::{APPLIED, JOURNAL, Record, Records};
-use crate::salvage::change_time;
+use crate::salvage::{Timing, change_time};
 use crate::store::FINISHED;
 use crate::sweeper::Home;
 use crate::{members, standing, store};
@@ -28,6 +29,7 @@ fn replay(record: &mut Record, records: &Records) -> Result<()> {
     let journal: Journal = journal::parse(&fs::read(&path)?).context("cannot read its journal")?;
     // Its rename was the commit point.
     let commit_point = change_time(&Node::new(File::open(path)?.into())?);
+    let timing = Timing { commit_point, guarded_until: Instant::now() };
     standing::act_for(record.transaction.uid)?;
     let mut missing = Vec::new();
     for part in &journal.layers {
@@ -40,7 +42,7 @@ fn replay(record: &mut Record, records: &Records) -> Result<()> {
                 let opened = root.open(OFlags::RDONLY)?;
                 let transaction = &mut record.transaction;
                 let progress = &mut Progress::silent();
-                let rolled = roll_forward(part, &root, &store, commit_point, transaction, progress);
+                let rolled = roll_forward(part, &root, &store, timing, transaction, progress);
                 let rolled = rolled.and_then(|()| syncfs(opened).context("cannot sync"));
                 rolled.with_context(|| format!("under {}", shown(&*part.root)))?;
                 File::create(store.link().join(FINISHED))?;

@@ -3,36 +3,54 @@
 //! Writers wait for a commit only until its fence expires, and not at all after a reboot. A step
 //! that comes later, as those of recovery can, would destroy their work. The commit still has to be
 //! whole, so their files are kept under `.sxn-tx/saved-ID`.
+//!
+//! The journal has a fingerprint of each file that the steps are meant to destroy. Any other is
+//! somebody else's, whatever their clock said.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxTimestamp, linkat, openat, renameat, syncfs};
 use rustix::io::Errno;
 use sxn_common::limits::TX_DEPTH;
 use sxn_common::tx::STORES;
 use sxn_proc::link_to;
+use twox_hash::XxHash3_64;
 
 use crate::attributes::{Attributes, set_times};
-use crate::commit::SHORTEST_FENCE;
 use crate::content;
+use crate::journal::{NAMELESS, Steps};
 use crate::node::{Node, moment};
 use crate::standing::carry_label;
 
 pub const SAVED_PREFIX: &str = "saved-";
+/// How long after its start a rewrite can still be writing.
+const REWRITE_TIME: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub commit_point: SystemTime,
+    /// Until then other writers wait.
+    pub guarded_until: Instant,
+}
 
 /// For the steps on one filesystem.
 pub struct Salvage<'a> {
     root: &'a Node,
     /// Under the root.
     directory: PathBuf,
-    /// From then on the fence may be down, and a change can be somebody else's.
-    since: SystemTime,
-    /// Inodes that had not changed before the steps touched them.
-    unchanged: HashSet<u64>,
+    originals: Option<&'a HashSet<u64>>,
+    timing: Timing,
+}
+
+/// It leaves out the change time, which the commit's own links and renames move.
+pub fn fingerprint(file: &Node) -> u64 {
+    let (seconds, nanoseconds) = moment(file.stat.stx_mtime);
+    let facts = [file.inode(), file.stat.stx_size, seconds.cast_unsigned(), nanoseconds.into()];
+    XxHash3_64::oneshot(facts.map(u64::to_le_bytes).as_flattened())
 }
 
 /// Where the files of a commit are saved, under the root of their filesystem.
@@ -49,26 +67,17 @@ pub fn change_time(node: &Node) -> SystemTime {
 }
 
 impl<'a> Salvage<'a> {
-    pub fn new(root: &'a Node, id: &str, commit_point: SystemTime) -> Self {
-        let since = commit_point + SHORTEST_FENCE;
-        Self { root, directory: directory(id), since, unchanged: HashSet::new() }
+    pub fn new(root: &'a Node, id: &str, steps: &'a Steps, timing: Timing) -> Self {
+        Self { root, directory: directory(id), originals: steps.originals.as_ref(), timing }
     }
 
     /// False for the usual commit, which then looks at nothing.
     pub fn is_due(&self) -> bool {
-        SystemTime::now() > self.since
+        self.originals.is_some() && Instant::now() >= self.timing.guarded_until
     }
 
-    /// Comes before a step changes the times of `node`.
-    pub fn note(&mut self, node: &Node) {
-        if change_time(node) <= self.since {
-            self.unchanged.insert(node.inode());
-        }
-    }
-
-    fn has_changed(&mut self, node: &Node) -> bool {
-        self.note(node);
-        !self.unchanged.contains(&node.inode())
+    fn is_original(&self, file: &Node) -> bool {
+        self.originals.is_some_and(|originals| originals.contains(&fingerprint(file)))
     }
 
     /// Has `save` make a name for `path`, in a directory like the one that it was in.
@@ -91,15 +100,9 @@ impl<'a> Salvage<'a> {
     }
 
     /// What is at `path` is about to be deleted or replaced, with all beneath it.
-    pub fn before_removal(&mut self, node: &Node, path: &Path) -> io::Result<()> {
-        let has_changed = !node.is_directory() && self.has_changed(node);
-        self.save_tree(node, path, has_changed)
-    }
-
-    /// A directory that has changed may have been moved here, so it is saved whole.
-    fn save_tree(&mut self, node: &Node, path: &Path, has_changed: bool) -> io::Result<()> {
+    pub fn before_removal(&self, node: &Node, path: &Path) -> io::Result<()> {
         if !node.is_directory() {
-            if !has_changed {
+            if self.is_original(node) {
                 return Ok(());
             }
             let how = AtFlags::SYMLINK_FOLLOW;
@@ -112,28 +115,18 @@ impl<'a> Salvage<'a> {
         }
         for name in node.names()? {
             if let Some(child) = node.child(&name)? {
-                let has_changed = has_changed || self.has_changed(&child);
-                self.save_tree(&child, &path.join(name), has_changed)?;
+                self.before_removal(&child, &path.join(name))?;
             }
         }
         Ok(())
     }
 
     /// `arrival` is about to be renamed to `path`, which is in `directory`.
-    pub fn before_arrival(
-        &mut self,
-        arrival: &Node,
-        directory: &Node,
-        path: &Path,
-    ) -> io::Result<()> {
-        self.note(arrival);
+    pub fn before_arrival(&self, arrival: &Node, directory: &Node, path: &Path) -> io::Result<()> {
         let old = path.file_name().ok_or(Errno::INVAL)?;
         let Some(present) = directory.child(old)? else { return Ok(()) };
         if !arrival.is_directory() && !present.is_directory() {
             return self.before_removal(&present, path);
-        }
-        if !self.has_changed(&present) {
-            return Ok(());
         }
         // The rename could not replace it.
         self.place(path, |parent, name| Ok(renameat(directory, old, parent, name)?))
@@ -142,7 +135,7 @@ impl<'a> Salvage<'a> {
     /// `file` is about to be rewritten. If an editor has put another at its `path`, it takes that
     /// name back.
     pub fn restore_name(
-        &mut self,
+        &self,
         file: &Node,
         directory: &Node,
         path: &Path,
@@ -150,7 +143,7 @@ impl<'a> Salvage<'a> {
     ) -> io::Result<()> {
         let name = path.file_name().ok_or(Errno::INVAL)?;
         let Some(present) = directory.child(name)? else { return Ok(()) };
-        if present.is(file) || present.is_directory() || !self.has_changed(&present) {
+        if present.is(file) || present.is_directory() || path == NAMELESS {
             return Ok(());
         }
         self.before_removal(&present, path)?;
@@ -168,18 +161,25 @@ impl<'a> Salvage<'a> {
             if !content::differs(file, new)? {
                 return Ok(());
             }
-            if system_time(file.stat.stx_mtime) > self.since.max(change_time(new) + SHORTEST_FENCE)
-            {
+            if !self.is_original(file) && !self.was_cut_off(file, new) {
                 self.save_copy(file, path)?;
             }
         }
         set_times(new, [new.stat.stx_atime, new.stat.stx_mtime].map(moment))
     }
 
+    /// Whether the last write to `file` was that of an earlier try.
+    fn was_cut_off(&self, file: &Node, new: &Node) -> bool {
+        let commit_point = self.timing.commit_point;
+        let last_try = change_time(new);
+        let written = system_time(file.stat.stx_mtime);
+        // A power cut can keep the time that a finished try has set, and lose its data.
+        let has_final_time = written == system_time(new.stat.stx_mtime);
+        let is_during_tries = (commit_point..=last_try + REWRITE_TIME).contains(&written);
+        last_try >= commit_point && (is_during_tries || has_final_time)
+    }
+
     fn save_copy(&self, file: &Node, path: &Path) -> io::Result<()> {
-        // A file that has no name which the transaction knows goes by its number.
-        let number = PathBuf::from(file.inode().to_string());
-        let path = if path.file_name().is_some() { path } else { &number };
         self.place(path, |parent, name| {
             // It gets its name only when it is whole.
             let how = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;

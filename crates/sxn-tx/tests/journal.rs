@@ -4,18 +4,19 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
-use std::time::SystemTime;
+use std::time::Instant;
 
 use anyhow::ensure;
 use proptest::collection::vec;
 use proptest::prelude::*;
+use proptest::sample::subsequence;
 use sxn_api::tx::State;
 use sxn_host::mounts::Mount;
 use sxn_tx::apply::apply;
 use sxn_tx::journal::{self, Journal, Name};
 use sxn_tx::node::Node;
 use sxn_tx::record::Record;
-use sxn_tx::salvage::Salvage;
+use sxn_tx::salvage::{Salvage, Timing, fingerprint};
 
 const JOURNAL: &str = include_str!("released/journal-1.json");
 /// The tree and the store that it is for.
@@ -23,6 +24,7 @@ const BEFORE: &str = "
     mkdir -p root/d/sub root/e store/upper/d; cd root
     echo old | tee edited replaced gone d/sub/kept; ln edited ../store/link-0; cd ../store/upper
     echo new | tee edited replaced d/fresh";
+const DESTROYED: [&str; 3] = ["edited", "gone", "replaced"];
 const AFTER: &str =
     "./d/fresh:new\n./d/sub/kept:old\n./edited:new\n./replaced:new\n./e/d\n600 1000\n";
 
@@ -36,7 +38,11 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(60))]
 
     #[test]
-    fn steps_that_are_cut_off_and_taken_again_give_the_same_tree(cuts in vec(1..10, 0..4)) {
+    fn steps_that_are_cut_off_and_taken_again_give_the_same_tree(
+        cuts in vec(1..10, 0..4),
+        // The released journal has no fingerprints. With them, others may have written some files.
+        written in proptest::option::of(subsequence(&DESTROYED, 0..=3)),
+    ) {
         let directory = tempfile::tempdir().unwrap();
         let directory = directory.path().canonicalize().unwrap();
         sh(&directory, BEFORE);
@@ -53,7 +59,18 @@ proptest! {
         attributes.xattrs = journal::Attributes::of(&edited).unwrap().xattrs;
 
         let [root, store] = ["root", "store"].map(|name| Node::at(&directory.join(name)).unwrap());
-        let salvage = &mut Salvage::new(&root, "id", SystemTime::now());
+        if let Some(written) = &written {
+            let original = |name| fingerprint(&root.child(name).unwrap().unwrap());
+            steps.originals = Some(DESTROYED.map(original).into());
+            for name in written {
+                sh(&directory, &format!("echo NEW > root/{name}; touch -d 2001-01-01 root/{name}"));
+            }
+        }
+        // File times come from a coarser clock than `SystemTime::now`.
+        sh(&directory, "touch journal");
+        let commit_point = fs::metadata(directory.join("journal")).unwrap().modified().unwrap();
+        let timing = Timing { commit_point, guarded_until: Instant::now() };
+        let salvage = &Salvage::new(&root, "id", steps, timing);
         for mut left in cuts {
             _ = apply(steps, &root, &store, salvage, || {
                 left -= 1;
@@ -62,6 +79,10 @@ proptest! {
             });
         }
         apply(steps, &root, &store, salvage, || Ok(())).unwrap();
+        sh(&directory, "mkdir -p root/.sxn-tx; mv root/.sxn-tx saved");
+        let saved = sh(&directory, "grep -rc NEW saved | sort");
+        let line = |name| format!("saved/saved-id/{name}:1\n");
+        prop_assert_eq!(saved, written.into_iter().flatten().map(line).collect::<String>());
         let listing = "grep -r . . | LC_ALL=C sort; find . -empty; stat -c '%a %Y' edited";
         prop_assert_eq!(sh(&directory.join("root"), listing), AFTER);
     }

@@ -8,6 +8,7 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 
 use super::disks::Disk;
 use super::*;
+use crate::harness::faults::afterwards;
 use crate::harness::tree::Tree;
 
 pub fn trials() -> Vec<Trial> {
@@ -19,6 +20,7 @@ pub fn trials() -> Vec<Trial> {
         the_daemon_and_the_client_see_a_commit_through,
         slow_a_commit_waits_for_a_missing_filesystem,
         slow_recovery_loses_no_later_write,
+        slow_recovery_loses_no_write_under_a_clock_that_is_behind,
         no_program_starts_between_its_check_and_its_rewrite,
         slow_a_kill_at_every_step,
         slow_power_cuts_on_ext4,
@@ -272,9 +274,20 @@ fn slow_a_commit_waits_for_a_missing_filesystem() {
 }
 
 fn slow_recovery_loses_no_later_write() {
+    write_before_recovery(0);
+}
+
+fn slow_recovery_loses_no_write_under_a_clock_that_is_behind() {
+    write_before_recovery(4);
+}
+
+/// The clock loses `days` after the commit point, as it does where no battery keeps it.
+fn write_before_recovery(days: u32) {
     let scene = Scene::new(["ext4", "ext4"], "");
     must("mkdir two/older; echo late > two/older/photo");
     scene.stop_at(scene.commit_point()).kill();
+    must(&format!("date -s '{days} days ago'"));
+    let _clock = afterwards(format!("date -s '{days} days'"));
     // The first of these waits until the fence has expired.
     must(
         "cd two/t; echo late >> edited; echo late > draft; mv draft replaced; echo late > gone/deep/new
@@ -294,6 +307,7 @@ fn slow_recovery_loses_no_later_write() {
     assert_eq!(must("tail -2 one/t/edited"), "9000\nlater\n");
     Tree::of("two/t").assert_is(&scene.new[1], "where others have written");
     let saved = must("cd two/.sxn-tx/saved-*/t; grep -rl late * | sort | xargs");
+    assert_eq!(must("cd two/.sxn-tx/saved-*/t; find * -type f | sort | xargs"), saved);
     assert_eq!(saved, "e/d edited gone/deep/new gone/photos/older/photo replaced\n");
     let message = events.of_rule("recovery").remove(0).message;
     assert!(message.contains(&full("two/.sxn-tx/saved-")), "{message}");

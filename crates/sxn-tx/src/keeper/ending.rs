@@ -10,11 +10,12 @@ use sxn_common::tx::state::Phase;
 use sxn_host::clock;
 
 use super::{Keeper, Role};
-use crate::commit::{self, Staged};
+use crate::commit::{self, SHORTEST_FENCE, Staged};
 use crate::isolation::{Fence, Rivals, refuse_delegations};
 use crate::layout::Layer;
 use crate::plan::{Obstacle, Plan, Scope};
 use crate::protocol::Progress;
+use crate::salvage::Timing;
 use crate::selection::Selection;
 use crate::undo::{self, Keeping};
 use crate::users::{self, Budget};
@@ -262,7 +263,8 @@ impl Keeper {
             }
             refuse_delegations(&staged.writes)?;
         }
-        let commit_point = SystemTime::now();
+        let guarded_until = Instant::now() + span(SHORTEST_FENCE).min(SHORTEST_FENCE);
+        let timing = Timing { commit_point: SystemTime::now(), guarded_until };
         if !claim.block_writers(Phase::Committed, span(for_writers)) {
             return Err(self.loss().into());
         }
@@ -271,7 +273,7 @@ impl Keeper {
         rivals.defeat(&self.record.transaction);
         staged.decide(&mut self.record, &records)?;
         fence.stop_readers(span(for_readers), staged.has_gaps());
-        staged.apply(&self.layers, commit_point, &mut self.record.transaction, progress)?;
+        staged.apply(&self.layers, timing, &mut self.record.transaction, progress)?;
         staged.publish(&self.layers, &claim, self.undoing.is_some());
         self.record.transaction.fence_expired =
             !fence.release_readers(|| rivals.defeat(&self.record.transaction));

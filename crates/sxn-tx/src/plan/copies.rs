@@ -9,7 +9,7 @@ use sxn_common::tx::aspect;
 use super::trace::Survivor;
 use super::{Real, Scan, Staging, Upper};
 use crate::attributes::Attributes;
-use crate::journal::{Name, Rewrite};
+use crate::journal::{NAMELESS, Name, Rewrite};
 use crate::layout::Layer;
 use crate::node::Node;
 use crate::store::WORK;
@@ -135,7 +135,7 @@ impl Scan<'_> {
             if node.stat.stx_nlink != 1 || node.is_directory() || node.is_whiteout() {
                 continue;
             }
-            let mut upper = Upper::new(node, "(a hard link)".into(), stored.join(name), false)?;
+            let mut upper = Upper::new(node, NAMELESS.into(), stored.join(name), false)?;
             let Some(original) = self.original(&upper)? else { continue };
             let difference = self.rewrite(&mut upper, &original)?;
             if difference != Difference::None {

@@ -17,6 +17,7 @@ use crate::attributes::Attributes;
 use crate::content;
 use crate::layout::Layer;
 use crate::node::{Cursor, Node};
+use crate::salvage::fingerprint;
 use crate::standing::is_labelled;
 
 const TEXT_BYTES: u64 = 1 << 20;
@@ -214,8 +215,14 @@ impl<'a> Listing<'a> {
         true
     }
 
-    fn deleted(&mut self, real: &Real, checks: &mut Checks) -> Result<()> {
+    fn deleted(
+        &mut self,
+        real: &Real,
+        checks: &mut Checks,
+        originals: &mut HashSet<u64>,
+    ) -> Result<()> {
         let Real { node, path } = real;
+        originals.insert(fingerprint(node));
         if self.moved_directories.contains(path)
             || !checks.on_own_mount(real)
             || self.departs(node.inode(), path)
@@ -232,15 +239,22 @@ impl<'a> Listing<'a> {
         self.changes.push(Change { diff: self.diff(&change.path, [Some(node), None])?, ..change });
         for name in if node.is_directory() { node.names()? } else { Vec::new() } {
             let child = node.child(&name)?.map(|node| Real { node, path: path.join(name) });
-            child.map_or(Ok(()), |child| self.deleted(&child, checks))?;
+            child.map_or(Ok(()), |child| self.deleted(&child, checks, originals))?;
         }
         Ok(())
     }
 
-    pub fn finish(mut self, checks: &mut Checks) -> Result<Vec<Change>> {
+    /// Adds what lies in deleted directories to `originals`.
+    pub fn finish(
+        mut self,
+        checks: &mut Checks,
+        originals: &mut HashSet<u64>,
+    ) -> Result<Vec<Change>> {
         let mut real = Cursor::new(&self.layer.root);
         for path in std::mem::take(&mut self.removed) {
-            real.find(&path)?.map_or(Ok(()), |node| self.deleted(&Real { node, path }, checks))?;
+            if let Some(node) = real.find(&path)? {
+                self.deleted(&Real { node, path }, checks, originals)?;
+            }
         }
         for (inode, path) in std::mem::take(&mut self.replaced) {
             self.departs(inode, &path);

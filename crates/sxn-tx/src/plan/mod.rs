@@ -10,7 +10,7 @@ mod mirages;
 mod obstacles;
 pub mod trace;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
@@ -31,6 +31,7 @@ use crate::isolation::{Claim, Touched, Writes};
 use crate::journal::{Attach, Detach, Name, Steps};
 use crate::layout::Layer;
 use crate::node::{Node, moment};
+use crate::salvage::fingerprint;
 use crate::selection::Selection;
 use crate::store::UPPER;
 use crate::undo::manifest::{Expected, State, stamp};
@@ -109,6 +110,7 @@ struct Scan<'a> {
     plan: Plan,
     /// Each inode number, and whether it is a directory.
     detached: BTreeMap<PathBuf, (u64, bool)>,
+    originals: HashSet<u64>,
     checks: Checks<'a>,
     listing: Listing<'a>,
     stepped: &'a mut dyn FnMut(),
@@ -133,6 +135,7 @@ pub fn plan(layer: &Layer, scope: &Scope, stepped: &mut dyn FnMut()) -> Result<P
         scope,
         plan: Default::default(),
         detached: Default::default(),
+        originals: Default::default(),
         checks,
         listing,
         stepped,
@@ -142,8 +145,9 @@ pub fn plan(layer: &Layer, scope: &Scope, stepped: &mut dyn FnMut()) -> Result<P
     scan.directory(Upper::new(upper, PathBuf::new(), UPPER.into(), false)?, Some(&root), false)?;
     scan.index()?;
 
-    let Scan { mut plan, detached, mut checks, listing, .. } = scan;
-    plan.changes = listing.finish(&mut checks)?;
+    let Scan { mut plan, detached, mut originals, mut checks, listing, .. } = scan;
+    plan.changes = listing.finish(&mut checks, &mut originals)?;
+    plan.steps.originals = Some(originals);
     plan.obstacles = checks.found;
     for (index, (path, (inode, is_directory))) in detached.into_iter().rev().enumerate() {
         let stored =
@@ -167,6 +171,7 @@ impl Scan<'_> {
         let key = self.scope.claim.key(self.layer, real)?;
         self.relies_on(key, if real.is_directory() { aspect::RIGHTS } else { u64::MAX });
         self.plan.writes.touched.insert(inode, Touched { key, path: self.layer.show(path) });
+        self.originals.insert(fingerprint(real));
         Ok(())
     }
 

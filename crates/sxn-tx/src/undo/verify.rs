@@ -11,6 +11,7 @@ use sxn_common::tx::aspect;
 use super::manifest::{Expected, Former, Part, State, Successor, stamp};
 use crate::attributes::Attributes;
 use crate::isolation::Claim;
+use crate::journal::NAMELESS;
 use crate::layout::Layer;
 use crate::node::{Cursor, Node};
 use crate::plan::Obstacle;
@@ -93,7 +94,7 @@ impl Verifier<'_> {
         let key = self.claim.key(self.layer, &node)?;
         self.claim.add_to_read_set(key, aspect::CONTENT | aspect::RIGHTS)?;
         let Some(stamp) = stamp else { return Ok(true) };
-        self.check_right(&node, Access::WRITE_OK, "(a hard link)".as_ref())?;
+        self.check_right(&node, Access::WRITE_OK, NAMELESS.as_ref())?;
         has_stamp(&node, *stamp)
     }
 
