@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use aya::programs::links::{FdLink, PinnedLink};
 use aya::programs::{ProgramFd, loaded_links, loaded_programs};
 
@@ -18,8 +18,16 @@ pub fn open(pin: &Path) -> Result<FdLink> {
 
 /// Opens a loaded program.
 pub fn program(id: u32) -> Result<ProgramFd> {
-    let found = loaded_programs().flatten().find(|program| program.id() == id);
-    Ok(found.context("a program has gone")?.fd()?)
+    let mut cause = anyhow!("it has gone");
+    for program in loaded_programs() {
+        match program {
+            Ok(program) if program.id() == id => return Ok(program.fd()?),
+            Ok(_) => {}
+            // This may be another program, which has just gone.
+            Err(error) => cause = error.into(),
+        }
+    }
+    Err(cause.context("cannot open a program"))
 }
 
 /// Removes directories of pinned links. Returns once the kernel has detached their programs, and

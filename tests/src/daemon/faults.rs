@@ -19,6 +19,7 @@ pub fn trials() -> Vec<Trial> {
         what_others_can_write_is_refused,
         a_busy_port_is_tried_again,
         a_shortage_at_the_start_asks_for_another_try,
+        slow_a_shortage_at_any_step_asks_for_another_try,
     ]
 }
 
@@ -179,11 +180,19 @@ fn a_busy_port_is_tried_again() {
     eventually("the endpoint opens", || super::sinks::get("/metrics").is_ok());
 }
 
-/// Each limit stops the start at another step. The programs from before stay through all of them.
 fn a_shortage_at_the_start_asks_for_another_try() {
+    start_with_descriptors([12, 16, 30, 60]);
+}
+
+fn slow_a_shortage_at_any_step_asks_for_another_try() {
+    start_with_descriptors(12..=60);
+}
+
+/// Each limit stops the start at another step. The programs from before stay through all of them.
+fn start_with_descriptors(limits: impl IntoIterator<Item = u32>) {
     sxnd::stop(Signal::SIGTERM);
     let attacker = Attacker::start();
-    for limit in [12, 16, 30, 60] {
+    for limit in limits {
         let start = format!("timeout 60 prlimit --nofile={limit} sxnd");
         Run::from(shell(ROOT, &start)).exits(75).says("Too many open files");
     }
