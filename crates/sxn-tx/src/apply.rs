@@ -11,7 +11,7 @@ use sxn_api::text::shown;
 use crate::content;
 use crate::journal::{Attach, Detach, Rewrite, Steps};
 use crate::node::{Cursor, Node};
-use crate::salvage::Salvage;
+use crate::salvage::{Salvage, mark_rewrite};
 
 /// `stepped` is called after each step, and stops the work if it fails.
 pub fn apply(
@@ -134,7 +134,7 @@ fn rewrite(
         if common != mode {
             chmod(file.link(), Mode::from_raw_mode(common))?;
         }
-        content::overwrite(&file, &data)?;
+        content::overwrite_in_parts(&file, &data, || mark_rewrite(&data))?;
     }
     wanted.give(&file)
 }

@@ -280,11 +280,11 @@ impl Staged {
     /// Comes after the steps, behind the fence. An undo gives files their old times.
     pub fn publish(&self, layers: &[Layer], claim: &Claim, is_undo: bool) {
         let parts = self.parts(layers).zip(&self.traces);
-        let parts: Vec<_> = parts.map(|((layer, _), trace)| (layer, trace)).collect();
+        let parts: Vec<_> = parts.map(|((layer, steps), trace)| (layer, steps, trace)).collect();
         if !is_undo {
             publish::advance_times(&parts, claim);
         }
-        parts.into_iter().for_each(|(layer, trace)| publish::close_arrivals(layer, trace));
+        parts.into_iter().for_each(|(layer, _, trace)| publish::close_arrivals(layer, trace));
     }
 
     /// Waits for any of its filesystems that has been frozen since it was staged. The steps would

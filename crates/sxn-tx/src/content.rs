@@ -14,6 +14,7 @@ use crate::allocation;
 use crate::node::Node;
 
 const BLOCK: u64 = 128 << 10;
+const PART: u64 = 8 << 20;
 
 /// The ranges that are no holes.
 pub fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {
@@ -111,6 +112,17 @@ pub fn digest(node: &Node) -> io::Result<u64> {
 
 /// Writes over `to`, which a reader so never finds empty. It can be done again after a crash.
 pub fn overwrite(to: &Node, from: &Node) -> io::Result<()> {
+    overwrite_in_parts(to, from, || Ok(()))
+}
+
+/// `mark` is called first, and again whenever much has been written.
+pub fn overwrite_in_parts(
+    to: &Node,
+    from: &Node,
+    mark: impl Fn() -> io::Result<()>,
+) -> io::Result<()> {
+    mark()?;
+    let mut unmarked = 0;
     let mut source = from.open(OFlags::RDONLY | OFlags::NONBLOCK)?;
     let mut sink = to.open(OFlags::RDWR)?;
     let size = from.stat.stx_size;
@@ -126,7 +138,13 @@ pub fn overwrite(to: &Node, from: &Node) -> io::Result<()> {
         }
         source.seek(io::SeekFrom::Start(extent.start))?;
         sink.seek(io::SeekFrom::Start(extent.start))?;
-        io::copy(&mut (&source).take(extent.end - extent.start), &mut sink)?;
+        for start in extent.clone().step_by(PART as usize) {
+            unmarked += io::copy(&mut (&source).take(PART.min(extent.end - start)), &mut sink)?;
+            if unmarked >= PART {
+                mark()?;
+                unmarked = 0;
+            }
+        }
         done = extent.end;
     }
     // Even to the same length, this would free what is allocated past the end.

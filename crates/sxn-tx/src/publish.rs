@@ -1,10 +1,14 @@
 //! Lets builds and watchers notice a commit. None of this is in the journal: it loses no data.
 
+use std::collections::HashMap;
+use std::path::Path;
+
 use rustix::fs::{AtFlags, CWD, OFlags, Timespec, Timestamps, UTIME_OMIT, utimensat};
 use rustix::time::{ClockId, clock_gettime};
 use sxn_common::tx::aspect;
 
 use crate::isolation::Claim;
+use crate::journal::Steps;
 use crate::layout::Layer;
 use crate::node::{Cursor, Node};
 use crate::plan::trace::{Trace, Written};
@@ -26,11 +30,11 @@ fn set_written(node: &Node, nanoseconds: i64) {
 /// An outsider that has looked at the old state may have built something from it, which must not be
 /// newer than the new state. So such a file gets the time of the commit. So do all that were
 /// written after it, in their order.
-pub fn advance_times(parts: &[(&Layer, &Trace)], claim: &Claim) {
+pub fn advance_times(parts: &[(&Layer, &Steps, &Trace)], claim: &Claim) {
     let was_seen = |written: &Written| {
         written.predecessor.is_some_and(|key| claim.aspects(key) & aspect::SEEN_OUTSIDE != 0)
     };
-    let all = || parts.iter().flat_map(|(_, trace)| &trace.written);
+    let all = || parts.iter().flat_map(|(_, _, trace)| &trace.written);
     let first =
         all().filter(|one| one.time.is_some() && was_seen(one)).filter_map(|one| one.time).min();
     let is_moved = |time| first.is_some_and(|first| first <= time);
@@ -41,14 +45,24 @@ pub fn advance_times(parts: &[(&Layer, &Trace)], claim: &Claim) {
     // No file that is written from now on gets an earlier time than this.
     let now = clock_gettime(ClockId::RealtimeCoarse);
     let now = now.tv_sec * NANOSECONDS + now.tv_nsec;
-    for (layer, trace) in parts {
+    for (layer, steps, trace) in parts {
         let mut real = Cursor::new(&layer.root);
+        let mut stored = Cursor::new(&layer.store);
+        let rewrites = steps.rewrite.iter();
+        let data: HashMap<&Path, &Path> =
+            rewrites.filter_map(|step| Some((&*step.path, step.data.as_deref()?))).collect();
         for written in &trace.written {
             let later = match written.time.map(|time| times.binary_search(&time)) {
                 Some(Ok(rank)) => times.len() - 1 - rank,
                 None if was_seen(written) => 0,
                 _ => continue,
             };
+            // By this a recovery knows that the time is the commit's own.
+            if let Some(data) = data.get(&*written.path)
+                && let Ok(Some(node)) = stored.find(data)
+            {
+                set_written(&node, now - later as i64);
+            }
             if let Ok(Some(node)) = real.find(&written.path) {
                 set_written(&node, now - later as i64);
             }

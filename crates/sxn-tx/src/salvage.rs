@@ -27,7 +27,7 @@ use crate::node::{Node, moment};
 use crate::standing::carry_label;
 
 pub const SAVED_PREFIX: &str = "saved-";
-/// How long after its start a rewrite can still be writing.
+/// How long after its last mark a rewrite can still be writing.
 const REWRITE_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
@@ -46,11 +46,18 @@ pub struct Salvage<'a> {
     timing: Timing,
 }
 
-/// It leaves out the change time, which the commit's own links and renames move.
-pub fn fingerprint(file: &Node) -> u64 {
+/// Of a file that is to lose the name `path`. It leaves out the change time, which the commit's own
+/// links and renames move.
+pub fn fingerprint(file: &Node, path: &Path) -> u64 {
     let (seconds, nanoseconds) = moment(file.stat.stx_mtime);
     let facts = [file.inode(), file.stat.stx_size, seconds.cast_unsigned(), nanoseconds.into()];
-    XxHash3_64::oneshot(facts.map(u64::to_le_bytes).as_flattened())
+    let seed = XxHash3_64::oneshot(path.as_os_str().as_encoded_bytes());
+    XxHash3_64::oneshot_with_seed(seed, facts.map(u64::to_le_bytes).as_flattened())
+}
+
+/// Of a file that is to get new data, under whichever name.
+pub fn data_fingerprint(file: &Node) -> u64 {
+    fingerprint(file, Path::new(""))
 }
 
 /// Where the files of a commit are saved, under the root of their filesystem.
@@ -66,6 +73,12 @@ pub fn change_time(node: &Node) -> SystemTime {
     system_time(node.stat.stx_ctime)
 }
 
+/// Leaves the present time as the change time of a rewrite's `new` data, so that a rewrite that is
+/// cut off is not taken for somebody else's.
+pub fn mark_rewrite(new: &Node) -> io::Result<()> {
+    set_times(new, [new.stat.stx_atime, new.stat.stx_mtime].map(moment))
+}
+
 impl<'a> Salvage<'a> {
     pub fn new(root: &'a Node, id: &str, steps: &'a Steps, timing: Timing) -> Self {
         Self { root, directory: directory(id), originals: steps.originals.as_ref(), timing }
@@ -76,8 +89,8 @@ impl<'a> Salvage<'a> {
         self.originals.is_some() && Instant::now() >= self.timing.guarded_until
     }
 
-    fn is_original(&self, file: &Node) -> bool {
-        self.originals.is_some_and(|originals| originals.contains(&fingerprint(file)))
+    fn is_original(&self, fingerprint: u64) -> bool {
+        self.originals.is_some_and(|originals| originals.contains(&fingerprint))
     }
 
     /// Has `save` make a name for `path`, in a directory like the one that it was in.
@@ -102,8 +115,12 @@ impl<'a> Salvage<'a> {
     /// What is at `path` is about to be deleted or replaced, with all beneath it.
     pub fn before_removal(&self, node: &Node, path: &Path) -> io::Result<()> {
         if !node.is_directory() {
-            if self.is_original(node) {
+            if self.is_original(fingerprint(node, path)) {
                 return Ok(());
+            }
+            // A later step may rewrite it under another name.
+            if node.is_file() && node.stat.stx_nlink > 1 {
+                return self.save_copy(node, path);
             }
             let how = AtFlags::SYMLINK_FOLLOW;
             return self
@@ -154,18 +171,13 @@ impl<'a> Salvage<'a> {
         }
     }
 
-    /// `file` is about to get the data of `new`. The time of that is left as the change time of
-    /// `new`, so that a rewrite that is cut off is not taken for somebody else's.
+    /// `file` is about to get the data of `new`.
     pub fn before_rewrite(&self, file: &Node, new: &Node, path: &Path) -> io::Result<()> {
-        if self.is_due() {
-            if !content::differs(file, new)? {
-                return Ok(());
-            }
-            if !self.is_original(file) && !self.was_cut_off(file, new) {
-                self.save_copy(file, path)?;
-            }
-        }
-        set_times(new, [new.stat.stx_atime, new.stat.stx_mtime].map(moment))
+        let is_others = self.is_due()
+            && !self.is_original(data_fingerprint(file))
+            && !self.was_cut_off(file, new)
+            && content::differs(file, new)?;
+        if is_others { self.save_copy(file, path) } else { Ok(()) }
     }
 
     /// Whether the last write to `file` was that of an earlier try.
@@ -173,7 +185,8 @@ impl<'a> Salvage<'a> {
         let commit_point = self.timing.commit_point;
         let last_try = change_time(new);
         let written = system_time(file.stat.stx_mtime);
-        // A power cut can keep the time that a finished try has set, and lose its data.
+        // A power cut can keep the time that a finished try has set, and lose its data. `new` has
+        // that time too.
         let has_final_time = written == system_time(new.stat.stx_mtime);
         let is_during_tries = (commit_point..=last_try + REWRITE_TIME).contains(&written);
         last_try >= commit_point && (is_during_tries || has_final_time)

@@ -16,7 +16,7 @@ use sxn_tx::apply::apply;
 use sxn_tx::journal::{self, Journal, Name};
 use sxn_tx::node::Node;
 use sxn_tx::record::Record;
-use sxn_tx::salvage::{Salvage, Timing, fingerprint};
+use sxn_tx::salvage::{Salvage, Timing, data_fingerprint, fingerprint};
 
 const JOURNAL: &str = include_str!("released/journal-1.json");
 /// The tree and the store that it is for.
@@ -60,8 +60,9 @@ proptest! {
 
         let [root, store] = ["root", "store"].map(|name| Node::at(&directory.join(name)).unwrap());
         if let Some(written) = &written {
-            let original = |name| fingerprint(&root.child(name).unwrap().unwrap());
-            steps.originals = Some(DESTROYED.map(original).into());
+            let original = |name| fingerprint(&root.child(name).unwrap().unwrap(), Path::new(name));
+            let originals = [data_fingerprint(&edited), original("gone"), original("replaced")];
+            steps.originals = Some(originals.into());
             for name in written {
                 sh(&directory, &format!("echo NEW > root/{name}; touch -d 2001-01-01 root/{name}"));
             }

@@ -20,6 +20,7 @@ pub fn trials() -> Vec<Trial> {
         the_daemon_and_the_client_see_a_commit_through,
         slow_a_commit_waits_for_a_missing_filesystem,
         slow_recovery_loses_no_later_write,
+        slow_recovery_saves_a_moved_file_and_a_linked_one,
         slow_recovery_loses_no_write_under_a_clock_that_is_behind,
         no_program_starts_between_its_check_and_its_rewrite,
         slow_a_kill_at_every_step,
@@ -314,6 +315,22 @@ fn write_before_recovery(days: u32) {
     assert_eq!(must("cd one/.sxn-tx/saved-*; ls t; head -1 t/edited"), "edited\nlate\n");
     tx("run", "touch two/next").exits(0);
     must("ls two/.sxn-tx/saved-*/t/edited");
+}
+
+fn slow_recovery_saves_a_moved_file_and_a_linked_one() {
+    let _disk = Disk::new("ext4", "disk");
+    must("cd disk; echo kept > kept; echo old | tee config > edited; ln edited link");
+    begin_with("cd disk; chmod 600 kept; sed -i s/old/new/ config; echo new > edited; rm link");
+    let (keeper, mut client) = commit_until(ROOT, has_journal);
+    client.kill().and_then(|()| client.wait()).unwrap();
+    stop_daemon();
+    keeper.kill();
+    must("cd disk; mv kept config; echo late >> edited");
+    sxnd::signal(Signal::SIGCONT);
+    eventually("it has ended", || open().is_empty());
+    assert_eq!(must("cd disk; cat config edited"), "new\nnew\n");
+    let saved = must("cd disk/.sxn-tx/saved-*; grep . * | xargs");
+    assert_eq!(saved, "config:kept edited:old edited:late link:old link:late\n");
 }
 
 fn no_program_starts_between_its_check_and_its_rewrite() {

@@ -12,6 +12,7 @@ use crate::attributes::Attributes;
 use crate::journal::{NAMELESS, Name, Rewrite};
 use crate::layout::Layer;
 use crate::node::Node;
+use crate::salvage::data_fingerprint;
 use crate::store::WORK;
 use crate::undo::manifest::State;
 
@@ -105,6 +106,7 @@ impl Scan<'_> {
         let rights = if has_rights { aspect::RIGHTS } else { 0 };
         self.changes(original, aspect::CONTENT | rights, &upper.path)?;
         if has_data {
+            self.originals.insert(data_fingerprint(original));
             let opened = opened.and_then(|_| self.checks.writable(original, &upper.path));
             // Only its owner can take a lease on a file.
             let is_users = self.scope.user.is_some() || original.stat.stx_uid != 0;

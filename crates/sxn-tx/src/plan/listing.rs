@@ -222,7 +222,7 @@ impl<'a> Listing<'a> {
         originals: &mut HashSet<u64>,
     ) -> Result<()> {
         let Real { node, path } = real;
-        originals.insert(fingerprint(node));
+        originals.insert(fingerprint(node, path));
         if self.moved_directories.contains(path)
             || !checks.on_own_mount(real)
             || self.departs(node.inode(), path)
@@ -244,7 +244,7 @@ impl<'a> Listing<'a> {
         Ok(())
     }
 
-    /// Adds what lies in deleted directories to `originals`.
+    /// Adds what is deleted to `originals`.
     pub fn finish(
         mut self,
         checks: &mut Checks,

@@ -171,7 +171,6 @@ impl Scan<'_> {
         let key = self.scope.claim.key(self.layer, real)?;
         self.relies_on(key, if real.is_directory() { aspect::RIGHTS } else { u64::MAX });
         self.plan.writes.touched.insert(inode, Touched { key, path: self.layer.show(path) });
-        self.originals.insert(fingerprint(real));
         Ok(())
     }
 
@@ -259,6 +258,7 @@ impl Scan<'_> {
         }
         self.checks.removable(&old);
         self.touches(&old.node, &old.path)?;
+        self.originals.insert(fingerprint(&old.node, &upper.path));
         Ok(Some(old))
     }
 
