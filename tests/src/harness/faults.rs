@@ -24,6 +24,12 @@ pub fn afterwards(script: impl Into<String>) -> Afterwards {
     Afterwards(script.into())
 }
 
+/// The clock is set right again when the result is dropped.
+pub fn move_clock(minutes: i32) -> Afterwards {
+    must(&format!("date -s 'now {minutes:+} minutes'"));
+    afterwards(format!("date -s 'now {:+} minutes'", -minutes))
+}
+
 /// Not even root can replace or remove the file.
 pub fn immutable(path: &str) -> Afterwards {
     must(&format!("chattr +i {path}"));

@@ -8,12 +8,14 @@ use sxn_api::tx::Commit;
 
 use super::disks::Disk;
 use super::*;
+use crate::harness::faults::move_clock;
 use crate::harness::sxnd::sxnctl_as;
 use crate::harness::tree::Tree;
 
 pub fn trials() -> Vec<Trial> {
     trials![
         commits_are_listed_and_taken_back_in_turn,
+        the_clock_does_not_decide_which_is_the_latest,
         never_over_a_later_change,
         links_to_files_that_it_never_saw,
         a_failed_check_undoes,
@@ -58,6 +60,21 @@ fn commits_are_listed_and_taken_back_in_turn() {
     sxnctl(&format!("tx undo {id}")).exits(1).says("has been undone");
     sxnctl("tx undo").exits(1).says("no commit to undo");
     sxnctl("tx show ../tx").exits(1).says("no commit");
+}
+
+fn the_clock_does_not_decide_which_is_the_latest() {
+    tx("run", "touch tmp/first").exits(0);
+    let clock = move_clock(-30 * 24 * 60);
+    tx("run", "touch tmp/second").exits(0);
+    let [.., first, second] = &commits()[..] else { panic!("two commits") };
+    assert!(second.time < first.time, "the log is in the order of the clock");
+    drop(clock);
+
+    // A start looks for what has expired.
+    sxnd::restart();
+    sxnctl("tx undo").exits(0).says(&second.id);
+    assert!(exists("tmp/first") && !exists("tmp/second"));
+    sxnctl("tx undo").exits(0).says(&first.id);
 }
 
 fn never_over_a_later_change() {

@@ -48,6 +48,21 @@ pub fn give_way(history: &History, entry: &Entry, root: &Path) -> io::Result<()>
     }
 }
 
+/// How long ago each was committed. One that was made under a clock that was behind is no older
+/// than those before it. A time that is yet to come says nothing about the later ones.
+fn ages(entries: &[Entry], now: Timestamp) -> Vec<SignedDuration> {
+    let mut ages = Vec::new();
+    let mut youngest = SignedDuration::MAX;
+    for entry in entries {
+        let age = now.duration_since(entry.commit.time).min(youngest);
+        if !age.is_negative() {
+            youngest = age;
+        }
+        ages.push(age);
+    }
+    ages
+}
+
 /// The entries that are past the limits. All are given with the oldest first. So that an undo of a
 /// user's latest commit never takes an earlier one, none outlasts a later one of its owner's.
 pub fn expired(entries: &[Entry], limits: Limits, now: Timestamp) -> Vec<&Entry> {
@@ -55,13 +70,11 @@ pub fn expired(entries: &[Entry], limits: Limits, now: Timestamp) -> Vec<&Entry>
     // How many entries each user has, how many bytes, and whether one has expired.
     let mut accounts = HashMap::<u32, (usize, u64, bool)>::new();
     let mut expired = Vec::new();
-    for entry in entries.iter().rev() {
+    for (entry, age) in entries.iter().zip(ages(entries, now)).rev() {
         let (count, bytes, is_over) = accounts.entry(entry.commit.uid).or_default();
         *count += 1;
         *bytes += entry.commit.kept_bytes + entry.listed;
-        *is_over |= now.duration_since(entry.commit.time) >= longest
-            || *count > COMMITS
-            || *count > 1 && *bytes > limits.bytes;
+        *is_over |= age >= longest || *count > COMMITS || *count > 1 && *bytes > limits.bytes;
         if *is_over {
             expired.push(entry);
         }
@@ -95,6 +108,22 @@ mod tests {
     use super::*;
 
     const DAY: i64 = 86_400;
+
+    #[test]
+    fn a_wrong_clock_costs_no_other_commit_its_undo_and_keeps_none_for_good() {
+        let expired_days = |days: &[i64]| -> Vec<i64> {
+            let entry = |day: &i64| {
+                let time = Timestamp::from_second(day * DAY).unwrap();
+                Entry { commit: Commit { time, ..Commit::default() }, ..Entry::default() }
+            };
+            let entries: Vec<_> = days.iter().map(entry).collect();
+            let now = Timestamp::from_second(100 * DAY).unwrap();
+            let expired = expired(&entries, Limits { days: 7, bytes: 100 }, now);
+            expired.iter().map(|entry| entry.commit.time.as_second() / DAY).collect()
+        };
+        assert_eq!(expired_days(&[90, 98, 0, 99]), [90]);
+        assert_eq!(expired_days(&[5000, 90, 99]), [90, 5000]);
+    }
 
     proptest! {
         #[test]

@@ -27,6 +27,8 @@ const MANIFEST: &str = "manifest";
 const APPLIED: &str = "applied";
 const UNDONE: &str = "undone";
 const DROPPED: &str = "dropped";
+/// A link to its place among the commits, which a clock that goes back does not change.
+const NUMBER: &str = "number";
 /// Links, with a number after this, to each root that alone has lost its old data.
 const LOST: &str = "lost-";
 /// So many changes are read at once.
@@ -121,8 +123,15 @@ impl History {
         write(self.file(&id, ENTRY), |file| Ok(serde_json::to_writer(file, &entry)?)).map(drop)
     }
 
+    fn number(&self, id: &str) -> Option<u64> {
+        self.link(id, NUMBER)?.parse().ok()
+    }
+
     /// The transaction has been applied. This can be done again.
     pub(crate) fn confirm(&self, id: &str) -> Result<()> {
+        let latest = self.ids()?.iter().filter_map(|other| self.number(other)).max();
+        let number = latest.unwrap_or(0).saturating_add(1);
+        self.set_link(id, NUMBER, &number.to_string())?;
         self.set_link(id, APPLIED, &Timestamp::now().to_string())?;
         let Some(entry) = self.read(id)? else { return Ok(()) };
         if let Some(undone) = &entry.commit.undoes {
@@ -176,7 +185,8 @@ impl History {
         for id in self.ids()? {
             all.extend(self.read(&id)?);
         }
-        all.sort_by_key(|entry| entry.commit.time);
+        // Two keepers that end at once can take the same number.
+        all.sort_by_cached_key(|entry| (self.number(&entry.commit.id), entry.commit.time));
         Ok(all)
     }
 
