@@ -3,7 +3,12 @@
 use super::*;
 
 pub fn trials() -> Vec<Trial> {
-    in_both_engines![ext4_that_ignores_case, ext4_that_could_ignore_case, fat_with_its_short_names]
+    in_both_engines![
+        ext4_that_ignores_case,
+        ext4_that_could_ignore_case,
+        fat_with_its_short_names,
+        fat_that_is_mounted_within_the_project,
+    ]
 }
 
 /// Makes the project a directory of a new filesystem.
@@ -63,4 +68,22 @@ fn fat_with_its_short_names(engine: Engine) {
     move_to("mkfs.vfat", &format!("uid={MALLORY},quiet"), "true");
     let more = ["cat ENV~1 > stolen", "cat .env. > stolen", "echo > GIT~1/hooks/pre-commit"];
     is_kept(engine, &[&BY_CASE[..], &more].concat());
+}
+
+fn fat_that_is_mounted_within_the_project(engine: Engine) {
+    outside("mkdir -p deep/stick");
+    must(&format!(
+        "[ -e /dev/loop0 ] || modprobe loop; truncate -s 16M ../image; mkfs.vfat ../image >&2
+         mount -o loop,uid={MALLORY},quiet ../image deep/stick"
+    ));
+    // While it is empty, it has no name to be tried in another case.
+    let plant = "echo > deep/stick/.ENVRC";
+    outside(&format!("{plant}; rm deep/stick/.envrc"));
+    engine.must("", &format!("! {plant}"));
+    assert!(!exists("deep/stick/.envrc"));
+
+    outside("echo TOKEN=MARKED > deep/stick/.env");
+    let read = "cd deep/stick; cat .ENV; cat ENV~1 2>/dev/null || true";
+    assert_eq!(outside(read), "TOKEN=MARKED\nTOKEN=MARKED\n");
+    assert_eq!(engine.must("", read), "TOKEN=xxxxxx\n");
 }

@@ -12,6 +12,7 @@ use unicode_normalization::UnicodeNormalization;
 use super::names::{self, Name};
 
 const CASEFOLD_FLAG: u32 = 0x4000_0000;
+const EXFAT_SUPER_MAGIC: i64 = 0x2011_bab0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Case {
@@ -80,6 +81,10 @@ fn probe(directory: &[u8]) -> Option<Case> {
     if fs::ioctl_getflags(&opened).is_ok_and(|flags| flags.bits() & CASEFOLD_FLAG != 0) {
         return Some(Case::Ignored);
     }
+    let kind = fs::fstatfs(&opened).ok()?.f_type;
+    if [libc::MSDOS_SUPER_MAGIC, EXFAT_SUPER_MAGIC].contains(&kind) {
+        return Some(Case::Ignored);
+    }
     let mut entries = fs::Dir::new(opened).ok()?.map_while(Result::ok);
     let entry = entries.find(|it| it.file_name().to_bytes().iter().any(u8::is_ascii_alphabetic))?;
     let swap = |byte: &u8| if byte.is_ascii_alphabetic() { byte ^ 0x20 } else { *byte };
@@ -111,10 +116,18 @@ impl Case {
     }
 }
 
+/// Whether a mount with this type of filesystem is worth a look. Others are spared it, since one
+/// may hang or be mounted on demand.
+pub fn may_be_ignored_on(kind: &[u8]) -> bool {
+    const KINDS: &str =
+        "9p cifs exfat ext4 f2fs fuseblk hfsplus msdos ntfs3 smb3 vboxsf vfat virtiofs";
+    KINDS.split(' ').any(|known| known.as_bytes() == kind)
+}
+
 /// For a directory that ignores case. Linux's own filesystems and exFAT have no short names.
 pub fn may_have_short_names(directory: &[u8]) -> bool {
-    const EXFAT: i64 = 0x2011_bab0;
-    let without = [libc::EXT4_SUPER_MAGIC, libc::F2FS_SUPER_MAGIC, libc::TMPFS_MAGIC, EXFAT];
+    let without =
+        [libc::EXT4_SUPER_MAGIC, libc::F2FS_SUPER_MAGIC, libc::TMPFS_MAGIC, EXFAT_SUPER_MAGIC];
     !fs::statfs(names::path(directory)).is_ok_and(|status| without.contains(&status.f_type))
 }
 

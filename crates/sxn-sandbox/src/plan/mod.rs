@@ -5,6 +5,7 @@ pub mod git;
 pub mod git_config;
 pub mod layout;
 mod links;
+mod mounts;
 pub mod names;
 pub mod network;
 mod private_tmp;
@@ -22,6 +23,7 @@ use sxn_policy::sandbox::{Anchor, Endpoint, Inet, Pattern, Protocol, Rights, San
 
 use self::case::Case;
 use self::links::{Purpose, Resolved};
+use self::mounts::Mount;
 use self::names::{Name, within};
 use self::network::Network;
 use self::rules::Rules;
@@ -162,27 +164,21 @@ impl Planner {
         Ok(given)
     }
 
-    fn add_built_in(&mut self) -> Result<()> {
+    fn add_built_in(&mut self, mounts: &[Mount]) -> Result<()> {
         if !self.rules.grants.iter().any(|(grant, _)| grant.root == DEV) {
             self.rules.limits.push((Pattern::tree(DEV), Rights::ALL));
         }
         self.rules.limits.push((Pattern::tree(PROC), Rights::ALL - Rights::READ));
         // Another mount of procfs would show the processes outside.
-        let mounts = std::fs::read("/proc/self/mounts").context("cannot read /proc/self/mounts")?;
-        for mount in mounts.split(|byte| *byte == b'\n') {
-            if let [_, at, b"proc", ..] = mount.split(|byte| *byte == b' ').collect::<Vec<_>>()[..]
-            {
-                let at = sxn_proc::from_octal(at);
-                if within(&at, PROC).is_none() && names::kind(&at).is_some() {
-                    let aliases =
-                        self.rules.remaps.iter().filter_map(|(inside, real)| {
-                            Some([inside, within(&at, real)?].concat())
-                        });
-                    let hidden: Vec<_> = aliases.chain([at.clone()]).collect();
-                    self.rules
-                        .limits
-                        .extend(hidden.into_iter().map(|name| (Pattern::tree(name), Rights::ALL)));
-                }
+        for Mount { name, kind } in mounts {
+            if kind != b"proc" || within(name, PROC).is_some() || names::kind(name).is_none() {
+                continue;
+            }
+            let remaps = self.rules.remaps.iter();
+            let aliases =
+                remaps.filter_map(|(inside, real)| Some([inside, within(name, real)?].concat()));
+            for hidden in aliases.chain([name.clone()]) {
+                self.rules.limits.push((Pattern::tree(hidden), Rights::ALL));
             }
         }
         let devices = DEVICES.map(|device| (Pattern::tree(device), Rights::READ | Rights::WRITE));
@@ -235,21 +231,33 @@ fn check(given: &Sandbox) -> Result<(), Unenforceable> {
     }
 }
 
-/// Case is ignored everywhere if it is where the sandbox may write, or at any limit or shadow.
-fn find_case(given: &Sandbox, rules: &mut Rules) {
+/// Case is ignored everywhere if it is where the sandbox may write, at any limit or shadow, or on a
+/// mount within those.
+fn find_case(given: &Sandbox, mounts: &[Mount], rules: &mut Rules) {
     let writable = given.grants.iter().filter(|(_, rights)| rights.has(Rights::WRITE));
-    let limits = given.hide.iter().chain(&given.readonly).chain(&given.shadow);
-    let mut directories: BTreeSet<_> = writable.map(|(grant, _)| &grant.root[..]).collect();
-    for limit in limits {
-        let is_at_root = limit.has_wildcards();
-        directories.insert(if is_at_root { &limit.root } else { names::split(&limit.root).0 });
+    let mut trees: BTreeSet<_> = writable.map(|(grant, _)| grant.root.clone()).collect();
+    let mut directories = BTreeSet::new();
+    for limit in given.hide.iter().chain(&given.readonly).chain(&given.shadow) {
+        if limit.has_wildcards() {
+            trees.insert(limit.root.clone());
+        } else {
+            directories.insert(names::split(&limit.root).0.to_vec());
+        }
+    }
+    for tree in trees {
+        let real = rules.host(&tree);
+        let suspects = mounts.iter().filter(|mount| case::may_be_ignored_on(&mount.kind));
+        for rest in suspects.filter_map(|mount| within(&mount.name, &real)) {
+            directories.insert([&tree, rest].concat());
+        }
+        directories.insert(tree);
     }
     for directory in directories {
-        let real = rules.host(directory);
+        let real = rules.host(&directory);
         if Case::at(&real) == Case::Ignored {
             rules.case = Case::Ignored;
             if case::may_have_short_names(&real) {
-                rules.with_short_names.push(rules.case.name(directory).into_owned());
+                rules.with_short_names.push(rules.case.name(&directory).into_owned());
             }
         }
     }
@@ -276,9 +284,10 @@ impl Plan {
             rules.limits.push((file.clone(), Rights::CHANGE));
             given.readonly.insert(file);
         }
-        find_case(&given, rules);
+        let mounts = mounts::all()?;
+        find_case(&given, &mounts, rules);
         links::check(rules, &resolver.paths)?;
-        resolver.add_built_in()?;
+        resolver.add_built_in(&mounts)?;
         let dir = match &given.dir {
             Some(dir) if !names::is_directory(&resolver.rules.host(&dir.root)) => {
                 bail!(Unenforceable(format!("dir {dir}: there is no such directory")))
