@@ -8,7 +8,6 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 
 use super::disks::Disk;
 use super::*;
-use crate::harness::faults::afterwards;
 use crate::harness::tree::Tree;
 
 pub fn trials() -> Vec<Trial> {
@@ -19,9 +18,6 @@ pub fn trials() -> Vec<Trial> {
         a_journal_that_was_never_synced_holds_nothing_up,
         the_daemon_and_the_client_see_a_commit_through,
         slow_a_commit_waits_for_a_missing_filesystem,
-        slow_recovery_loses_no_later_write,
-        slow_recovery_saves_a_moved_file_and_a_linked_one,
-        slow_recovery_loses_no_write_under_a_clock_that_is_behind,
         no_program_starts_between_its_check_and_its_rewrite,
         slow_a_kill_at_every_step,
         slow_power_cuts_on_ext4,
@@ -36,11 +32,11 @@ const CHANGE: &str =
     "cd t; seq 9000 > edited; chmod 600 edited; seq 5000 > new; mv new replaced; rm -r gone
                       mv d e/d; mkdir d; mv e/d/sub d; mv d/sub/moved d; seq 7000 > d/fresh";
 
-struct Scene {
+pub struct Scene {
     /// The third holds the journal.
-    disks: [Disk; 3],
+    pub disks: [Disk; 3],
     old: [Tree; 2],
-    new: [Tree; 2],
+    pub new: [Tree; 2],
     /// The calls with which an undisturbed commit changes files.
     steps: Vec<i64>,
     options: &'static str,
@@ -95,7 +91,7 @@ fn recover_for(steps: usize) -> Tracer {
 }
 
 impl Scene {
-    fn new(kinds: [&'static str; 2], options: &'static str) -> Self {
+    pub fn new(kinds: [&'static str; 2], options: &'static str) -> Self {
         let journals = if kinds[0] == "tmpfs" { "tmpfs" } else { "ext4" };
         let disks = [
             Disk::new(kinds[0], "one"),
@@ -118,13 +114,13 @@ impl Scene {
 
     /// The number of steps after which the journal is in place for good. The first fsync is the
     /// record's.
-    fn commit_point(&self) -> usize {
+    pub fn commit_point(&self) -> usize {
         let syncs = self.steps.iter().enumerate().filter(|(_, call)| **call == SYS_fsync);
         syncs.map(|(step, _)| step + 1).nth(1).unwrap()
     }
 
     /// Stops a commit after `steps`, and keeps the daemon from recovering it.
-    fn stop_at(&self, steps: usize) -> Tracer {
+    pub fn stop_at(&self, steps: usize) -> Tracer {
         let (keeper, mut client) = commit(self.options);
         keeper.allow(steps);
         client.kill().and_then(|()| client.wait()).unwrap();
@@ -272,65 +268,6 @@ fn slow_a_commit_waits_for_a_missing_filesystem() {
     scene.disks[1].mount();
     assert!(scene.assert_whole(usize::MAX));
     sxnctl("status").exits(0);
-}
-
-fn slow_recovery_loses_no_later_write() {
-    write_before_recovery(0);
-}
-
-fn slow_recovery_loses_no_write_under_a_clock_that_is_behind() {
-    write_before_recovery(4);
-}
-
-/// The clock loses `days` after the commit point, as it does where no battery keeps it.
-fn write_before_recovery(days: u32) {
-    let scene = Scene::new(["ext4", "ext4"], "");
-    must("mkdir two/older; echo late > two/older/photo");
-    scene.stop_at(scene.commit_point()).kill();
-    must(&format!("date -s '{days} days ago'"));
-    let _clock = afterwards(format!("date -s '{days} days'"));
-    // The first of these waits until the fence has expired.
-    must(
-        "cd two/t; echo late >> edited; echo late > draft; mv draft replaced; echo late > gone/deep/new
-         echo late > e/d; mkdir ../photos; mv ../older ../photos; mv ../photos gone",
-    );
-    must("sed -i s/^1$/late/ one/t/edited");
-    scene.disks[1].unmount();
-    sxnd::signal(Signal::SIGCONT);
-    eventually("recovery waits", || sxnctl("status").out.contains("wait for"));
-    assert!(!exists("one/t/gone"));
-    // Recovery comes here again and again.
-    must("echo later >> one/t/edited");
-    let events = Events::from_now();
-    scene.disks[1].mount();
-    eventually("it has ended", || open().is_empty());
-
-    assert_eq!(must("tail -2 one/t/edited"), "9000\nlater\n");
-    Tree::of("two/t").assert_is(&scene.new[1], "where others have written");
-    let saved = must("cd two/.sxn-tx/saved-*/t; grep -rl late * | sort | xargs");
-    assert_eq!(must("cd two/.sxn-tx/saved-*/t; find * -type f | sort | xargs"), saved);
-    assert_eq!(saved, "e/d edited gone/deep/new gone/photos/older/photo replaced\n");
-    let message = events.of_rule("recovery").remove(0).message;
-    assert!(message.contains(&full("two/.sxn-tx/saved-")), "{message}");
-    assert_eq!(must("cd one/.sxn-tx/saved-*; ls t; head -1 t/edited"), "edited\nlate\n");
-    tx("run", "touch two/next").exits(0);
-    must("ls two/.sxn-tx/saved-*/t/edited");
-}
-
-fn slow_recovery_saves_a_moved_file_and_a_linked_one() {
-    let _disk = Disk::new("ext4", "disk");
-    must("cd disk; echo kept > kept; echo old | tee config > edited; ln edited link");
-    begin_with("cd disk; chmod 600 kept; sed -i s/old/new/ config; echo new > edited; rm link");
-    let (keeper, mut client) = commit_until(ROOT, has_journal);
-    client.kill().and_then(|()| client.wait()).unwrap();
-    stop_daemon();
-    keeper.kill();
-    must("cd disk; mv kept config; echo late >> edited");
-    sxnd::signal(Signal::SIGCONT);
-    eventually("it has ended", || open().is_empty());
-    assert_eq!(must("cd disk; cat config edited"), "new\nnew\n");
-    let saved = must("cd disk/.sxn-tx/saved-*; grep . * | xargs");
-    assert_eq!(saved, "config:kept edited:old edited:late link:old link:late\n");
 }
 
 fn no_program_starts_between_its_check_and_its_rewrite() {

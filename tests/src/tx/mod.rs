@@ -14,6 +14,7 @@ mod mirages;
 mod obstacles;
 mod packages;
 mod rivals;
+mod salvage;
 pub mod scramble;
 mod stalls;
 mod undo;
@@ -51,6 +52,7 @@ pub fn trials() -> Vec<Trial> {
         users::trials,
         fence::trials,
         cuts::trials,
+        salvage::trials,
     ];
     files.into_iter().flat_map(|trials| trials()).collect()
 }

@@ -222,7 +222,9 @@ impl<'a> Listing<'a> {
         originals: &mut HashSet<u64>,
     ) -> Result<()> {
         let Real { node, path } = real;
-        originals.insert(fingerprint(node, path));
+        if !node.is_directory() {
+            originals.insert(fingerprint(node, path));
+        }
         if self.moved_directories.contains(path)
             || !checks.on_own_mount(real)
             || self.departs(node.inode(), path)
