@@ -15,9 +15,11 @@ use sxn_common::verdict::Action;
 use super::enter::{VIOLATIONS, judge_all, settle_all};
 use super::state::{self, Process, THREADS_V2, Thread, doom};
 use super::{code, levers};
+use crate::kernel::clock::now;
 use crate::kernel::maps::TaskStorage;
 use crate::kernel::program::{PASS, has_backstop, repeat};
-use crate::kernel::task::{RESTART, Task, now, prepare_restart};
+use crate::kernel::signals::{RESTART, prepare_restart};
+use crate::kernel::task::Task;
 use crate::{control, policy};
 
 map! {

@@ -11,9 +11,12 @@ use super::scratch::{self, Scratch};
 use super::state::{self, PROCESSES_V1, Process, THREADS_V2, Thread, doom};
 use super::{agents, backstop, callers, code, files, levers, scope};
 use crate::control::{self, INSTANCE};
+use crate::kernel::clock::now;
 use crate::kernel::memory::{at_most, compare_and_swap};
 use crate::kernel::program::{ALLOW, has_backstop, may_miss_signals};
-use crate::kernel::task::{Handler, Registers, Task, kill_current, now};
+use crate::kernel::signals::{Handler, kill_current};
+use crate::kernel::syscall::Registers;
+use crate::kernel::task::Task;
 use crate::kernel::text::Bytes;
 
 pub struct Kernel;

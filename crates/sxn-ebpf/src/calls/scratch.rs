@@ -16,10 +16,12 @@ use super::{scope, updates};
 use crate::control;
 use crate::events::process::{ProcessTexts, describe_process};
 use crate::events::{self, Hit};
+use crate::kernel::clock::now;
 use crate::kernel::fs::{Dentry, Mount, Place};
 use crate::kernel::maps::TaskStorage;
 use crate::kernel::memory::copy_bytes;
-use crate::kernel::task::{Task, kill_current, now};
+use crate::kernel::signals::kill_current;
+use crate::kernel::task::Task;
 use crate::kernel::text::{Bytes, Text};
 use crate::policy::{self, Query};
 

@@ -13,6 +13,7 @@ pub mod memory;
 
 mod areas;
 pub mod btrfs;
+pub mod clock;
 pub mod code;
 pub mod filter;
 pub mod fs;
@@ -21,6 +22,8 @@ pub mod lookahead;
 pub mod magic;
 pub mod net;
 pub mod overlay;
+pub mod signals;
+pub mod syscall;
 pub mod task;
 pub mod text;
 

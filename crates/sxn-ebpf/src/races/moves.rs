@@ -15,11 +15,12 @@ use super::names;
 use super::path_text::{PathText, find_shape};
 use super::walks::Walker;
 use crate::control::SEED;
+use crate::kernel::clock::monotonic;
 use crate::kernel::fs::{Above, Dentry, Filename, Inode, Place};
 use crate::kernel::maps::Array;
 use crate::kernel::memory::probe;
 use crate::kernel::program::repeat;
-use crate::kernel::task::{Task, monotonic};
+use crate::kernel::task::Task;
 
 map! {
     /// Each is at the place that its inode's hash picks, and pushes out what was there.

@@ -7,11 +7,12 @@ use sxn_common::limits::{NAME_BUCKETS, NAME_BYTES, NAME_WAYS};
 use sxn_common::races::names::{self, Bucket, Census, Change, Visit, step};
 
 use crate::control::{self, SEED};
+use crate::kernel::clock::{TICKS_PER_SECOND, ticks};
 use crate::kernel::fs::{FILE_TYPE, Inode, LINK, Name};
 use crate::kernel::maps::Array;
 use crate::kernel::memory::{at_most, compare_and_swap, copy_bytes, opaque};
 use crate::kernel::program::repeat;
-use crate::kernel::task::{TICKS_PER_SECOND, Task, ticks};
+use crate::kernel::task::Task;
 
 map! {
     /// In an upgrade that changes its layout, each set has its own, and the looks of the one that

@@ -12,11 +12,12 @@ use super::mark::{Clue, add_clue, could_gain};
 use super::path_text::{PATH_MAX, PathText, has_name};
 use super::walks::Walker;
 use crate::control::{self, SEED};
+use crate::kernel::clock::monotonic;
 use crate::kernel::fs::{Above, FIFO, FILE_TYPE, File, Inode, Place, SOCKET};
 use crate::kernel::maps::TaskStorage;
 use crate::kernel::memory::{assign, at_most, probe};
 use crate::kernel::program::repeat;
-use crate::kernel::task::{Task, monotonic};
+use crate::kernel::task::Task;
 
 /// How far up a result is handed, as in `$(dirname $(realpath link))`.
 const GENERATIONS: usize = 3;

@@ -19,11 +19,12 @@ use super::resolved::{self, Target};
 use super::walks::Walker;
 use super::{held, names};
 use crate::control::SEED;
+use crate::kernel::clock::monotonic;
 use crate::kernel::fs::{Filename, Inode, Place};
 use crate::kernel::idmap::IdMap;
 use crate::kernel::maps::TaskStorage;
 use crate::kernel::memory::at_most;
-use crate::kernel::task::{Task, monotonic};
+use crate::kernel::task::Task;
 
 const SECOND: u64 = 1_000_000_000;
 /// From the reading of a link to the look at where it leads.

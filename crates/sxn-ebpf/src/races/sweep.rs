@@ -6,11 +6,11 @@
 
 use super::held::{self, FILE_MARKS_V1};
 use super::mark::LinkMark;
+use crate::kernel::clock::{TICKS_PER_SECOND, ticks};
 use crate::kernel::fs::{File, INTERNAL_MOUNT};
 use crate::kernel::maps::Array;
 use crate::kernel::memory::{compare_and_swap, load, publish};
 use crate::kernel::program::{has_backstop, repeat};
-use crate::kernel::task::{TICKS_PER_SECOND, ticks};
 
 /// Sweeps get rarer for as long as no file is marked.
 const MOST_PER_SECOND: u32 = 10;

@@ -12,7 +12,8 @@ use super::{heirs, mappings, servers, steps, trust, twins, waiting};
 use crate::control;
 use crate::kernel::memory::{assign, fetch_or};
 use crate::kernel::program::PASS;
-use crate::kernel::task::{RESTART, Task};
+use crate::kernel::signals::RESTART;
+use crate::kernel::task::Task;
 use crate::kernel::text::Bytes;
 
 #[inline(always)]

@@ -10,10 +10,11 @@ use super::marks::{LABELS_V1, key, word};
 use super::patterns::{matching, matching_among};
 use super::scratch::{self, Scratch};
 use super::{long_paths, outflow, steps};
+use crate::kernel::clock::{TICKS_PER_SECOND, ticks};
 use crate::kernel::fs::{Dentry, INTERNAL_MOUNT, Inode};
 use crate::kernel::maps::Array;
 use crate::kernel::memory::fetch_or;
-use crate::kernel::task::{TICKS_PER_SECOND, Task, ticks};
+use crate::kernel::task::Task;
 use crate::kernel::text::Bytes;
 
 map! {

@@ -20,11 +20,13 @@ use super::{copies, losses, scripts, twins, views};
 use crate::control::{self, INSTANCE, SEED};
 use crate::events::process::{ProcessTexts, describe_process};
 use crate::events::{self, Hit};
+use crate::kernel::clock::now;
 use crate::kernel::fs::{Dentry, FIFO, FILE_TYPE, File, Inode, Mount, Place};
 use crate::kernel::maps::TaskStorage;
 use crate::kernel::memory::{assign, copy};
 use crate::kernel::program::{PASS, errno, repeat};
-use crate::kernel::task::{Task, kill_current, now};
+use crate::kernel::signals::kill_current;
+use crate::kernel::task::Task;
 use crate::kernel::text::{Bytes, Text};
 use crate::policy::Query;
 

@@ -17,7 +17,8 @@ use super::{agents, steps};
 use crate::kernel::maps::{MappableArray, RingBuffer};
 use crate::kernel::memory::{at_most, compare_and_swap, exchange, fetch_or, load};
 use crate::kernel::program::{PASS, repeat};
-use crate::kernel::task::{RESTART, Task, prepare_restart};
+use crate::kernel::signals::{RESTART, prepare_restart};
+use crate::kernel::task::Task;
 
 map! {
     static PAIRS_V1: MappableArray<Pair<u64>, PAIRS>;

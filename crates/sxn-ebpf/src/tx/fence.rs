@@ -4,8 +4,10 @@ use sxn_common::tx::keys;
 
 use super::PASS;
 use super::table::{KEYS, slot, table};
+use crate::kernel::clock::now;
 use crate::kernel::memory::load;
-use crate::kernel::task::{RESTART, Task, now, prepare_restart};
+use crate::kernel::signals::{RESTART, prepare_restart};
+use crate::kernel::task::Task;
 
 /// In place of a slot.
 pub const OUTSIDER: u32 = u32::MAX;

@@ -7,10 +7,11 @@ use sxn_common::tx::state::Phase;
 use super::notes::{self, Subject};
 use super::table::{doom, find, slot};
 use super::{EBUSY, ENOMEM, EPERM, PASS, fence, or_else};
+use crate::kernel::clock::now;
 use crate::kernel::fs::{Dentry, Inode, Mount, Place};
 use crate::kernel::maps::TaskStorage;
 use crate::kernel::memory::{compare_and_swap, fetch_add, load};
-use crate::kernel::task::{Task, now};
+use crate::kernel::task::Task;
 
 map! {
     static MEMBERS: TaskStorage<Member>;

@@ -8,9 +8,10 @@ use super::notes::{self, Subject};
 use super::read_set::add;
 use super::table::{real_key, slot};
 use super::{PASS, fence};
+use crate::kernel::clock::now;
 use crate::kernel::fs::{File, Inode};
 use crate::kernel::memory::{load, probe};
-use crate::kernel::task::{Task, now};
+use crate::kernel::task::Task;
 
 /// So many notes about extended attributes fit into a keeper's ring, whatever their paths.
 const UNANSWERED: u64 = 48;

@@ -5,10 +5,11 @@ use sxn_common::tx::note::{Kind, Note};
 use sxn_common::tx::state::Phase;
 
 use super::table::{Slot, doom, slot};
+use crate::kernel::clock::now;
 use crate::kernel::fs::{Dentry, Inode, Mount, Name, Place};
 use crate::kernel::maps::{Rings, TaskStorage};
 use crate::kernel::memory::{fetch_add, load};
-use crate::kernel::task::{Task, now};
+use crate::kernel::task::Task;
 use crate::kernel::text::Text;
 
 map! {

@@ -8,9 +8,10 @@ use sxn_common::tx::{aspect, keys};
 use super::notes::{self, Subject};
 use super::table::{find, for_slots, held, name_key, object_key, slot, state, table};
 use super::{EBUSY, EINTR, PASS, fence, members, or_else, stores};
+use crate::kernel::clock::{now, ticks};
 use crate::kernel::fs::{Dentry, Inode};
 use crate::kernel::memory::{at_most, compare_and_swap, exchange, fetch_or};
-use crate::kernel::task::{Task, now, ticks};
+use crate::kernel::task::Task;
 
 /// Tells the keeper of a change to `key`. Of those that last, one for each key is enough.
 #[inline(always)]

@@ -10,9 +10,9 @@ use sxn_common::tx::{Held, aspect, keys};
 use super::notes::{self, Subject};
 use super::table::{KEYS, doom, held, name_key, real_key, slot, state, table};
 use super::{EAGAIN, PASS, fence, members};
+use crate::kernel::clock::{TICKS_PER_SECOND, now, ticks};
 use crate::kernel::fs::{Dentry, FILE_TYPE, Inode, Name, REGULAR};
 use crate::kernel::memory::{at_most, exchange, fetch_add, fetch_or, load};
-use crate::kernel::task::{TICKS_PER_SECOND, now, ticks};
 
 /// In place of what a name was found to be, while it is held ahead of its lookup. With the first,
 /// the keeper has been told to expect it missing.

@@ -5,6 +5,7 @@ use sxn_common::secrets::{Deed, Object, Operation, PROBE_FLAGS, PROBED, Probe, R
 
 use super::data;
 use crate::control::INSTANCE;
+use crate::kernel::clock::ticks;
 use crate::kernel::fs::{
     Attributes, DIRECTORY, Dentry, FIFO, FILE_TYPE, File, Inode, LINK, Mount, Path, Place, REGULAR,
     change, flag,
@@ -12,7 +13,7 @@ use crate::kernel::fs::{
 use crate::kernel::magic;
 use crate::kernel::maps::Hash;
 use crate::kernel::program::{ALLOW, PASS, or_else};
-use crate::kernel::task::{Task, ticks};
+use crate::kernel::task::Task;
 use crate::secrets::marks::{
     LABELS_V1, drop_label, is_holdable, key, may_be_labelled, own_taint, raise, set_word, word,
 };

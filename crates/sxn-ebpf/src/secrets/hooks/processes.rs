@@ -4,9 +4,10 @@ use sxn_common::control::{Counter, Mode};
 use sxn_common::secrets::{Object, Operation, Rule, Word};
 
 use crate::control;
+use crate::kernel::clock::now;
 use crate::kernel::code::Launch;
 use crate::kernel::program::{ALLOW, PASS, errno, has_backstop};
-use crate::kernel::task::{CLONE_THREAD, Task, now};
+use crate::kernel::task::{CLONE_THREAD, Task};
 use crate::secrets::marks::{Stock, TAINTS_V1, drop_taint, own_taint, set_word, word};
 use crate::secrets::{
     agents, heirs, intake, losses, mappings, outflow, scratch, scripts, twins, waiting,
