@@ -223,7 +223,7 @@ fn slow_a_crowd_keeps_its_marks() {
         }));
         must("find etc -name 'intruder-*' -print -delete").lines().count()
     };
-    assert_eq!(intruders(), 0);
+    assert_eq!(intruders(), 0, "{:?}", sxnd::status().blind_spots);
     sxnd::unload();
     assert_eq!(intruders(), CROWD);
 }

@@ -8,13 +8,11 @@ use core::ptr;
 
 use aya_ebpf::bindings::bpf_map_type::*;
 use aya_ebpf::bindings::{
-    BPF_ANY, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_LOCAL_STORAGE_GET_F_CREATE, BPF_NOEXIST,
-    BPF_RB_AVAIL_DATA, BPF_RB_CONS_POS, BPF_RB_NO_WAKEUP,
+    BPF_ANY, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_AVAIL_DATA, BPF_RB_CONS_POS,
+    BPF_RB_NO_WAKEUP,
 };
 use aya_ebpf::helpers::generated as helpers;
 use sxn_common::budget::Ring;
-
-use super::task::Task;
 
 /// Declares a map. A name that ends in `_V<number>` is pinned and carried across restarts and
 /// upgrades for as long as its number and its sizes stay the same: raise the number when the
@@ -42,13 +40,10 @@ pub struct Map<K, V, const TYPE: usize, const ENTRIES: usize, const FLAGS: usize
 // SAFETY: the pointers are null; only their types matter.
 unsafe impl<K, V, const T: usize, const E: usize, const F: usize> Sync for Map<K, V, T, E, F> {}
 
-/// Linux 7.3 takes a map with larger values, and then never finds memory for one: a value and the
-/// kernel's own header have to fit in 8 KiB.
-const STORAGE_BYTES: usize = 8000;
 /// The verifier rewrites each call of these helpers, and copies the whole program to do so. A call
 /// in a function that all callers share is rewritten once, but is a little slower and one level
 /// deeper. The race rules take that for the boot's sake.
-const SHARES_CALLS: bool = cfg!(feature = "races");
+pub(super) const SHARES_CALLS: bool = cfg!(feature = "races");
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
 pub type Array<V, const ENTRIES: usize> = Map<u32, V, { BPF_MAP_TYPE_ARRAY as usize }, ENTRIES, 0>;
@@ -132,50 +127,6 @@ impl<K, V, const ENTRIES: usize> Hash<K, V, ENTRIES> {
     }
 }
 
-impl<V> TaskStorage<V> {
-    #[inline(always)]
-    pub fn of(&self, task: Task<true>) -> Option<&'static mut V> {
-        self.storage(task, 0)
-    }
-
-    /// A new value starts as zeros.
-    #[inline(always)]
-    pub fn make(&self, task: Task<true>) -> Option<&'static mut V> {
-        const { assert!(size_of::<V>() <= STORAGE_BYTES, "split this value") };
-        self.storage(task, BPF_LOCAL_STORAGE_GET_F_CREATE.into())
-    }
-
-    /// Gives false when the kernel's storage is busy, in which case lookups fail too on 6.1.
-    #[inline(always)]
-    pub fn delete(&self, task: Task<true>) -> bool {
-        const EBUSY: i64 = -16;
-        // SAFETY: the task is typed, and RCU keeps the value until the program ends.
-        unsafe { helpers::bpf_task_storage_delete(raw(self), task.0 as _) != EBUSY }
-    }
-
-    #[inline(always)]
-    fn storage(&self, task: Task<true>, flags: u64) -> Option<&'static mut V> {
-        let value = if SHARES_CALLS {
-            shared_storage(raw(self), task, flags)
-        } else {
-            storage(raw(self), task, flags)
-        };
-        // SAFETY: RCU keeps the value until the program ends.
-        unsafe { value.cast::<V>().as_mut() }
-    }
-}
-
-#[inline(always)]
-fn storage(map: *mut c_void, task: Task<true>, flags: u64) -> *mut c_void {
-    // SAFETY: the task is typed, and the verifier checks the map.
-    unsafe { helpers::bpf_task_storage_get(map, task.0 as _, ptr::null_mut(), flags) }
-}
-
-#[inline(never)]
-fn shared_storage(map: *mut c_void, task: Task<true>, flags: u64) -> *mut c_void {
-    storage(map, task, flags)
-}
-
 #[inline(never)]
 fn shared_lookup(map: *mut c_void, key: *mut c_void) -> *mut c_void {
     // SAFETY: the verifier checks the key against the map, for each caller.
@@ -255,6 +206,6 @@ impl<const BYTES: usize, const ENTRIES: usize> Rings<BYTES, ENTRIES> {
 }
 
 #[inline(always)]
-fn raw<T>(place: &T) -> *mut c_void {
+pub(super) fn raw<T>(place: &T) -> *mut c_void {
     ptr::from_ref(place).cast_mut().cast()
 }

@@ -23,6 +23,7 @@ pub mod magic;
 pub mod net;
 pub mod overlay;
 pub mod signals;
+mod storage;
 pub mod syscall;
 pub mod task;
 pub mod text;
