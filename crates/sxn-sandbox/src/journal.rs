@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Mutex;
 
-use sxn_policy::sandbox::{Endpoint, Pattern, Rights, Sandbox};
+use sxn_policy::sandbox::{Endpoint, Pattern, Rights};
 
 use crate::locked;
+use crate::plan::Plan;
 use crate::plan::names::{self, Name};
 use crate::plan::protections::{Protection, Protections};
 
@@ -51,24 +52,32 @@ impl Need {
     }
 
     /// What takes it away on purpose.
-    pub fn limit(&self, given: &Sandbox, protections: &Protections) -> Option<String> {
+    pub fn limit(&self, plan: &Plan, protections: &Protections) -> Option<String> {
+        let Plan { given, rules, .. } = plan;
         let name = match self {
             Self::Path(name, _) => name,
             Self::Malformed(cause) => return Some(format!("its form: {cause}")),
             _ => return None,
         };
+        if rules.is_alias(name) {
+            return Some("its form: a short name can stand for any file".into());
+        }
         let is_change = self.key() == "write";
         let mut limits: Vec<_> = given.hide.iter().map(|limit| ("hide", limit)).collect();
         if is_change {
             limits.extend(given.readonly.iter().map(|limit| ("readonly", limit)));
             limits.extend(given.shadow.iter().map(|limit| ("shadow", limit)));
         }
-        if let Some((key, limit)) = limits.iter().find(|(_, limit)| limit.matches(name)) {
+        if let Some((key, limit)) = limits.iter().find(|(_, it)| rules.reach(it, name).matches) {
             return Some(format!("{key} {limit}"));
         }
         let is_kept = is_change && !protections.taken(name).is_empty();
         let cause = match protections.disguise(name) {
-            Some(Protection::Shadow | Protection::Values) if is_kept => "the secrets in it",
+            Some(Protection::Shadow | Protection::Values)
+                if is_kept && !protections.is_guarded(name) =>
+            {
+                "the secrets in it"
+            }
             _ if is_kept => "what it could run later",
             Some(_) if protections.git.is_in_working_tree(name) => {
                 "its shadow, which git would commit"

@@ -68,6 +68,9 @@ fn fat_with_its_short_names(engine: Engine) {
     move_to("mkfs.vfat", &format!("uid={MALLORY},quiet"), "true");
     let more = ["cat ENV~1 > stolen", "cat .env. > stolen", "echo > GIT~1/hooks/pre-commit"];
     is_kept(engine, &[&BY_CASE[..], &more].concat());
+    // No flag would help, so none is suggested.
+    engine.sh("", "cat ENV~1").exits(1).says("because of its form: a short name");
+    engine.sh("--readonly fixed", "! echo > FIXED").exits(0).says("because of readonly");
 }
 
 fn fat_that_is_mounted_within_the_project(engine: Engine) {
@@ -86,4 +89,8 @@ fn fat_that_is_mounted_within_the_project(engine: Engine) {
     let read = "cd deep/stick; cat .ENV; cat ENV~1 2>/dev/null || true";
     assert_eq!(outside(read), "TOKEN=MARKED\nTOKEN=MARKED\n");
     assert_eq!(engine.must("", read), "TOKEN=xxxxxx\n");
+
+    // Only there would git take `head` for a repository's `HEAD`.
+    engine.must("", "echo > head; ! echo > HEAD && ! echo > deep/stick/head");
+    assert!(exists("head") && !exists("HEAD") && !exists("deep/stick/head"));
 }

@@ -152,7 +152,7 @@ impl Agent {
         let Some((consent, keyboard)) = consent else { return Ok(false) };
         let can_be_given = match need {
             Need::Path(name, _) => {
-                let is_limited = need.limit(&plan.given, &Protections::default()).is_some();
+                let is_limited = need.limit(plan, &Protections::default()).is_some();
                 // A view cannot grow.
                 let is_in_sight = self.root.is_none() || plan.rules.is_visible(name);
                 let is_secret = protections.disguise(name).is_some()

@@ -183,7 +183,7 @@ pub fn run(request: Request) -> Result<Outcome> {
     let mut shadows = Protections::default();
     shadows.add(Protection::Shadow, PathSet::new(plan.given.shadow.clone(), []));
     protections.sets.splice(..0, shadows.sets);
-    protections.set_case(plan.rules.case);
+    protections.set_case(&plan.rules);
     let plan = Arc::new(plan);
     let protections = Arc::new(protections);
     let vault = Arc::new(vault);
@@ -248,7 +248,7 @@ pub fn run(request: Request) -> Result<Outcome> {
 
     let mut notes = journal.take();
     for refusal in &mut notes.refusals {
-        refusal.limit = refusal.need.limit(&plan.given, &protections);
+        refusal.limit = refusal.need.limit(&plan, &protections);
     }
     Ok(Outcome {
         engine: duties.engine,

@@ -116,11 +116,11 @@ impl Case {
     }
 }
 
-/// Whether a mount with this type of filesystem is worth a look. Others are spared it, since one
-/// may hang or be mounted on demand.
-pub fn may_be_ignored_on(kind: &[u8]) -> bool {
-    const KINDS: &str =
-        "9p cifs exfat ext4 f2fs fuseblk hfsplus msdos ntfs3 smb3 vboxsf vfat virtiofs";
+/// Whether to probe a mount with this type of filesystem. NFS and other FUSE filesystems are left
+/// out: they seldom ignore case, and a dead one would hang every run above it.
+pub fn is_worth_probing(kind: &[u8]) -> bool {
+    const KINDS: &str = "9p bcachefs cifs exfat ext4 f2fs fuseblk hfsplus msdos ntfs ntfs3 smb3 \
+                         tmpfs vboxsf vfat virtiofs xfs zfs";
     KINDS.split(' ').any(|known| known.as_bytes() == kind)
 }
 

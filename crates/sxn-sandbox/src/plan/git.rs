@@ -8,6 +8,7 @@ use sxn_policy::sandbox::{Pattern, Rights};
 use super::case::Case;
 use super::git_config::FirstRemote;
 use super::names::{Name, parts, within};
+use super::rules::Rules;
 
 /// The repositories at or beneath some directories.
 #[derive(Clone, Debug, Default)]
@@ -20,6 +21,8 @@ pub struct Repositories {
     /// Secret files that are as the index has them, and so hide nothing from git.
     pub committed: BTreeMap<Name, Stamp>,
     pub case: Case,
+    /// The directories, folded, in which `head` is `HEAD`.
+    pub without_case: Vec<Name>,
 }
 
 /// A file's inode, and the seconds and nanoseconds of its last change.
@@ -44,8 +47,7 @@ enum Role {
 }
 
 /// For a path that has been folded.
-fn role(path: &[u8], case: Case) -> Role {
-    let is_head = path.ends_with(if case == Case::Kept { b"/HEAD" } else { b"/head" });
+fn role(path: &[u8], is_head: bool) -> Role {
     if memchr::memmem::find(path, b"/.git").is_none() && !is_head {
         return Role::Outside;
     }
@@ -71,16 +73,22 @@ fn role(path: &[u8], case: Case) -> Role {
 }
 
 impl Repositories {
-    pub(super) fn set_case(&mut self, case: Case) {
-        self.case = case;
+    pub(super) fn set_case(&mut self, rules: &Rules) {
+        self.case = rules.case;
+        self.without_case = rules.without_case.clone();
         for root in &mut self.roots {
-            *root = case.name(root).into_owned();
+            *root = rules.case.name(root).into_owned();
         }
     }
 
     /// Without regard to the exceptions. `None` outside the roots.
     fn plain_role(&self, name: &[u8]) -> Option<Role> {
-        self.path_of(&self.case.name(name)).map(|path| role(path, self.case))
+        let folded = self.case.name(name);
+        let path = self.path_of(&folded)?;
+        let ignores_case = self.without_case.iter().any(|root| within(&folded, root).is_some());
+        let is_head =
+            if ignores_case { path.ends_with(b"/head") } else { name.ends_with(b"/HEAD") };
+        Some(role(path, is_head && !path.is_empty()))
     }
 
     fn path_of<'a>(&self, name: &'a [u8]) -> Option<&'a [u8]> {

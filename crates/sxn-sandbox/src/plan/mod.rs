@@ -246,7 +246,7 @@ fn find_case(given: &Sandbox, mounts: &[Mount], rules: &mut Rules) {
     }
     for tree in trees {
         let real = rules.host(&tree);
-        let suspects = mounts.iter().filter(|mount| case::may_be_ignored_on(&mount.kind));
+        let suspects = mounts.iter().filter(|mount| case::is_worth_probing(&mount.kind));
         for rest in suspects.filter_map(|mount| within(&mount.name, &real)) {
             directories.insert([&tree, rest].concat());
         }
@@ -256,9 +256,11 @@ fn find_case(given: &Sandbox, mounts: &[Mount], rules: &mut Rules) {
         let real = rules.host(&directory);
         if Case::at(&real) == Case::Ignored {
             rules.case = Case::Ignored;
+            let folded = rules.case.name(&directory).into_owned();
             if case::may_have_short_names(&real) {
-                rules.with_short_names.push(rules.case.name(&directory).into_owned());
+                rules.with_short_names.push(folded.clone());
             }
+            rules.without_case.push(folded);
         }
     }
 }

@@ -8,6 +8,7 @@ use sxn_policy::sandbox::{Pattern, Rights};
 use super::case::Case;
 use super::git::Repositories;
 use super::names::{Name, within};
+use super::rules::Rules;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Protection {
@@ -118,7 +119,8 @@ impl Protections {
     }
 
     /// Comes after all have been added.
-    pub fn set_case(&mut self, case: Case) {
+    pub fn set_case(&mut self, rules: &Rules) {
+        let case = rules.case;
         if case == Case::Kept {
             return;
         }
@@ -128,7 +130,7 @@ impl Protections {
                 *path = Matcher::new(case.pattern(&path.pattern).into_owned());
             }
         }
-        self.git.set_case(case);
+        self.git.set_case(rules);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -147,6 +149,10 @@ impl Protections {
 
     pub fn disguise(&self, name: &[u8]) -> Option<Protection> {
         self.first(name, Protection::disguises)
+    }
+
+    pub fn is_guarded(&self, name: &[u8]) -> bool {
+        self.first(name, |protection| protection == Protection::Guard).is_some()
     }
 
     pub fn must_be_public(&self, name: &[u8]) -> bool {

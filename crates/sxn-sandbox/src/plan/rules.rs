@@ -25,7 +25,9 @@ pub struct Rules {
     pub is_in_view: bool,
     /// Whether the limits hold for a name however it is spelled.
     pub case: Case,
-    /// The directories, folded, in which a short name can stand for any other.
+    /// The directories, folded, that have been found to ignore case.
+    pub without_case: Vec<Name>,
+    /// Those of them in which a short name can stand for any other.
     pub with_short_names: Vec<Name>,
 }
 
@@ -37,8 +39,15 @@ pub fn overrides(grant: &Pattern, limit: &Pattern) -> bool {
 }
 
 impl Rules {
-    fn reach(&self, limit: &Pattern, name: &[u8]) -> Reach {
+    pub fn reach(&self, limit: &Pattern, name: &[u8]) -> Reach {
         self.case.pattern(limit).reach(&self.case.name(name))
+    }
+
+    /// Whether it may lead to a file of any other name.
+    pub fn is_alias(&self, name: &[u8]) -> bool {
+        let mut directories = self.with_short_names.iter();
+        directories
+            .any(|directory| within(&self.case.name(name), directory).is_some_and(has_short_name))
     }
 
     /// What the limits take from `grant` at `name`.
@@ -47,9 +56,7 @@ impl Rules {
         if self.has_private_tmp && grant.root == TMP && self.real(name) == name {
             return Rights::ALL;
         }
-        let is_alias =
-            |directory: &Name| within(&self.case.name(name), directory).is_some_and(has_short_name);
-        if self.with_short_names.iter().any(is_alias) {
+        if self.is_alias(name) {
             return Rights::ALL;
         }
         let limits = self.limits.iter();
