@@ -26,6 +26,13 @@ impl Tracer {
         Self(pid)
     }
 
+    /// Stops it before its first change at which `is_there` holds. It must not exit before that.
+    pub fn run_until(&self, is_there: impl Fn() -> bool) {
+        while !is_there() {
+            self.allow(0);
+        }
+    }
+
     /// Lets it make `count` changes. Gives their calls' numbers, which are fewer if it has exited.
     pub fn allow(&self, count: usize) -> Vec<i64> {
         let mut made = Vec::new();

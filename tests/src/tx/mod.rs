@@ -148,9 +148,7 @@ fn commit_until(user: u32, is_there: impl Fn(&str) -> bool) -> (Tracer, Child) {
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    while !is_there(&id) {
-        keeper.allow(0);
-    }
+    keeper.run_until(|| is_there(&id));
     (keeper, client)
 }
 

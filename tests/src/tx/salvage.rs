@@ -92,15 +92,14 @@ fn recover_with_nothing_to_save(keeper: Tracer, mut client: Child, meanwhile: im
 }
 
 fn a_long_rewrite_is_the_commits_own() {
+    // The keeper copies so much with one call.
     const PART: u64 = 8 << 20;
     must("yes | head -c 20M > tmp/wanted");
     begin_with("cat tmp/wanted > etc/config");
     let size = || metadata("etc/config").len();
     let (keeper, client) = commit_until(ROOT, |_| size() >= PART);
     let _clock = move_clock(1);
-    while size() < 2 * PART {
-        keeper.allow(0);
-    }
+    keeper.run_until(|| size() >= 2 * PART);
     recover_with_nothing_to_save(keeper, client, || assert_eq!(size(), 2 * PART));
     must("cmp tmp/wanted etc/config");
 }
@@ -112,9 +111,7 @@ fn the_time_of_a_slow_commit_is_its_own() {
     let (keeper, client) = commit_until(ROOT, |_| metadata("etc/config").len() == 4);
     let rewritten_at = metadata("etc/config").mtime();
     let _clock = move_clock(1);
-    while metadata("etc/config").mtime() < rewritten_at + 30 {
-        keeper.allow(0);
-    }
+    keeper.run_until(|| metadata("etc/config").mtime() >= rewritten_at + 30);
     // As a power cut can, this keeps the time and loses the data.
     let lose_data =
         "touch -r etc/config tmp/time; echo old > etc/config; touch -r tmp/time etc/config";

@@ -246,7 +246,7 @@ impl<'a> Listing<'a> {
         Ok(())
     }
 
-    /// Adds what is deleted to `originals`.
+    /// Adds the fingerprint of each deleted file to `originals`.
     pub fn finish(
         mut self,
         checks: &mut Checks,

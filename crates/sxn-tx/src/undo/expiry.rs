@@ -48,8 +48,9 @@ pub fn give_way(history: &History, entry: &Entry, root: &Path) -> io::Result<()>
     }
 }
 
-/// How long ago each was committed. One that was made under a clock that was behind is no older
-/// than those before it. A time that is yet to come says nothing about the later ones.
+/// How long ago each was committed, by the clock. None counts as older than an earlier one, which
+/// corrects for a clock that was behind. A time in the future corrects nothing, or it would keep
+/// all later commits from expiring.
 fn ages(entries: &[Entry], now: Timestamp) -> Vec<SignedDuration> {
     let mut ages = Vec::new();
     let mut youngest = SignedDuration::MAX;
@@ -110,7 +111,7 @@ mod tests {
     const DAY: i64 = 86_400;
 
     #[test]
-    fn a_wrong_clock_costs_no_other_commit_its_undo_and_keeps_none_for_good() {
+    fn a_time_that_is_out_of_order_expires_with_its_neighbours() {
         let expired_days = |days: &[i64]| -> Vec<i64> {
             let entry = |day: &i64| {
                 let time = Timestamp::from_second(day * DAY).unwrap();

@@ -27,7 +27,7 @@ const MANIFEST: &str = "manifest";
 const APPLIED: &str = "applied";
 const UNDONE: &str = "undone";
 const DROPPED: &str = "dropped";
-/// A link to its place among the commits, which a clock that goes back does not change.
+/// A link to its sequence number. That gives the order of commits, since the clock can go back.
 const NUMBER: &str = "number";
 /// Links, with a number after this, to each root that alone has lost its old data.
 const LOST: &str = "lost-";
@@ -185,7 +185,8 @@ impl History {
         for id in self.ids()? {
             all.extend(self.read(&id)?);
         }
-        // Two keepers that end at once can take the same number.
+        // The time decides among those without a number, which come first, and between two that
+        // ended at once and took the same.
         all.sort_by_cached_key(|entry| (self.number(&entry.commit.id), entry.commit.time));
         Ok(all)
     }
