@@ -28,10 +28,8 @@ map! {
 impl<V> TaskStorage<V> {
     #[inline(always)]
     pub fn of(&self, task: Task<true>) -> Option<&'static mut V> {
-        let value =
-            if SHARES_CALLS { shared_find(raw(self), task) } else { storage(raw(self), task, 0) };
         // SAFETY: RCU keeps the value until the program ends.
-        unsafe { value.cast::<V>().as_mut() }
+        unsafe { storage(raw(self), task, 0).cast::<V>().as_mut() }
     }
 
     /// A new value starts as zeros.
@@ -53,13 +51,18 @@ impl<V> TaskStorage<V> {
 
 #[inline(always)]
 fn storage(map: *mut c_void, task: Task<true>, flags: u64) -> *mut c_void {
-    // SAFETY: the task is typed, and the verifier checks the map.
-    unsafe { helpers::bpf_task_storage_get(map, task.0 as _, ptr::null_mut(), flags) }
+    if SHARES_CALLS { shared_storage(map, task, flags) } else { call_helper(map, task, flags) }
 }
 
 #[inline(never)]
-fn shared_find(map: *mut c_void, task: Task<true>) -> *mut c_void {
-    storage(map, task, 0)
+fn shared_storage(map: *mut c_void, task: Task<true>, flags: u64) -> *mut c_void {
+    call_helper(map, task, flags)
+}
+
+#[inline(always)]
+fn call_helper(map: *mut c_void, task: Task<true>, flags: u64) -> *mut c_void {
+    // SAFETY: the task is typed, and the verifier checks the map.
+    unsafe { helpers::bpf_task_storage_get(map, task.0 as _, ptr::null_mut(), flags) }
 }
 
 /// Inlined, it would enlarge frames that have no stack to spare on 6.1.
@@ -80,7 +83,8 @@ fn make(map: *mut c_void, task: Task<true>) -> *mut c_void {
 fn keep_trying(map: *mut c_void, task: Task<true>) {
     repeat(TRIES, move |round| {
         let Some(rest_end) = STORAGE_REST.get(0) else { return false };
-        if now() < *rest_end || !storage(map, task, CREATE).is_null() {
+        // No level of calls is left for `shared_storage`.
+        if now() < *rest_end || !call_helper(map, task, CREATE).is_null() {
             return false;
         }
         if round == TRIES - 1 {
