@@ -96,6 +96,9 @@ pub struct Commit {
     pub no_undo: Option<String>,
     /// How much is kept for its undo.
     pub kept_bytes: u64,
+    /// The directories in which it has saved what others had written in its way.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub saved: BTreeSet<String>,
 }
 
 /// Where a transaction has lost, and to which process or other transaction, as far as that is

@@ -89,6 +89,15 @@ fn stage(layer: &Layer, plan: &Plan, progress: &mut Progress) -> Result<()> {
     Ok(())
 }
 
+/// Tells the transaction where others' files were saved on one filesystem, if any were.
+pub fn find_saved(part: &Part, root: &Node, transaction: &mut Transaction) -> Result<()> {
+    let saved = salvage::directory(&transaction.id);
+    if root.descendant(&saved)?.is_some() {
+        transaction.saved.insert(shown(part.root.join(saved)));
+    }
+    Ok(())
+}
+
 /// Takes one filesystem's steps.
 pub fn roll_forward(
     part: &Part,
@@ -105,9 +114,8 @@ pub fn roll_forward(
         progress.step();
         Ok(())
     });
-    let saved = salvage::directory(&transaction.id);
-    if salvage.is_due() && root.descendant(&saved)?.is_some() {
-        transaction.saved.insert(shown(part.root.join(saved)));
+    if salvage.is_due() {
+        find_saved(part, root, transaction)?;
     }
     applied?;
     Ok(fs::remove_file(store.link().join(APPLYING))?)

@@ -11,7 +11,7 @@ use sxn_api::text::{printable, shown};
 use sxn_api::tx::State;
 use sxn_host::journal::{Priority, log};
 
-use crate::commit::roll_forward;
+use crate::commit::{find_saved, roll_forward};
 use crate::isolation::{Isolation, Programs};
 use crate::journal::{self, Journal, TooNew};
 use crate::node::Node;
@@ -37,7 +37,9 @@ fn replay(record: &mut Record, records: &Records) -> Result<()> {
         let found = Node::at(&part.root).ok().and_then(own);
         match found {
             // Others may have built on it since.
-            Some((store, _)) if store.child(FINISHED)?.is_some() => {}
+            Some((store, root)) if store.child(FINISHED)?.is_some() => {
+                find_saved(part, &root, &mut record.transaction)?;
+            }
             Some((store, root)) => {
                 let opened = root.open(OFlags::RDONLY)?;
                 let transaction = &mut record.transaction;
@@ -97,7 +99,7 @@ fn finish(record: &mut Record, home: &Home, isolation: Option<&Isolation>) -> Re
     }
     let is_applied = transaction.state == State::Applied;
     if is_applied {
-        home.history.confirm(&id)?;
+        home.history.confirm(transaction)?;
     } else {
         home.history.remove(&id)?;
         logs::retract(&record.marks, &id, false);

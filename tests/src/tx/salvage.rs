@@ -57,6 +57,10 @@ fn write_before_recovery(days: i32) {
     assert_eq!(saved, "e/d edited gone/deep/new gone/photos/older/photo replaced\n");
     let message = events.of_rule("recovery").remove(0).message;
     assert!(message.contains(&full("two/.sxn-tx/saved-")), "{message}");
+    let log = sxnctl("tx log").out;
+    for directory in must("ls -d */.sxn-tx/saved-*").lines() {
+        assert!(log.contains(&format!("saved in {}\n", full(directory))), "{log}");
+    }
     assert_eq!(must("cd one/.sxn-tx/saved-*; ls t; head -1 t/edited"), "edited\nlate\n");
     tx("run", "touch two/next").exits(0);
     must("ls two/.sxn-tx/saved-*/t/edited");

@@ -43,7 +43,7 @@ impl Keeper {
             self.record.marks.clear();
             self.home.history.remove(&transaction.id)?;
         } else if !self.terms.is_library {
-            self.home.history.confirm(&transaction.id)?;
+            self.home.history.confirm(transaction)?;
         }
         if let Some(undone) = &transaction.undoes
             && transaction.state == State::Applied

@@ -13,7 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sxn_api::text::printable;
-use sxn_api::tx::{Change, Commit};
+use sxn_api::tx::{Change, Commit, Transaction};
+use sxn_host::journal::{Priority, log};
 use sxn_host::pins::gone;
 
 use super::manifest::Manifest;
@@ -23,6 +24,8 @@ const ENTRY: &str = "entry";
 /// One line for each.
 const CHANGES: &str = "changes";
 const MANIFEST: &str = "manifest";
+/// One line for each directory in which the commit has saved others' files. Most have none.
+const SAVED: &str = "saved";
 /// Links, to the time of the commit, the id of its undo, and why its old data has been removed.
 const APPLIED: &str = "applied";
 const UNDONE: &str = "undone";
@@ -128,7 +131,12 @@ impl History {
     }
 
     /// The transaction has been applied. This can be done again.
-    pub(crate) fn confirm(&self, id: &str) -> Result<()> {
+    pub(crate) fn confirm(&self, transaction: &Transaction) -> Result<()> {
+        let id = &transaction.id;
+        // The event names them too, so a full disk need not hold up the commit for this.
+        if let Err(error) = self.note_saved(transaction) {
+            log(Priority::Warning, &format!("sxnd: cannot note what {id} has saved: {error}"));
+        }
         let latest = self.ids()?.iter().filter_map(|other| self.number(other)).max();
         let number = latest.unwrap_or(0).saturating_add(1);
         self.set_link(id, NUMBER, &number.to_string())?;
@@ -139,6 +147,14 @@ impl History {
             self.drop_undo(undone, &format!("it has been undone, by {id}"))?;
         }
         Ok(())
+    }
+
+    fn note_saved(&self, transaction: &Transaction) -> io::Result<()> {
+        if transaction.saved.is_empty() {
+            return Ok(());
+        }
+        let lines: Vec<_> = transaction.saved.iter().map(String::as_str).collect();
+        gone(fs::write(self.file(&transaction.id, SAVED), lines.join("\n")))
     }
 
     pub fn is_confirmed(&self, id: &str) -> bool {
@@ -169,6 +185,9 @@ impl History {
         let commit = &mut entry.commit;
         commit.time = time;
         commit.undone_by = self.link(id, UNDONE);
+        if let Ok(saved) = fs::read_to_string(self.file(id, SAVED)) {
+            commit.saved = saved.lines().map(String::from).collect();
+        }
         if let Some(cause) = self.link(id, DROPPED) {
             commit.no_undo = Some(cause);
             entry.kept.clear();

@@ -23,6 +23,13 @@ fn title(commit: &Commit) -> String {
     if commit.uid == 0 { title } else { format!("{title}, of uid {}", commit.uid) }
 }
 
+fn say_saved(commit: &Commit) -> Result<()> {
+    for directory in &commit.saved {
+        say!("  files that others had changed in its way were saved in {directory}");
+    }
+    Ok(())
+}
+
 pub fn log(context: &Context) -> Result<()> {
     let mut all = context.call(&ListCommits {})?.commits;
     all.reverse();
@@ -42,6 +49,7 @@ pub fn log(context: &Context) -> Result<()> {
         };
         let time = time::local(commit.time);
         say!("{}  {time}  {undo:6}  {}: {}", commit.id, title(&commit), commit.changes);
+        say_saved(&commit)?;
     }
     Ok(())
 }
@@ -65,6 +73,7 @@ pub fn show(id: String, context: &Context) -> Result<()> {
             say!("{FAINT}{} KiB are kept for its undo{FAINT:#}", commit.kept_bytes.div_ceil(1024))
         }
     }
+    say_saved(&commit)?;
     if all.is_empty() {
         say!("{}", commit.changes);
         return Ok(());
