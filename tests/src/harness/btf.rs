@@ -12,6 +12,10 @@ fn position(bytes: &[u8], name: &str) -> Option<usize> {
     Some(bytes.windows(text.len()).position(|found| found == text.as_bytes())? + 1)
 }
 
+pub fn has(name: &str) -> bool {
+    position(&fs::read(PATH).unwrap(), name).is_some()
+}
+
 /// The kernel's BTF with the last letter of each name changed.
 pub fn without(names: &[&str]) -> Vec<u8> {
     let mut bytes = fs::read(PATH).unwrap();

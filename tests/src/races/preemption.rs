@@ -9,6 +9,7 @@ use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, open};
 use nix::sys::stat::Mode;
 use nix::unistd::fchownat;
 
+use crate::harness::btf;
 use crate::harness::prelude::*;
 
 pub fn trials() -> Vec<Trial> {
@@ -34,7 +35,8 @@ fn beside_a_rival(look: impl Fn(&str), work: impl FnOnce() -> bool) {
     let worked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
     fs::write("done", "").unwrap();
     assert!(rival.succeeds() && worked.unwrap());
-    if sxn_host::preemption::is_full() == Some(true) {
+    // The suite `backstop` loads no hints, and so has none to skip.
+    if sxn_host::preemption::is_full() == Some(true) && btf::has("path_lookupat") {
         assert!(skipped() > before, "no program was skipped");
     }
 }
