@@ -10,9 +10,17 @@ use crate::harness::prelude::*;
 use crate::harness::trial_name;
 
 const PAGE: &str = include_str!("../../../docs/advisories.md");
+/// The attacker can lose a race by chance, so a test that is to fail gets this many tries.
+const TRIES: usize = 10;
+const LOG: &str = "/run/rsync-tests.log";
 
-/// Whether each test passes.
-type Results = BTreeMap<String, bool>;
+#[derive(Default)]
+struct Outcome {
+    has_failed: bool,
+    tries: usize,
+}
+
+type Results = BTreeMap<String, Outcome>;
 
 static UNPROTECTED: OnceLock<Results> = OnceLock::new();
 
@@ -35,18 +43,17 @@ fn listed() -> BTreeMap<String, [bool; 2]> {
     listed
 }
 
-fn run() -> Results {
+/// Gives whether each has passed.
+fn run_once(names: &[&str]) -> BTreeMap<String, bool> {
     enter(EXT4);
     let tests = env::current_exe().unwrap().with_file_name("rsync-tests");
-    let names: Vec<_> = listed().into_keys().collect();
     let script = format!(
-        "cd {}; scratchbase={} python3 -B runtests.py --rsync-bin rsync --race-timeout 10 {}",
+        "cd {}; scratchbase={} python3 -B runtests.py --rsync-bin rsync --race-timeout 10 {} | tee -a {LOG}",
         tests.canonicalize().unwrap().display(),
         full("."),
         names.join(" ")
     );
     let output = String::from_utf8_lossy(&shell(ROOT, &script).stdout).into_owned();
-    fs::write("/run/rsync-tests.log", &output).unwrap();
     let result = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
         [word @ ("PASS" | "FAIL"), name] => Some((name.to_owned(), word == "PASS")),
         _ => None,
@@ -54,19 +61,47 @@ fn run() -> Results {
     output.lines().filter_map(result).collect()
 }
 
+/// Runs each test until it fails, or has had its `tries`. One that skips itself has no outcome.
+fn run(tries: &BTreeMap<String, usize>) -> Results {
+    let mut results = Results::new();
+    for round in 0..TRIES {
+        let has_failed = |name: &str| results.get(name).is_some_and(|outcome| outcome.has_failed);
+        let due = tries.iter().filter(|(name, tries)| round < **tries && !has_failed(name));
+        let names: Vec<_> = due.map(|(name, _)| name.as_str()).collect();
+        if names.is_empty() {
+            break;
+        }
+        for (name, has_passed) in run_once(&names) {
+            let outcome = results.entry(name).or_default();
+            outcome.has_failed = !has_passed;
+            outcome.tries += 1;
+        }
+    }
+    results
+}
+
 /// Runs before any daemon has.
 pub fn play_unprotected(selected: impl Fn(&str) -> bool) {
     if selected(&trial_name(module_path!(), "slow_its_tests_give_the_listed_results")) {
-        UNPROTECTED.get_or_init(run);
+        let tries =
+            |(name, [passes, _]): (String, [bool; 2])| (name, if passes { 1 } else { TRIES });
+        UNPROTECTED.get_or_init(|| run(&listed().into_iter().map(tries).collect()));
     }
 }
 
 fn slow_its_tests_give_the_listed_results() {
-    let protected = run();
     let unprotected = UNPROTECTED.get().unwrap();
-    let both =
-        |(name, bare): (&String, &bool)| Some((name.clone(), [*bare, *protected.get(name)?]));
+    let listed = listed();
+    // What is to pass must do so for as many tries as the attacker needed without sxn.
+    let tries = |(name, bare): (&String, &Outcome)| {
+        let [_, passes] = listed[name];
+        (name.clone(), if passes { bare.tries } else { TRIES })
+    };
+    let protected = run(&unprotected.iter().map(tries).collect());
+    let both = |(name, bare): (&String, &Outcome)| {
+        Some((name.clone(), [!bare.has_failed, !protected.get(name)?.has_failed]))
+    };
     let found: BTreeMap<_, _> = unprotected.iter().filter_map(both).collect();
     assert!(found.values().any(|results| *results == [false, true]));
-    assert!(found == listed(), "{found:?}\n{}", must("cat /run/rsync-tests.log"));
+    assert!(found == listed, "{found:?}\n{}", must(&format!("cat {LOG}")));
 }
