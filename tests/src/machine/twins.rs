@@ -73,7 +73,8 @@ fn slow_nginx_goes_on_as_its_twin() {
             let leaks = events.of_rule("leak");
             assert!(got == "x".repeat(24_000), "{case}: {got:.40} {leaks:#?}");
             assert!(leaks.iter().all(|leak| leak.action == "swapped"), "{case}: {leaks:#?}");
-            assert!(get(way, "public") == "public\n" && still_serves(&other), "{case}");
+            assert_eq!(get(way, "public"), "public\n", "{case}: {:#?}", events.of_rule("leak"));
+            assert!(still_serves(&other), "{case}: {:#?}", events.of_rule("leak"));
             assert_eq!(workers(), before, "{case}");
             for worker in &before {
                 sxnctl(&format!("secret why {worker}")).says("not tainted");
