@@ -18,7 +18,8 @@ const MOST_MEMORY: u64 = 16 << 30;
 const MOST_SHARED: u64 = 256 << 20;
 /// What is dealt with at once.
 const STRIDE: u64 = 2 << 20;
-const CPU_WORDS: u64 = 32;
+/// The size of the words in which the kernel tells a thread its CPU, for `rseq`.
+const CPU_WORDS: usize = 32;
 
 /// A reservation of addresses, as runtimes make them by the gigabyte.
 fn is_void(area: &Area) -> bool {
@@ -119,6 +120,24 @@ impl Lockstep {
         }
     }
 
+    /// The twin's page at this address, if it differs from the process's. It comes with the
+    /// process's CPU words: the two may run on different CPUs, and a recent kernel kills a thread
+    /// whose words are not what it has written there.
+    fn difference(&self, address: u64) -> Outcome<Option<Vec<u8>>> {
+        let real = page(&self.hold.original, address)?;
+        let mut shadow = page(&self.twin, address)?;
+        if real == shadow {
+            return Ok(None);
+        }
+        let cpu_words = sys::cpu_words(self.hold.original.tid)?;
+        if cpu_words != 0 && cpu_words / PAGE == address / PAGE {
+            let offset = (cpu_words % PAGE) as usize;
+            let words = offset..real.len().min(offset + CPU_WORDS);
+            shadow[words.clone()].copy_from_slice(&real[words]);
+        }
+        Ok((real != shadow).then_some(shadow))
+    }
+
     /// Shows `visit` the address and the twin's bytes of each page of these pieces that differs,
     /// for as long as it says so. Gives whether it always has.
     fn each_difference<'a>(
@@ -145,9 +164,9 @@ impl Lockstep {
                     if is_kin && one.is_some() && one == other {
                         continue;
                     }
-                    let real = page(original, address)?;
-                    let shadow = page(twin, address)?;
-                    if real != shadow && !visit(address, &shadow)? {
+                    if let Some(shadow) = self.difference(address)?
+                        && !visit(address, &shadow)?
+                    {
                         return Ok(false);
                     }
                 }
@@ -171,16 +190,12 @@ impl Lockstep {
     pub(super) fn agree(&mut self) -> Outcome<bool> {
         let original = &self.hold.original;
         let twin = &self.twin;
-        let still_differs = |address| Outcome::Ok(page(original, address)? != page(twin, address)?);
+        let still_differs = |address| Outcome::Ok(self.difference(address)?.is_some());
         if original.registers != twin.registers
             || self.witness.map(still_differs).transpose()? == Some(true)
             || sys::vectors(original.tid)? != sys::vectors(twin.tid)?
         {
             return Ok(false);
-        }
-        let cpu_words = sys::cpu_words(original.tid)?;
-        if cpu_words != 0 {
-            twin.write(cpu_words, &original.read(cpu_words, CPU_WORDS)?)?;
         }
         let [ours, theirs] = self.layouts()?;
         let pieces = areas::overlay(&ours, &theirs);
@@ -191,7 +206,7 @@ impl Lockstep {
         };
         let mut witness = None;
         let visit = |address: u64, _: &[u8]| {
-            witness = (cpu_words / PAGE != address / PAGE).then_some(address);
+            witness = Some(address);
             Ok(false)
         };
         let private = pieces.iter().filter(|piece| piece.ours.is_some_and(|area| !area.is_shared));

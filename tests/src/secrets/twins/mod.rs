@@ -1,5 +1,6 @@
 //! Twins. The policy is that of the other tests of secrets, without `twin = false`.
 
+mod cpus;
 mod edges;
 mod effects;
 mod failures;
@@ -30,6 +31,7 @@ pub fn trials() -> Vec<Trial> {
         remedies::trials,
         effects::trials,
         edges::trials,
+        cpus::trials,
         fallbacks::trials,
         shadows::trials,
         failures::trials,
