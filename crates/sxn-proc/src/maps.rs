@@ -57,8 +57,10 @@ impl Area {
         self.end - self.start
     }
 
+    /// Shared memory with no file, in which PHP keeps compiled code, shows as `/dev/zero`.
     pub fn is_code_of_file(&self) -> bool {
-        self.protection & EXECUTABLE != 0 && self.name.starts_with(b"/")
+        let has_file = self.name.starts_with(b"/") && self.name != b"/dev/zero";
+        self.protection & EXECUTABLE != 0 && has_file
     }
 
     /// The vDSO and its kin, which are the kernel's.
@@ -90,5 +92,12 @@ mod tests {
         assert!(area.is_shared && !area.is_special());
         assert_eq!((area.protection, area.offset, area.file), (3, 4096, Some((8 << 20 | 1, 77))));
         assert_eq!(area.name, b"/tmp/\xff b [vdso]");
+    }
+
+    #[test]
+    fn shared_memory_is_no_files_code() {
+        let is_code = |line: &[u8]| Area::parse(line).unwrap().is_code_of_file();
+        assert!(is_code(b"7f00-8f00 r-xp 00001000 08:01 77     /usr/lib/libz.so.1 (deleted)"));
+        assert!(!is_code(b"7f00-8f00 r-xs 08000000 00:01 1025   /dev/zero (deleted)"));
     }
 }
