@@ -102,7 +102,8 @@ pub const LABEL_FILTER: usize = 1 << 16;
 pub const TAINT_FILTER: usize = 1 << 12;
 /// The descriptors of a process that are looked at to see whether it accepts connections.
 pub const SERVER_DESCRIPTORS: u32 = 4096;
-/// The latest files and pipes that are remembered to hold a copy of a shadow.
+/// The latest files and pipes that are remembered to hold a copy of a shadow, and the latest
+/// files whose labels are remembered to be newer than one.
 pub const SHADOW_COPIES: usize = 1024;
 /// Directories that are remembered to hold no secret by their paths.
 pub const DULL_DIRECTORIES: usize = 1 << 14;

@@ -59,6 +59,14 @@ fn a_process_has_a_twin_unless_it_is_under_call_rules() {
     let events = Events::from_now();
     assert_eq!(quietly(|| arrives(ROOT, report)), b"");
     assert_eq!(about_secrets(&events)[0].twin.as_deref(), Some("call-rules"));
+
+    // Nor can its read be swapped. The real secret would cut it off.
+    sxnd::load("keep", &format!("[secrets]\n{PATHS}\non_leak = 'swap'\nswap_at = 'read'"));
+    let events = Events::from_now();
+    assert_eq!(arrives(ROOT, report), b"report\n");
+    let event = about_secrets(&events).remove(0);
+    assert_eq!((&*event.action, event.operation.as_deref()), ("denied", Some("read")));
+    assert_eq!(event.twin.as_deref(), Some("call-rules"));
 }
 
 fn a_sandbox_runs_in_a_transaction() {

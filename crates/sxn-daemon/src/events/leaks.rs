@@ -92,10 +92,12 @@ impl Leak {
         }
     }
 
-    /// For an output: why no twin has vouched for it.
+    /// Why no twin has vouched for an output, or why a read could not be swapped.
     fn obstacle(&self) -> Option<Obstacle> {
+        let obstacle = Obstacle::from_number(self.raw.obstacle.into());
         match self.operation? {
-            Operation::Send | Operation::Write => Obstacle::from_number(self.raw.obstacle.into()),
+            Operation::Send | Operation::Write => obstacle,
+            Operation::Read if self.rule == Rule::Leak && self.raw.remedy == 0 => obstacle,
             Operation::Read | Operation::Trace | Operation::Open | Operation::Replace => None,
         }
     }

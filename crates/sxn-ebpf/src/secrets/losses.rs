@@ -2,6 +2,7 @@
 //! was served a shadow takes it for the real file. One whose writes to a history are refused would
 //! leave that empty.
 
+use sxn_common::limits::SHADOW_COPIES;
 use sxn_common::secrets::rows::List;
 use sxn_common::secrets::{Mark, Operation, Rule, Word};
 
@@ -10,7 +11,7 @@ use super::patterns::matching;
 use super::scratch::{self, Scratch};
 use super::{copies, views};
 use crate::kernel::fs::{FILE_TYPE, Inode, Place, REGULAR};
-use crate::kernel::maps::TaskStorage;
+use crate::kernel::maps::{Cache, TaskStorage};
 use crate::kernel::program::PASS;
 use crate::kernel::task::Task;
 
@@ -19,8 +20,18 @@ map! {
     static SHADOWED_V1: TaskStorage<u64>;
 }
 
+map! {
+    /// When it had the latest of them.
+    static SHADOW_TIMES_V1: TaskStorage<u64>;
+}
+
+map! {
+    /// When each of the latest files was labelled by a write, by its key.
+    static LABEL_TIMES_V1: Cache<u64, u64, SHADOW_COPIES>;
+}
+
 #[inline(always)]
-pub fn shadowed() -> u64 {
+fn shadowed() -> u64 {
     if word(Word::HasShadows) == 0 {
         return 0;
     }
@@ -28,15 +39,49 @@ pub fn shadowed() -> u64 {
     if leader.storage() == 0 { 0 } else { SHADOWED_V1.of(leader).map_or(0, |policies| *policies) }
 }
 
-/// The process that `leader` leads gets a shadow, or takes one for sent.
-#[inline(always)]
-pub fn note_shadow(leader: Task<true>, policies: u64) {
-    if policies != 0
-        && let Some(known) = SHADOWED_V1.make(leader)
-    {
-        *known |= policies;
-        set_word(Word::HasShadows, 1);
+global! {
+    /// The time of the current process's latest shadow. If that is not known, it is later than any.
+    fn shadow_time(;) -> u64 {
+        SHADOW_TIMES_V1.of(Task::current().leader()).map_or(u64::MAX, |time| *time)
     }
+}
+
+/// The process that `leader` leads gets a shadow at `time`, or takes one for sent.
+#[inline(always)]
+pub fn note_shadow(leader: Task<true>, policies: u64, time: u64) {
+    let Some(known) = SHADOWED_V1.make(leader) else { return };
+    *known |= policies;
+    set_word(Word::HasShadows, 1);
+    if let Some(latest) = SHADOW_TIMES_V1.make(leader) {
+        *latest = time;
+    }
+}
+
+#[inline(always)]
+pub fn inherit(child: Task<true>) {
+    let policies = shadowed();
+    if policies != 0 {
+        note_shadow(child, policies, shadow_time());
+    }
+}
+
+global! {
+    /// A write gives the file `scratch.thing` its first label. A view's copy has the data of an older file.
+    pub fn note_label(scratch: &mut Scratch;) -> u32 {
+        let thing = &scratch.thing;
+        if copies::may_exist() && !views::is_being_copied(Inode(thing.inner)) {
+            // Linux 6.1 copies into a map from the stack, but not from an argument.
+            let time = scratch.hit.header.time;
+            LABEL_TIMES_V1.set(thing.key, &time);
+        }
+        0
+    }
+}
+
+/// A process can have had no shadow of a file that was labelled after its latest.
+#[inline(always)]
+fn is_newer_than_shadows(key: u64) -> bool {
+    LABEL_TIMES_V1.get(key).is_some_and(|time| *time > shadow_time())
 }
 
 global! {
@@ -45,6 +90,9 @@ global! {
             let mut policies = label.own | label.derived.policies;
             if copies::endanger(scratch.thing.key, new) == 0 {
                 policies &= shadowed();
+                if label.own == 0 && is_newer_than_shadows(scratch.thing.key) {
+                    return 0;
+                }
             }
             if policies != 0 {
                 scratch.mark = Mark { policies, secret: scratch.thing.key, ..Mark::default() };

@@ -8,7 +8,7 @@ use sxn_common::secrets::{Deed, Label, Mark, Object, Operation, Rule, Word};
 use super::marks::{LABELS_V1, Stock, account, add_label, is_holdable, raise};
 use super::patterns::matching;
 use super::scratch::{self, Scratch};
-use super::{steps, subvolumes, twins, views, waiting};
+use super::{losses, steps, subvolumes, twins, views, waiting};
 use crate::control;
 use crate::kernel::fs::{FILE_TYPE, Inode, REGULAR};
 use crate::kernel::memory::{copy, fetch_or};
@@ -115,6 +115,7 @@ global! {
         let Some(label) = label_of(scratch, by) else { return unfollowed() };
         if label.derived.policies == 0 && scratch.thing.object == Object::File as u32 {
             label.clean_snapshot = subvolumes::last_snapshot(scratch.thing.inner);
+            losses::note_label(scratch);
         }
         let derived = &mut label.derived;
         derived.secret = scratch.mark.secret;

@@ -269,7 +269,9 @@ global! {
         let is_saving = scratch.thing.object == Object::File as u32
             && scratch.operation != Operation::Read as u32;
         scratch.remedies = if scratch.rule == Rule::Leak as u32 && !is_saving { offer } else { 0 };
-        scratch.leak.obstacle = if state == State::Paired as u64 {
+        scratch.leak.obstacle = if scratch.operation == Operation::Read as u32 {
+            scratch.taint.obstacle as u16
+        } else if state == State::Paired as u64 {
             Obstacle::Differs as u16
         } else {
             own_taint().map_or(0, |taint| taint.obstacle as u16)
@@ -329,7 +331,7 @@ global! {
             && let Some(pair) = twins::ticketed()
         {
             pair.remedy = leak.remedy.into();
-            losses::note_shadow(Task::current().leader(), scratch.violated);
+            losses::note_shadow(Task::current().leader(), scratch.violated, header.time);
             copies::hold(scratch.mark.secret);
         }
         leak.from = scratch.mark;

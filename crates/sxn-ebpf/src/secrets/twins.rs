@@ -143,14 +143,13 @@ global! {
 
 /// Calls for the tracer.
 #[inline(always)]
-fn capture(scratch: &mut Scratch) -> Result<(), Obstacle> {
+fn capture(scratch: &mut Scratch, swaps_at_read: bool) -> Result<(), Obstacle> {
     let task = Task::current_untyped();
     let unless = |is_so: bool, obstacle| if is_so { Err(obstacle) } else { Ok(()) };
     unless(word(Word::Tracer) == 0, Obstacle::Tracer)?;
     unless(task.traced() != 0, Obstacle::Debugger)?;
     unless(!can_wait(scratch), Obstacle::Unsupported)?;
     unless(task.handles_restart(), Obstacle::Signals)?;
-    let swaps_at_read = scratch.bits == 0 && scratch.thing.object == Object::File as u32;
     scratch::find_scopes(scratch, NO_USER);
     unless(has_call_rules(scratch) != 0, Obstacle::CallRules)?;
     let place = claim_place(task.pid().into());
@@ -184,18 +183,20 @@ global! {
 
 global! {
     /// The process is about to get a new taint. Gives what makes it wait, or sets the taint's
-    /// obstacle.
+    /// obstacle. A read that is to be swapped becomes a finding, whether or not it can be.
     pub fn hold(scratch: &mut Scratch; has_data: u32) -> u32 {
         let is_off = consult(scratch) != 0;
+        let swaps_at_read = scratch.bits == 0 && scratch.thing.object == Object::File as u32;
         let pair = if word(Word::Tracer) != 0 {
             PAIRS_V1.get(place_of(Task::current_untyped().pid()))
         } else {
             None
         };
+        let is_paired = pair.as_ref().is_some_and(|pair| pair.state == State::Paired as u64);
         let obstacle = match pair {
             // That is what its events will say, unless the tracer lives to tell otherwise.
-            Some(pair) if pair.state == State::Paired as u64 && !is_off => Obstacle::Tracer as u64,
-            Some(pair) if pair.state == State::Paired as u64 => {
+            Some(_) if is_paired && !is_off => Obstacle::Tracer as u64,
+            Some(pair) if is_paired => {
                 pair.obstacle = Obstacle::Off as u64;
                 pair.state = State::Diverged as u64;
                 Obstacle::Off as u64
@@ -219,12 +220,16 @@ global! {
                 pair.obstacle
             }
             None if has_data != 0 || own_taint().is_some() => Obstacle::Late as u64,
-            None => match capture(scratch) {
+            None => match capture(scratch, swaps_at_read) {
                 Ok(()) if prepare_restart() => return RESTART,
                 Ok(()) => Obstacle::Late as u64,
                 Err(obstacle) => obstacle as u64,
             },
         };
+        // The real secret would cut a server off for life.
+        if swaps_at_read && !is_off && !is_paired && has_data == 0 && own_taint().is_none() {
+            scratch.add_finding(Rule::Leak, Operation::Read, scratch.carried);
+        }
         scratch.taint.obstacle = obstacle;
         PASS
     }

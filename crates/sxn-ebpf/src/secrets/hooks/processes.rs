@@ -23,7 +23,7 @@ failing! {
         let child = Task(arguments.get::<0>());
         mappings::inherit(child);
         scripts::inherit(child);
-        losses::note_shadow(child, losses::shadowed());
+        losses::inherit(child);
         if has_backstop() && !heirs::bequeath(child) {
             control::count(Counter::NoStorage);
             return if control::mode(now()) == Mode::Enforce as u32 { errno::ENOMEM } else { PASS };
