@@ -14,7 +14,7 @@ use std::{fs, io};
 
 pub use self::fields::Fields;
 pub use self::locks::Delegation;
-pub use self::maps::Area;
+pub use self::maps::{Area, is_nameless};
 pub use self::origin::{Origin, login_of};
 pub use self::start::Start;
 

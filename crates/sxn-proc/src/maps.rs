@@ -6,6 +6,12 @@ use std::{fs, io};
 /// `PROT_EXEC`.
 const EXECUTABLE: i32 = 4;
 
+/// Whether the path of a mapping stands for memory with no file. Shared memory, in which PHP keeps
+/// compiled code, shows as `/dev/zero`.
+pub fn is_nameless(path: &[u8]) -> bool {
+    path == b"/" || path.starts_with(b"/memfd:") || path == b"/dev/zero"
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Area {
     pub start: u64,
@@ -57,9 +63,8 @@ impl Area {
         self.end - self.start
     }
 
-    /// Shared memory with no file, in which PHP keeps compiled code, shows as `/dev/zero`.
     pub fn is_code_of_file(&self) -> bool {
-        let has_file = self.name.starts_with(b"/") && self.name != b"/dev/zero";
+        let has_file = self.name.starts_with(b"/") && !is_nameless(&self.name);
         self.protection & EXECUTABLE != 0 && has_file
     }
 
@@ -99,5 +104,6 @@ mod tests {
         let is_code = |line: &[u8]| Area::parse(line).unwrap().is_code_of_file();
         assert!(is_code(b"7f00-8f00 r-xp 00001000 08:01 77     /usr/lib/libz.so.1 (deleted)"));
         assert!(!is_code(b"7f00-8f00 r-xs 08000000 00:01 1025   /dev/zero (deleted)"));
+        assert!(!is_code(b"7f00-8f00 r-xs 00000000 00:01 1026   /memfd:jit (deleted)"));
     }
 }

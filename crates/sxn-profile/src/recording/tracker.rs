@@ -10,7 +10,7 @@ use nix::libc::O_PATH;
 use sxn_api::text::{ELLIPSIS, escape};
 use sxn_common::calls::index::I386;
 use sxn_common::calls::trace::{CUT, Kind, Trace, UNREAD};
-use sxn_proc::Area;
+use sxn_proc::{Area, is_nameless};
 use sxn_syscalls::{constants, ways};
 
 use super::{ANONYMOUS, Line, RecordedCall, Site, UNKNOWN, VDSO};
@@ -154,10 +154,9 @@ impl Tracker {
 
     fn mapping(&mut self, pid: u32, values: [u64; 9], path: &[u8]) -> Option<Line> {
         let [start, end, offset, size, is_special, inode, ..] = values;
-        let is_nameless = path == b"/" || path.starts_with(b"/memfd:") || path == b"/dev/zero";
         let backing = match path {
             [] if is_special != 0 => Backing::Named(VDSO),
-            _ if path.is_empty() || is_nameless => Backing::Named(ANONYMOUS),
+            _ if path.is_empty() || is_nameless(path) => Backing::Named(ANONYMOUS),
             _ => {
                 let build =
                     *self.known.entry((path.to_vec(), size, inode)).or_insert(self.builds.len());
