@@ -51,9 +51,7 @@ os.read(steps, 1)
 out.sendall(b'report')";
     let got = apart(rest, || {
         eventually("the two have been compared", || exists("compared"));
-        let is_twin = |(_, state, name): &(u32, char, String)| name == "sxn-twin" && *state != 'Z';
-        let (twin, ..) = processes().into_iter().find(is_twin).unwrap();
-        move_to(1, twin);
+        move_to(1, twin_pids()[0]);
         step();
     });
     assert_eq!(got, "report");

@@ -78,6 +78,11 @@ fn processes() -> Vec<(u32, char, String)> {
     fs::read_dir("/proc").unwrap().flatten().filter_map(describe).collect()
 }
 
+fn twin_pids() -> Vec<u32> {
+    let is_twin = |(_, state, name): &(u32, char, String)| name == "sxn-twin" && *state != 'Z';
+    processes().into_iter().filter(is_twin).map(|(pid, ..)| pid).collect()
+}
+
 fn living_twins() -> usize {
-    processes().iter().filter(|(_, state, name)| name == "sxn-twin" && *state != 'Z').count()
+    twin_pids().len()
 }
