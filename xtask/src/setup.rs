@@ -30,7 +30,7 @@ const PACKAGES: &[&str] = &[
     "acl", "attr", "passwd", "util-linux", "mount", "logrotate", "rsync", "git", "bubblewrap",
     "strace", "openssh-client", "curl", "age", "ripgrep", "xfsprogs", "btrfs-progs", "libcap2-bin",
     "netcat-openbsd", "openssl", "python3", "stress-ng", "bindfs", "tmux", "ca-certificates", "perl",
-    "procps", "dosfstools", "python3-pygit2",
+    "procps", "dosfstools", "ntfs-3g", "python3-pygit2",
 ];
 
 pub fn all(sh: &Shell) -> Result<()> {

@@ -6,6 +6,8 @@ pub fn trials() -> Vec<Trial> {
     in_both_engines![
         ext4_that_ignores_case,
         ext4_that_could_ignore_case,
+        ext4_that_ignores_case_deep_within_the_project,
+        fuse_that_is_mounted_within_the_project,
         fat_with_its_short_names,
         fat_that_is_mounted_within_the_project,
     ]
@@ -62,6 +64,39 @@ fn ext4_that_could_ignore_case(engine: Engine) {
     outside(&format!("{way}; ls inner/.envrc; rm -r inner"));
     engine.must("", way);
     assert!(exists("inner/.ENVRC") && !exists("inner/.envrc"));
+}
+
+/// For an empty directory of the project that ignores case.
+fn is_kept_in(engine: Engine, directory: &str) {
+    let plant = format!("echo > {directory}/.ENVRC");
+    outside(&format!("{plant}; rm {directory}/.envrc"));
+    engine.must("", &format!("! {plant}"));
+    assert_eq!(outside(&format!("ls -A {directory}")), "");
+
+    outside(&format!("cd {directory}; mkdir app; echo TOKEN=MARKED > app/.env"));
+    let read = format!("cd {directory}; echo text > Notes; cat notes APP/.ENV");
+    assert_eq!(outside(&read), "text\nTOKEN=MARKED\n");
+    assert_eq!(engine.must("", &read), "text\nTOKEN=xxxxxx\n");
+}
+
+fn ext4_that_ignores_case_deep_within_the_project(engine: Engine) {
+    move_to("mkfs.ext4 -q -O casefold", "rw", &format!("chown {MALLORY} disk/project"));
+    // Two names that differ only in case are no sign of one.
+    outside("mkdir pair; touch pair/a pair/A");
+    engine.must("", "echo > pair/.ENVRC; echo > pair/head");
+
+    outside("mkdir -p games/wine/drive; chattr +F games/wine/drive");
+    is_kept_in(engine, "games/wine/drive");
+}
+
+fn fuse_that_is_mounted_within_the_project(engine: Engine) {
+    outside("mkdir -p deep/share");
+    must(&format!(
+        "grep -qw fuse /proc/filesystems || modprobe fuse; truncate -s 16M ../image
+         mkntfs -qFf ../image >&2; lowntfs-3g -o ignore_case,uid={MALLORY} ../image deep/share"
+    ));
+    is_kept_in(engine, "deep/share");
+    must("umount deep/share");
 }
 
 fn fat_with_its_short_names(engine: Engine) {

@@ -65,6 +65,8 @@ impl Way {
 #[derive(Default)]
 pub struct Extras {
     pub protections: Protections,
+    /// Directories that a search has found to ignore case, by their real names.
+    pub without_case: Vec<Name>,
     pub vault: Vault,
     /// It may run servers on the loopback interface, and reach those.
     pub has_loopback: bool,
@@ -178,6 +180,9 @@ pub fn run(request: Request) -> Result<Outcome> {
     let mut plan = Plan::new(&sandbox)?;
     if has_private_tmp && let Some(scratch) = &tmpdir {
         plan.replace_tmp(scratch)?;
+    }
+    for directory in extras.without_case {
+        plan.ignore_case_in(directory);
     }
     // The policy's own shadows go before those with stand-ins.
     let mut shadows = Protections::default();

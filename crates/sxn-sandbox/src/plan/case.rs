@@ -3,9 +3,10 @@
 //! each spelling, so both the rule and the name are folded.
 
 use std::borrow::Cow;
+use std::os::fd::OwnedFd;
 
 use caseless::Caseless;
-use rustix::fs::{self, Mode, OFlags};
+use rustix::fs::{self, AtFlags, Mode, OFlags, StatxAttributes, StatxFlags};
 use sxn_policy::sandbox::Pattern;
 use unicode_normalization::UnicodeNormalization;
 
@@ -13,6 +14,9 @@ use super::names::{self, Name};
 
 const CASEFOLD_FLAG: u32 = 0x4000_0000;
 const EXFAT_SUPER_MAGIC: i64 = 0x2011_bab0;
+/// The magic numbers of NFS, FUSE, 9p, CIFS and SMB2.
+const SERVED: [i64; 5] =
+    [libc::NFS_SUPER_MAGIC, libc::FUSE_SUPER_MAGIC, 0x0102_1997, 0xff53_4d42, 0xfe53_4d42];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Case {
@@ -75,8 +79,15 @@ fn is_short_name(part: &[u8]) -> bool {
     stem.len() <= 8 && digits != 0 && stem[..stem.len() - digits].ends_with(b"~")
 }
 
-/// `None` if it has no name to try.
-fn probe(directory: &[u8]) -> Option<Case> {
+/// Whether it is the top of a share or of a FUSE filesystem, whose server decides about case.
+fn is_top_of_server(directory: &OwnedFd, kind: i64) -> bool {
+    let is_top = |status: fs::Statx| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT);
+    SERVED.contains(&kind)
+        && fs::statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::empty()).is_ok_and(is_top)
+}
+
+/// `None` if it cannot tell.
+pub fn probe(directory: &[u8]) -> Option<Case> {
     let opened = names::open(directory, OFlags::DIRECTORY, Mode::empty()).ok()?;
     if fs::ioctl_getflags(&opened).is_ok_and(|flags| flags.bits() & CASEFOLD_FLAG != 0) {
         return Some(Case::Ignored);
@@ -85,12 +96,18 @@ fn probe(directory: &[u8]) -> Option<Case> {
     if [libc::MSDOS_SUPER_MAGIC, EXFAT_SUPER_MAGIC].contains(&kind) {
         return Some(Case::Ignored);
     }
-    let mut entries = fs::Dir::new(opened).ok()?.map_while(Result::ok);
-    let entry = entries.find(|it| it.file_name().to_bytes().iter().any(u8::is_ascii_alphabetic))?;
+    let is_top = is_top_of_server(&opened, kind);
+    let entries = fs::Dir::new(opened).ok()?.map_while(Result::ok);
+    let mut listed = entries.map(|entry| entry.file_name().to_bytes().to_vec());
+    let Some(name) = listed.find(|name| name.iter().any(u8::is_ascii_alphabetic)) else {
+        // No directory above it knows, and to assume the worst refuses little.
+        return is_top.then_some(Case::Ignored);
+    };
     let swap = |byte: &u8| if byte.is_ascii_alphabetic() { byte ^ 0x20 } else { *byte };
-    let swapped: Vec<_> = entry.file_name().to_bytes().iter().map(swap).collect();
+    let swapped: Vec<_> = name.iter().map(swap).collect();
     let exists = names::kind(&[directory, b"/", &swapped].concat()).is_some();
-    Some(if exists { Case::Ignored } else { Case::Kept })
+    let is_same_file = exists && !listed.any(|name| name == swapped);
+    Some(if is_same_file { Case::Ignored } else { Case::Kept })
 }
 
 impl Case {

@@ -231,6 +231,16 @@ fn check(given: &Sandbox) -> Result<(), Unenforceable> {
     }
 }
 
+/// For a directory that has been found to ignore case.
+fn ignore_case(rules: &mut Rules, directory: &[u8]) {
+    rules.case = Case::Ignored;
+    let folded = rules.case.name(directory).into_owned();
+    if case::may_have_short_names(&rules.host(directory)) {
+        rules.with_short_names.push(folded.clone());
+    }
+    rules.without_case.push(folded);
+}
+
 /// Case is ignored everywhere if it is where the sandbox may write, at any limit or shadow, or on a
 /// mount within those.
 fn find_case(given: &Sandbox, mounts: &[Mount], rules: &mut Rules) {
@@ -253,14 +263,8 @@ fn find_case(given: &Sandbox, mounts: &[Mount], rules: &mut Rules) {
         directories.insert(tree);
     }
     for directory in directories {
-        let real = rules.host(&directory);
-        if Case::at(&real) == Case::Ignored {
-            rules.case = Case::Ignored;
-            let folded = rules.case.name(&directory).into_owned();
-            if case::may_have_short_names(&real) {
-                rules.with_short_names.push(folded.clone());
-            }
-            rules.without_case.push(folded);
+        if Case::at(&rules.host(&directory)) == Case::Ignored {
+            ignore_case(rules, &directory);
         }
     }
 }
@@ -303,6 +307,12 @@ impl Plan {
         let network = Network::new(connect, listen, given.accept.iter().copied().collect())
             .context("cannot list this machine's addresses")?;
         Ok(Self { given, rules: resolver.rules, network, dir })
+    }
+
+    /// For a directory that ignores case and lies deeper than the plan has looked.
+    pub fn ignore_case_in(&mut self, real: Name) {
+        let directory = self.rules.inside(real);
+        ignore_case(&mut self.rules, &directory);
     }
 
     /// Whether the sandbox gets a /dev/shm of its own, since no rule is about the machine's.

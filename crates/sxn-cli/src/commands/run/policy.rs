@@ -16,7 +16,7 @@ use super::git::{self, Git, Remote};
 use super::judge::Judge;
 use super::presets::{self, Link, Preset, PresetPath, Tool};
 use super::project::{Project, make_private, path_of, tree};
-use super::protected::Protected;
+use super::protected::{Finished, Protected};
 use super::registries::{Found, Registry, Settings};
 use super::secrets::{FILE_BYTES, Secrets};
 use super::{Arguments, toolchains};
@@ -302,7 +302,8 @@ impl Policy {
         builder.finish_environment(&users_variables);
 
         let Builder { mut sandbox, protected, secrets, proxy, git, .. } = builder;
-        let (mut protections, mut disguised) = protected.finish(secrets.patterns().collect());
+        let Finished { mut protections, mut disguised, without_case } =
+            protected.finish(secrets.patterns().collect());
         protections.git.adds_remote = git::has_verb(&arguments.command, &["clone", "remote"]);
         protections.git.committed = git::committed(project, &disguised);
         disguised.retain(|file| !protections.git.committed.contains_key(&tree(file).root));
@@ -314,6 +315,7 @@ impl Policy {
             std::env::var_os("SSH_AUTH_SOCK").filter(|socket| has_ssh && !socket.is_empty());
         let extras = Extras {
             protections,
+            without_case,
             vault: secrets.vault,
             has_loopback: true,
             has_private_tmp: true,

@@ -26,6 +26,14 @@ pub struct Protected<'a> {
     repositories: Vec<Name>,
 }
 
+pub struct Finished {
+    pub protections: Protections,
+    /// The project's files that read in disguise.
+    pub disguised: Vec<PathBuf>,
+    /// Its directories that ignore case.
+    pub without_case: Vec<Name>,
+}
+
 impl<'a> Protected<'a> {
     pub fn new(project: &'a Project, presets: &[Preset], users: &Sandbox) -> Self {
         let all = |key: fn(&Preset) -> &Vec<PresetPath>| -> Vec<_> {
@@ -98,11 +106,9 @@ impl<'a> Protected<'a> {
     }
 
     /// A grant of the user's lifts a protection only if it names the protected path itself.
-    ///
-    /// It also gives the project's files that read in disguise.
-    pub fn finish(mut self, secret_files: Vec<Pattern>) -> (Protections, Vec<PathBuf>) {
+    pub fn finish(mut self, secret_files: Vec<Pattern>) -> Finished {
         self.found.extend(secret_files.into_iter().map(|path| (Protection::Values, path)));
-        let Scan { found, mut secrets } = scan(self.project, &self.build(&[], &[]));
+        let Scan { found, mut secrets, without_case } = scan(self.project, &self.build(&[], &[]));
         self.found.extend(found.into_iter().map(|(protection, path)| (protection, tree(&path))));
         let all = self.build(&[], &[]);
         let lifting = |needed: Rights| -> Vec<_> {
@@ -120,6 +126,6 @@ impl<'a> Protected<'a> {
             self.build(&readable, &writable)
         };
         secrets.retain(|path| protections.disguise(&tree(path).root).is_some());
-        (protections, secrets)
+        Finished { protections, disguised: secrets, without_case }
     }
 }

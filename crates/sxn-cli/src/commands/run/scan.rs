@@ -1,5 +1,5 @@
 //! Looks through the project for what no pattern can name: files that are secrets by their
-//! contents, and the targets of protected links.
+//! contents, the targets of protected links, and directories that ignore case.
 
 use std::ffi::OsStr;
 use std::io::Read;
@@ -7,6 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
+use sxn_sandbox::plan::case::{self, Case};
+use sxn_sandbox::plan::names::{Name, within};
 use sxn_sandbox::plan::protections::{Protection, Protections};
 use walkdir::{DirEntry, WalkDir};
 
@@ -71,6 +73,8 @@ pub struct Scan {
     pub found: Vec<(Protection, PathBuf)>,
     /// The files that read in disguise.
     pub secrets: Vec<PathBuf>,
+    /// The topmost directories that ignore case.
+    pub without_case: Vec<Name>,
 }
 
 /// Where the project holds files that programs take their settings from, as a repository of
@@ -95,9 +99,9 @@ pub fn scan(project: &Project, known: &Protections) -> Scan {
     let mut found: Vec<_> =
         linked_from_home(project).into_iter().map(|path| (Protection::Guard, path)).collect();
     let mut secrets = Vec::new();
-    let is_entered =
-        |entry: &DirEntry| entry.depth() == 0 || !is_one_of(entry.file_name(), &SKIPPED);
-    for entry in WalkDir::new(&project.root).into_iter().filter_entry(is_entered) {
+    let mut without_case: Vec<Name> = Vec::new();
+    let mut entries = WalkDir::new(&project.root).into_iter();
+    while let Some(entry) = entries.next() {
         let entry = match entry {
             Ok(entry) => entry,
             Err(error) => {
@@ -106,7 +110,18 @@ pub fn scan(project: &Project, known: &Protections) -> Scan {
             }
         };
         let name = entry.path().as_os_str().as_bytes();
-        if entry.path_is_symlink() {
+        let is_skipped = entry.depth() != 0 && is_one_of(entry.file_name(), &SKIPPED);
+        if entry.file_type().is_dir() {
+            let is_known = without_case.last().is_some_and(|top| within(name, top).is_some());
+            if !is_known && case::probe(name) == Some(Case::Ignored) {
+                without_case.push(name.to_vec());
+            }
+            if is_skipped {
+                entries.skip_current_dir();
+            }
+        } else if is_skipped {
+            continue;
+        } else if entry.path_is_symlink() {
             let is_guarded = !known.taken(name).is_empty();
             let protection = known.disguise(name).or(is_guarded.then_some(Protection::Guard));
             let target = protection.and_then(|_| entry.path().canonicalize().ok());
@@ -118,5 +133,5 @@ pub fn scan(project: &Project, known: &Protections) -> Scan {
             found.push((Protection::Shadow, entry.into_path()));
         }
     }
-    Scan { found, secrets }
+    Scan { found, secrets, without_case }
 }
