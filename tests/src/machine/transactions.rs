@@ -20,6 +20,7 @@ pub fn trials() -> Vec<Trial> {
         dpkg_and_useradd_commit,
         a_failing_maintainer_script_leaves_nothing,
         a_packages_service_waits_for_the_commit,
+        a_removed_packages_instances_stop_and_come_back,
         a_scripts_own_systemctl_does_not_pretend,
         a_purges_logs_come_back,
         a_part_without_dpkgs_database_starts_no_service,
@@ -27,7 +28,8 @@ pub fn trials() -> Vec<Trial> {
         a_slow_service_is_not_waited_for_past_a_signal,
         concurrent_useradds_all_land,
         a_user_builds_against_the_library,
-        slow_apt_upgrades_a_running_nginx
+        slow_apt_upgrades_a_running_nginx,
+        slow_postgresql_is_removed_and_comes_back
     ]
 }
 
@@ -102,6 +104,24 @@ fn a_packages_service_waits_for_the_commit() {
     must(
         "sxnctl tx undo; ! systemctl is-active held; ! dpkg -s held; rm /etc/systemd/system/held.service",
     );
+}
+
+fn a_removed_packages_instances_stop_and_come_back() {
+    let unit = "[Service]\nExecStart=sleep 999\nExecStop=cat /usr/share/held/1\n";
+    fs::write("/etc/systemd/system/held@.service", unit).unwrap();
+    build_package(10, "systemctl daemon-reload");
+    let prerm = "#!/bin/sh\nsystemctl stop 'held@*.service'\n";
+    fs::write("tree/DEBIAN/prerm", prerm).unwrap();
+    must(
+        "chmod 755 tree/DEBIAN/prerm; dpkg-deb -Zgzip --build tree held.deb; dpkg -i held.deb
+         systemctl start held@one held@two",
+    );
+    let states = || ["held@one", "held@two"].map(|unit| property(unit, "ActiveState"));
+    sxnctl("tx run -- dpkg -r held").exits(0).says("held@two.service did not stop cleanly");
+    assert_eq!(states(), ["inactive"; 2]);
+    must("sxnctl tx undo");
+    assert_eq!(states(), ["active"; 2]);
+    must("dpkg --purge held; rm /etc/systemd/system/held@.service");
 }
 
 /// Leaves a transaction `t` open, in which a package is installed that starts its service.
@@ -225,6 +245,22 @@ fn slow_apt_upgrades_a_running_nginx() {
          curl -sSf http://127.0.0.1/; systemctl stop nginx",
         property("nginx", "MainPID")
     ));
+}
+
+fn slow_postgresql_is_removed_and_comes_back() {
+    let version = must("ls /usr/lib/postgresql");
+    let version = version.trim();
+    let unit = format!("postgresql@{version}-kept");
+    let ask = |query: &str| {
+        must(&format!("runuser -u postgres -- psql --cluster {version}/kept -qAtc '{query}'"))
+    };
+    must(&format!("pg_createcluster {version} kept -- --no-sync; systemctl start {unit}"));
+    ask("create table t as select 42");
+    must(&format!("sxnctl tx run -- dpkg -r postgresql postgresql-{version}"));
+    assert_eq!(property(&unit, "ActiveState"), "inactive");
+    must("sxnctl tx undo");
+    assert_eq!(ask("table t"), "42\n");
+    must(&format!("pg_dropcluster --stop {version} kept"));
 }
 
 /// Ends a boot in the middle of a commit over two disks. From the next on, the first ordinary

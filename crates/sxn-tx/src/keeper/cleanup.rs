@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use sxn_api::keeper::SERVICES;
+use sxn_api::keeper::{Reply, SERVICES};
 use sxn_api::text::printable;
 use sxn_api::tx::State;
 use sxn_host::journal::{Priority, log};
@@ -114,10 +114,15 @@ impl Keeper {
         {
             self.home.records.write_or_log(&Record { ended: false, ..self.record.clone() });
             progress.start(SERVICES, 0);
-            self.failures = self.record.actions.run(|| {
+            let report = self.record.actions.run(|| {
                 progress.tick();
                 progress.is_awaited()
             });
+            self.failures = report.failures;
+            for warning in report.warnings {
+                log(Priority::Warning, &format!("sxnd: {warning}"));
+                progress.send(&Reply::Warning(warning));
+            }
         }
         self.home.records.write_or_log(&self.record);
         for failure in &self.failures {

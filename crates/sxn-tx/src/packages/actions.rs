@@ -9,6 +9,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sxn_api::text::printable;
 
+use super::units;
+
 /// So many units, and so many other commands, can wait.
 const LIMIT: usize = 1024;
 /// What `systemctl` exits with for a unit that does not exist.
@@ -77,7 +79,7 @@ impl Action {
 pub struct Call(pub Vec<String>);
 
 impl Call {
-    fn of(words: &[&str]) -> Self {
+    pub(super) fn of(words: &[&str]) -> Self {
         Self(words.iter().map(|word| (*word).to_owned()).collect())
     }
 
@@ -126,6 +128,12 @@ impl Call {
     }
 }
 
+pub struct Report {
+    /// How commands have failed, or that they were not waited for.
+    pub failures: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Actions {
     /// `daemon-reload` and `daemon-reexec`.
@@ -142,7 +150,8 @@ impl Actions {
     }
 
     pub fn add(&mut self, unit: &str, action: Action) {
-        let unit = unit.strip_suffix(".service").filter(|name| !name.contains('.')).unwrap_or(unit);
+        let needs_no_suffix = |name: &&str| !name.contains('.') && !units::is_pattern(name);
+        let unit = unit.strip_suffix(".service").filter(needs_no_suffix).unwrap_or(unit);
         let known = self.units.iter().position(|(other, _)| other == unit);
         let earlier = known.map(|index| self.units.remove(index).1).unwrap_or_default();
         self.units.push((unit.to_owned(), earlier.then(action)));
@@ -174,16 +183,34 @@ impl Actions {
         all
     }
 
-    /// Runs them all, and gives how they have failed, or that they were not waited for.
-    pub fn run(&self, mut waits: impl FnMut() -> bool) -> Vec<String> {
+    /// The units that are to be stopped, and have failed.
+    fn failed_stops(&self) -> Vec<String> {
+        let stops = self.units.iter().filter(|(_, action)| action.goal == Goal::Stopped);
+        units::failed(&stops.map(|(unit, _)| unit.as_str()).collect::<Vec<_>>())
+    }
+
+    /// Runs them all, and waits for each while `waits` says so.
+    pub fn run(&self, mut waits: impl FnMut() -> bool) -> Report {
+        let failed_before = self.failed_stops();
         let run = |call: &Call| match call.order(&mut waits).transpose() {
             Some(outcome) => call.failure(outcome),
             None => Some(format!("`{}` was not waited for, and goes on", call.show())),
         };
-        self.commands().iter().filter_map(run).collect()
+        let failures = self.commands().iter().filter_map(run).collect();
+        let mut report = Report { failures, warnings: Vec::new() };
+        // A stop command that the commit has deleted fails, and would leave the machine degraded.
+        for unit in self.failed_stops().iter().filter(|unit| !failed_before.contains(unit)) {
+            let reset = Call::of(&["reset-failed", "--", unit]);
+            report.failures.extend(reset.failure(reset.run()));
+            report.warnings.push(format!(
+                "{0} did not stop cleanly after the commit; see `journalctl -u {0}`",
+                printable(unit)
+            ));
+        }
+        report
     }
 
-    /// The same, without waiting for the units.
+    /// Runs them all without waiting for the units, and gives how they have failed.
     pub fn queue(&self) -> Vec<String> {
         let queue = |call: &Call| call.failure(call.order(&mut || false).transpose()?);
         self.commands().iter().filter_map(queue).collect()
@@ -191,23 +218,22 @@ impl Actions {
 
     /// What brings the units back to how they are now, once these have run and the commit is undone.
     pub fn inverse(&self) -> Self {
-        let is_active = |unit: &str| {
-            let asked = Call::of(&["is-active", "--quiet", "--", unit]).run();
-            asked.is_ok_and(|output| output.status.success())
-        };
-        self.inverse_with(is_active)
+        self.inverse_with(units::is_active)
     }
 
     fn inverse_with(&self, is_active: impl Fn(&str) -> bool) -> Self {
         let mut inverse =
             Self { reloads: self.reloads, reexecutes: self.reexecutes, ..Self::default() };
-        for (unit, action) in &self.units {
-            let goal = match action.goal {
-                Goal::Unchanged => Goal::Unchanged,
-                _ if is_active(unit) => Goal::Running,
-                _ => Goal::Stopped,
-            };
-            inverse.units.push((unit.clone(), Action { goal, refresh: action.refresh }));
+        for (given, action) in &self.units {
+            // A pattern matches only what is loaded, which a stopped unit no longer is.
+            for unit in units::expand(given) {
+                let goal = match action.goal {
+                    Goal::Unchanged => Goal::Unchanged,
+                    _ if is_active(&unit) => Goal::Running,
+                    _ => Goal::Stopped,
+                };
+                inverse.add(&unit, Action { goal, refresh: action.refresh });
+            }
         }
         inverse
     }

@@ -6,6 +6,7 @@ pub mod logs;
 mod proxy;
 pub mod rescue;
 mod systemctl;
+mod units;
 
 use std::fs::File;
 
