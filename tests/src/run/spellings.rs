@@ -7,6 +7,7 @@ pub fn trials() -> Vec<Trial> {
         ext4_that_ignores_case,
         ext4_that_could_ignore_case,
         ext4_that_ignores_case_deep_within_the_project,
+        names_that_are_stored_in_another_case,
         fuse_that_is_mounted_within_the_project,
         fat_with_its_short_names,
         fat_that_is_mounted_within_the_project,
@@ -87,6 +88,24 @@ fn ext4_that_ignores_case_deep_within_the_project(engine: Engine) {
 
     outside("mkdir -p games/wine/drive; chattr +F games/wine/drive");
     is_kept_in(engine, "games/wine/drive");
+}
+
+fn names_that_are_stored_in_another_case(engine: Engine) {
+    move_to("mkfs.ext4 -q -O casefold", "rw", &format!("chown {MALLORY} disk/project"));
+    outside(
+        "mkdir docs inner; chattr +F inner; echo TOKEN=MARKED > prod; ln -s ../prod inner/.ENV
+         echo 'key: sample' > docs/Secrets.yaml; echo old > docs/agents.md
+         git add docs; git commit -qm one; touch docs/Secrets.yaml",
+    );
+    assert_eq!(outside("cat inner/.env"), "TOKEN=MARKED\n");
+    assert!(!engine.must("", "cat inner/.env prod").contains(MARK));
+
+    assert_eq!(engine.must("", "git add docs; git status --short docs"), "");
+    let read = "cat docs/Secrets.yaml";
+    assert_eq!(engine.must("--read docs/Secrets.yaml", read), "key: sample\n");
+    engine.must("", "! echo new > docs/agents.md");
+    engine.must("--write docs/agents.md", "echo new > docs/agents.md");
+    assert!(holds("docs/agents.md", "new\n"));
 }
 
 fn fuse_that_is_mounted_within_the_project(engine: Engine) {

@@ -42,7 +42,7 @@ use crate::journal::{Journal, Notes, Witness};
 use crate::plan::layout::Layout;
 use crate::plan::names::Name;
 use crate::plan::protections::{PathSet, Protection, Protections};
-use crate::plan::{Plan, programs};
+use crate::plan::{Plan, case, programs};
 use crate::{Engine, Unenforceable};
 
 /// Where a run that has a /tmp of its own keeps its directories.
@@ -66,7 +66,7 @@ impl Way {
 pub struct Extras {
     pub protections: Protections,
     /// Directories that a search has found to ignore case, by their real names.
-    pub without_case: Vec<Name>,
+    pub ignoring_case: Vec<Name>,
     pub vault: Vault,
     /// It may run servers on the loopback interface, and reach those.
     pub has_loopback: bool,
@@ -181,14 +181,15 @@ pub fn run(request: Request) -> Result<Outcome> {
     if has_private_tmp && let Some(scratch) = &tmpdir {
         plan.replace_tmp(scratch)?;
     }
-    for directory in extras.without_case {
-        plan.ignore_case_in(directory);
+    for real in extras.ignoring_case {
+        let directory = plan.rules.inside(real);
+        case::ignore(&mut plan.rules, &directory);
     }
     // The policy's own shadows go before those with stand-ins.
     let mut shadows = Protections::default();
     shadows.add(Protection::Shadow, PathSet::new(plan.given.shadow.clone(), []));
     protections.sets.splice(..0, shadows.sets);
-    protections.set_case(&plan.rules);
+    protections.ignore_case(&plan.rules.without_case);
     let plan = Arc::new(plan);
     let protections = Arc::new(protections);
     let vault = Arc::new(vault);

@@ -11,12 +11,19 @@ use sxn_policy::sandbox::Pattern;
 use unicode_normalization::UnicodeNormalization;
 
 use super::names::{self, Name};
+use super::rules::Rules;
 
 const CASEFOLD_FLAG: u32 = 0x4000_0000;
 const EXFAT_SUPER_MAGIC: i64 = 0x2011_bab0;
-/// The magic numbers of NFS, FUSE, 9p, CIFS and SMB2.
-const SERVED: [i64; 5] =
-    [libc::NFS_SUPER_MAGIC, libc::FUSE_SUPER_MAGIC, 0x0102_1997, 0xff53_4d42, 0xfe53_4d42];
+const V9FS_MAGIC: i64 = 0x0102_1997;
+const CIFS_SUPER_MAGIC: i64 = 0xff53_4d42;
+const SMB2_SUPER_MAGIC: i64 = 0xfe53_4d42;
+/// On these a directory ignores case only if it has the flag.
+const FLAG_DECIDES: [i64; 4] =
+    [libc::BTRFS_SUPER_MAGIC, libc::EXT4_SUPER_MAGIC, libc::F2FS_SUPER_MAGIC, libc::TMPFS_MAGIC];
+/// On these a server or a program decides, and only a try shows how.
+const SERVER_DECIDES: [i64; 5] =
+    [CIFS_SUPER_MAGIC, libc::FUSE_SUPER_MAGIC, libc::NFS_SUPER_MAGIC, SMB2_SUPER_MAGIC, V9FS_MAGIC];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Case {
@@ -79,35 +86,38 @@ fn is_short_name(part: &[u8]) -> bool {
     stem.len() <= 8 && digits != 0 && stem[..stem.len() - digits].ends_with(b"~")
 }
 
-/// Whether it is the top of a share or of a FUSE filesystem, whose server decides about case.
-fn is_top_of_server(directory: &OwnedFd, kind: i64) -> bool {
-    let is_top = |status: fs::Statx| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT);
-    SERVED.contains(&kind)
-        && fs::statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::empty()).is_ok_and(is_top)
+fn is_mount_root(directory: &OwnedFd) -> bool {
+    let status = fs::statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::empty());
+    status.is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
-/// `None` if it cannot tell.
-pub fn probe(directory: &[u8]) -> Option<Case> {
-    let opened = names::open(directory, OFlags::DIRECTORY, Mode::empty()).ok()?;
-    if fs::ioctl_getflags(&opened).is_ok_and(|flags| flags.bits() & CASEFOLD_FLAG != 0) {
-        return Some(Case::Ignored);
-    }
-    let kind = fs::fstatfs(&opened).ok()?.f_type;
-    if [libc::MSDOS_SUPER_MAGIC, EXFAT_SUPER_MAGIC].contains(&kind) {
-        return Some(Case::Ignored);
-    }
-    let is_top = is_top_of_server(&opened, kind);
+/// Looks for one of a directory's names in the other case. `None` if it has no name to try.
+fn try_a_name(directory: &[u8], opened: OwnedFd) -> Option<Case> {
     let entries = fs::Dir::new(opened).ok()?.map_while(Result::ok);
     let mut listed = entries.map(|entry| entry.file_name().to_bytes().to_vec());
-    let Some(name) = listed.find(|name| name.iter().any(u8::is_ascii_alphabetic)) else {
-        // No directory above it knows, and to assume the worst refuses little.
-        return is_top.then_some(Case::Ignored);
-    };
+    let name = listed.find(|name| name.iter().any(u8::is_ascii_alphabetic))?;
     let swap = |byte: &u8| if byte.is_ascii_alphabetic() { byte ^ 0x20 } else { *byte };
     let swapped: Vec<_> = name.iter().map(swap).collect();
     let exists = names::kind(&[directory, b"/", &swapped].concat()).is_some();
-    let is_same_file = exists && !listed.any(|name| name == swapped);
-    Some(if is_same_file { Case::Ignored } else { Case::Kept })
+    let is_unlisted = exists && !listed.any(|name| name == swapped);
+    Some(if is_unlisted { Case::Ignored } else { Case::Kept })
+}
+
+/// `None` if only a directory above it can tell.
+pub fn probe(directory: &[u8]) -> Option<Case> {
+    let opened = names::open(directory, OFlags::DIRECTORY, Mode::empty()).ok()?;
+    let has_flag = fs::ioctl_getflags(&opened).map(|flags| flags.bits() & CASEFOLD_FLAG != 0);
+    let kind = fs::fstatfs(&opened).ok()?.f_type;
+    if has_flag == Ok(true) || [libc::MSDOS_SUPER_MAGIC, EXFAT_SUPER_MAGIC].contains(&kind) {
+        return Some(Case::Ignored);
+    }
+    // 9p can give the kind of its server's filesystem, but has no flags.
+    if has_flag == Ok(false) && FLAG_DECIDES.contains(&kind) {
+        return Some(Case::Kept);
+    }
+    // Nothing can tell for an empty share, so it gets the stricter answer.
+    let is_share = SERVER_DECIDES.contains(&kind) && is_mount_root(&opened);
+    try_a_name(directory, opened).or(is_share.then_some(Case::Ignored))
 }
 
 impl Case {
@@ -133,16 +143,26 @@ impl Case {
     }
 }
 
-/// Whether to probe a mount with this type of filesystem. NFS and other FUSE filesystems are left
-/// out: they seldom ignore case, and a dead one would hang every run above it.
+/// Whether to probe a mount that the command may never enter. NFS and other FUSE filesystems are
+/// left out: they seldom ignore case, and a dead one would hang every sandbox above it.
 pub fn is_worth_probing(kind: &[u8]) -> bool {
     const KINDS: &str = "9p bcachefs cifs exfat ext4 f2fs fuseblk hfsplus msdos ntfs ntfs3 smb3 \
                          tmpfs vboxsf vfat virtiofs xfs zfs";
     KINDS.split(' ').any(|known| known.as_bytes() == kind)
 }
 
+/// Makes the limits hold for every spelling, because `directory` ignores case.
+pub fn ignore(rules: &mut Rules, directory: &[u8]) {
+    rules.case = Case::Ignored;
+    let folded = fold_name(directory);
+    if may_have_short_names(&rules.host(directory)) {
+        rules.with_short_names.push(folded.clone());
+    }
+    rules.without_case.push(folded);
+}
+
 /// For a directory that ignores case. Linux's own filesystems and exFAT have no short names.
-pub fn may_have_short_names(directory: &[u8]) -> bool {
+fn may_have_short_names(directory: &[u8]) -> bool {
     let without =
         [libc::EXT4_SUPER_MAGIC, libc::F2FS_SUPER_MAGIC, libc::TMPFS_MAGIC, EXFAT_SUPER_MAGIC];
     !fs::statfs(names::path(directory)).is_ok_and(|status| without.contains(&status.f_type))

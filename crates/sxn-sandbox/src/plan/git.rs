@@ -8,7 +8,6 @@ use sxn_policy::sandbox::{Pattern, Rights};
 use super::case::Case;
 use super::git_config::FirstRemote;
 use super::names::{Name, parts, within};
-use super::rules::Rules;
 
 /// The repositories at or beneath some directories.
 #[derive(Clone, Debug, Default)]
@@ -73,12 +72,11 @@ fn role(path: &[u8], is_head: bool) -> Role {
 }
 
 impl Repositories {
-    pub(super) fn set_case(&mut self, rules: &Rules) {
-        self.case = rules.case;
-        self.without_case = rules.without_case.clone();
-        for root in &mut self.roots {
-            *root = rules.case.name(root).into_owned();
-        }
+    pub(super) fn ignore_case(&mut self, directories: &[Name]) {
+        let fold = |name: &Name| Case::Ignored.name(name).into_owned();
+        self.case = Case::Ignored;
+        self.without_case = directories.iter().map(fold).collect();
+        self.roots = self.roots.iter().map(fold).collect();
     }
 
     /// Without regard to the exceptions. `None` outside the roots.

@@ -231,16 +231,6 @@ fn check(given: &Sandbox) -> Result<(), Unenforceable> {
     }
 }
 
-/// For a directory that has been found to ignore case.
-fn ignore_case(rules: &mut Rules, directory: &[u8]) {
-    rules.case = Case::Ignored;
-    let folded = rules.case.name(directory).into_owned();
-    if case::may_have_short_names(&rules.host(directory)) {
-        rules.with_short_names.push(folded.clone());
-    }
-    rules.without_case.push(folded);
-}
-
 /// Case is ignored everywhere if it is where the sandbox may write, at any limit or shadow, or on a
 /// mount within those.
 fn find_case(given: &Sandbox, mounts: &[Mount], rules: &mut Rules) {
@@ -264,7 +254,7 @@ fn find_case(given: &Sandbox, mounts: &[Mount], rules: &mut Rules) {
     }
     for directory in directories {
         if Case::at(&rules.host(&directory)) == Case::Ignored {
-            ignore_case(rules, &directory);
+            case::ignore(rules, &directory);
         }
     }
 }
@@ -307,12 +297,6 @@ impl Plan {
         let network = Network::new(connect, listen, given.accept.iter().copied().collect())
             .context("cannot list this machine's addresses")?;
         Ok(Self { given, rules: resolver.rules, network, dir })
-    }
-
-    /// For a directory that ignores case and lies deeper than the plan has looked.
-    pub fn ignore_case_in(&mut self, real: Name) {
-        let directory = self.rules.inside(real);
-        ignore_case(&mut self.rules, &directory);
     }
 
     /// Whether the sandbox gets a /dev/shm of its own, since no rule is about the machine's.

@@ -8,7 +8,6 @@ use sxn_policy::sandbox::{Pattern, Rights};
 use super::case::Case;
 use super::git::Repositories;
 use super::names::{Name, within};
-use super::rules::Rules;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Protection {
@@ -118,19 +117,19 @@ impl Protections {
         }
     }
 
-    /// Comes after all have been added.
-    pub fn set_case(&mut self, rules: &Rules) {
-        let case = rules.case;
-        if case == Case::Kept {
+    /// Makes those that have been added hold for every spelling, if any `directories` ignore case.
+    pub fn ignore_case(&mut self, directories: &[Name]) {
+        if directories.is_empty() {
             return;
         }
+        let case = Case::Ignored;
         for (_, set) in &mut self.sets {
             set.case = case;
             for path in &mut set.paths {
                 *path = Matcher::new(case.pattern(&path.pattern).into_owned());
             }
         }
-        self.git.set_case(rules);
+        self.git.ignore_case(directories);
     }
 
     pub fn is_empty(&self) -> bool {

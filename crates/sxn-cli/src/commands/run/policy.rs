@@ -302,7 +302,7 @@ impl Policy {
         builder.finish_environment(&users_variables);
 
         let Builder { mut sandbox, protected, secrets, proxy, git, .. } = builder;
-        let Finished { mut protections, mut disguised, without_case } =
+        let Finished { mut protections, mut disguised, ignoring_case } =
             protected.finish(secrets.patterns().collect());
         protections.git.adds_remote = git::has_verb(&arguments.command, &["clone", "remote"]);
         protections.git.committed = git::committed(project, &disguised);
@@ -315,7 +315,7 @@ impl Policy {
             std::env::var_os("SSH_AUTH_SOCK").filter(|socket| has_ssh && !socket.is_empty());
         let extras = Extras {
             protections,
-            without_case,
+            ignoring_case,
             vault: secrets.vault,
             has_loopback: true,
             has_private_tmp: true,

@@ -24,6 +24,7 @@ pub struct Protected<'a> {
     /// Single paths.
     found: Vec<(Protection, Pattern)>,
     repositories: Vec<Name>,
+    ignoring_case: Vec<Name>,
 }
 
 pub struct Finished {
@@ -31,7 +32,7 @@ pub struct Finished {
     /// The project's files that read in disguise.
     pub disguised: Vec<PathBuf>,
     /// Its directories that ignore case.
-    pub without_case: Vec<Name>,
+    pub ignoring_case: Vec<Name>,
 }
 
 impl<'a> Protected<'a> {
@@ -54,6 +55,7 @@ impl<'a> Protected<'a> {
             dependencies: all(|preset| &preset.dependencies),
             found: Vec::new(),
             repositories: vec![tree(&project.root).root],
+            ignoring_case: Vec::new(),
         }
     }
 
@@ -102,13 +104,24 @@ impl<'a> Protected<'a> {
         add(Protection::Guard, &self.guard, &[&self.dependencies, writable]);
         let named: Vec<_> = self.named.iter().map(|(grant, _)| grant.clone()).collect();
         add(Protection::Public, &[Pattern::tree("/etc")], &[&named]);
+        protections.ignore_case(&self.ignoring_case);
         protections
+    }
+
+    /// A directory that ignores case widens the patterns, so the project is then searched again.
+    fn search(&mut self) -> Scan {
+        let first = scan(self.project, &self.build(&[], &[]));
+        if first.ignoring_case.is_empty() {
+            return first;
+        }
+        self.ignoring_case = first.ignoring_case;
+        scan(self.project, &self.build(&[], &[]))
     }
 
     /// A grant of the user's lifts a protection only if it names the protected path itself.
     pub fn finish(mut self, secret_files: Vec<Pattern>) -> Finished {
         self.found.extend(secret_files.into_iter().map(|path| (Protection::Values, path)));
-        let Scan { found, mut secrets, without_case } = scan(self.project, &self.build(&[], &[]));
+        let Scan { found, mut secrets, .. } = self.search();
         self.found.extend(found.into_iter().map(|(protection, path)| (protection, tree(&path))));
         let all = self.build(&[], &[]);
         let lifting = |needed: Rights| -> Vec<_> {
@@ -126,6 +139,6 @@ impl<'a> Protected<'a> {
             self.build(&readable, &writable)
         };
         secrets.retain(|path| protections.disguise(&tree(path).root).is_some());
-        Finished { protections, disguised: secrets, without_case }
+        Finished { protections, disguised: secrets, ignoring_case: self.ignoring_case }
     }
 }

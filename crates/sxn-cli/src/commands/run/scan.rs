@@ -74,7 +74,7 @@ pub struct Scan {
     /// The files that read in disguise.
     pub secrets: Vec<PathBuf>,
     /// The topmost directories that ignore case.
-    pub without_case: Vec<Name>,
+    pub ignoring_case: Vec<Name>,
 }
 
 /// Where the project holds files that programs take their settings from, as a repository of
@@ -99,7 +99,7 @@ pub fn scan(project: &Project, known: &Protections) -> Scan {
     let mut found: Vec<_> =
         linked_from_home(project).into_iter().map(|path| (Protection::Guard, path)).collect();
     let mut secrets = Vec::new();
-    let mut without_case: Vec<Name> = Vec::new();
+    let mut ignoring_case: Vec<Name> = Vec::new();
     let mut entries = WalkDir::new(&project.root).into_iter();
     while let Some(entry) = entries.next() {
         let entry = match entry {
@@ -112,9 +112,9 @@ pub fn scan(project: &Project, known: &Protections) -> Scan {
         let name = entry.path().as_os_str().as_bytes();
         let is_skipped = entry.depth() != 0 && is_one_of(entry.file_name(), &SKIPPED);
         if entry.file_type().is_dir() {
-            let is_known = without_case.last().is_some_and(|top| within(name, top).is_some());
+            let is_known = ignoring_case.last().is_some_and(|top| within(name, top).is_some());
             if !is_known && case::probe(name) == Some(Case::Ignored) {
-                without_case.push(name.to_vec());
+                ignoring_case.push(name.to_vec());
             }
             if is_skipped {
                 entries.skip_current_dir();
@@ -133,5 +133,5 @@ pub fn scan(project: &Project, known: &Protections) -> Scan {
             found.push((Protection::Shadow, entry.into_path()));
         }
     }
-    Scan { found, secrets, without_case }
+    Scan { found, secrets, ignoring_case }
 }
