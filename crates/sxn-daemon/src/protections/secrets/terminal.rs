@@ -34,13 +34,16 @@ fn way_out(event: &Event) -> String {
     let id = &event.id;
     let policy = event.policy.as_deref().unwrap_or_default();
     let is_open = event.operation.as_deref() == Some(Operation::Open.word());
+    let is_read = event.operation.as_deref() == Some(Operation::Read.word());
+    let trust_it = format!("To work on the real file, trust it in policy {policy}");
     match Rule::from_word(&event.rule) {
         _ if is_open && event.trust.is_some() => {
             format!("Root can trust it in policy {policy}; see `sxnctl explain {id}`")
         }
         _ if is_open => format!("Root can let it for a while with `sxnctl allow {id} --for 10m`"),
         Some(Rule::History) => "A run that reads no secret saves its history as usual".into(),
-        Some(Rule::Shadow) => format!("To work on the real file, trust it in policy {policy}"),
+        Some(Rule::Shadow) => trust_it,
+        Some(Rule::Leak) if is_read => trust_it,
         _ => format!(
             "`sxnctl secret clear PATH|PID` lifts a label or a taint; see `sxnctl explain {id}`"
         ),
