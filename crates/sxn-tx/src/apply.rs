@@ -11,7 +11,7 @@ use sxn_api::text::shown;
 use crate::content;
 use crate::journal::{Attach, Detach, Rewrite, Steps};
 use crate::node::{Cursor, Node};
-use crate::salvage::{Salvage, mark_rewrite};
+use crate::salvage::{Salvage, mark_rewrite, mark_rewritten};
 
 /// `stepped` is called after each step, and stops the work if it fails.
 pub fn apply(
@@ -124,17 +124,17 @@ fn rewrite(
     }
     let file = rewritten(step, store, real)?;
     let wanted = &step.attributes;
-    if let Some(data) = &step.data {
-        let data = stored.find(data)?.ok_or(Errno::NOENT)?;
-        salvage.before_rewrite(&file, &data, &step.path)?;
-        // Meanwhile it gives only the rights that it has both before and after.
-        let mode = u32::from(file.stat.stx_mode) & 0o7777;
-        let owners = (file.stat.stx_uid, file.stat.stx_gid);
-        let common = if owners == (wanted.uid, wanted.gid) { mode & wanted.mode } else { 0 };
-        if common != mode {
-            chmod(file.link(), Mode::from_raw_mode(common))?;
-        }
-        content::overwrite_in_parts(&file, &data, || mark_rewrite(&data))?;
+    let Some(data) = &step.data else { return wanted.give(&file) };
+    let data = stored.find(data)?.ok_or(Errno::NOENT)?;
+    salvage.before_rewrite(&file, &data, &step.path)?;
+    // Meanwhile it gives only the rights that it has both before and after.
+    let mode = u32::from(file.stat.stx_mode) & 0o7777;
+    let owners = (file.stat.stx_uid, file.stat.stx_gid);
+    let common = if owners == (wanted.uid, wanted.gid) { mode & wanted.mode } else { 0 };
+    if common != mode {
+        chmod(file.link(), Mode::from_raw_mode(common))?;
     }
-    wanted.give(&file)
+    content::overwrite_in_parts(&file, &data, || mark_rewrite(&data))?;
+    wanted.give(&file)?;
+    mark_rewritten(&data)
 }

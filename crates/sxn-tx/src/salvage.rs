@@ -29,6 +29,9 @@ use crate::standing::carry_label;
 pub const SAVED_PREFIX: &str = "saved-";
 /// How long after its last mark a rewrite can still be writing.
 const REWRITE_TIME: Duration = Duration::from_secs(5);
+/// The access time of a rewrite's new data while it is being copied, and once it has been.
+const REWRITING: (i64, u32) = (2, 0);
+const REWRITTEN: (i64, u32) = (1, 0);
 
 #[derive(Clone, Copy)]
 pub struct Timing {
@@ -76,7 +79,12 @@ pub fn change_time(node: &Node) -> SystemTime {
 /// Leaves the present time as the change time of a rewrite's `new` data, so that a rewrite that is
 /// cut off is not taken for somebody else's.
 pub fn mark_rewrite(new: &Node) -> io::Result<()> {
-    set_times(new, [new.stat.stx_atime, new.stat.stx_mtime].map(moment))
+    set_times(new, [REWRITING, moment(new.stat.stx_mtime)])
+}
+
+/// The file has got its final time, so any other from now on is somebody else's.
+pub fn mark_rewritten(new: &Node) -> io::Result<()> {
+    set_times(new, [REWRITTEN, moment(new.stat.stx_mtime)])
 }
 
 impl<'a> Salvage<'a> {
@@ -189,7 +197,8 @@ impl<'a> Salvage<'a> {
         // that time too.
         let has_final_time = written == system_time(new.stat.stx_mtime);
         let is_during_tries = (commit_point..=last_try + REWRITE_TIME).contains(&written);
-        last_try >= commit_point && (is_during_tries || has_final_time)
+        let is_finished = moment(new.stat.stx_atime) == REWRITTEN;
+        last_try >= commit_point && (has_final_time || is_during_tries && !is_finished)
     }
 
     fn save_copy(&self, file: &Node, path: &Path) -> io::Result<()> {

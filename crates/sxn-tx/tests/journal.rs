@@ -23,7 +23,7 @@ const JOURNAL: &str = include_str!("released/journal-1.json");
 const BEFORE: &str = "
     mkdir -p root/d/sub root/e store/upper/d; cd root
     echo old | tee edited replaced gone d/sub/kept; ln edited ../store/link-0; cd ../store/upper
-    echo new | tee edited replaced d/fresh";
+    echo new | tee edited replaced d/fresh; touch -d @1000 edited";
 const DESTROYED: [&str; 3] = ["edited", "gone", "replaced"];
 const AFTER: &str =
     "./d/fresh:new\n./d/sub/kept:old\n./edited:new\n./replaced:new\n./e/d\n600 1000\n";
@@ -42,6 +42,8 @@ proptest! {
         cuts in vec(1..10, 0..4),
         // The released journal has no fingerprints. With them, others may have written some files.
         written in proptest::option::of(subsequence(&DESTROYED, 0..=3)),
+        // And someone may write just after the last step, before a recovery takes them again.
+        is_written_at_once: bool,
     ) {
         let directory = tempfile::tempdir().unwrap();
         let directory = directory.path().canonicalize().unwrap();
@@ -80,7 +82,13 @@ proptest! {
             });
         }
         apply(steps, &root, &store, salvage, || Ok(())).unwrap();
+        if is_written_at_once {
+            sh(&directory, "echo late >> root/edited");
+            apply(steps, &root, &store, salvage, || Ok(())).unwrap();
+        }
         sh(&directory, "mkdir -p root/.sxn-tx; mv root/.sxn-tx saved");
+        let late = sh(&directory, "grep -rl late saved | xargs -r rm -v");
+        prop_assert_eq!(late.lines().count(), usize::from(is_written_at_once && written.is_some()));
         let saved = sh(&directory, "grep -rc NEW saved | sort");
         let line = |name| format!("saved/saved-id/{name}:1\n");
         prop_assert_eq!(saved, written.into_iter().flatten().map(line).collect::<String>());

@@ -15,6 +15,7 @@ pub fn trials() -> Vec<Trial> {
         slow_it_loses_no_later_write,
         slow_it_loses_no_write_under_a_clock_that_is_behind,
         slow_it_saves_a_moved_file_and_a_linked_one,
+        slow_it_saves_a_write_just_after_a_late_rewrite,
         a_long_rewrite_is_the_commits_own,
         the_time_of_a_slow_commit_is_its_own,
     ]
@@ -80,6 +81,29 @@ fn slow_it_saves_a_moved_file_and_a_linked_one() {
     assert_eq!(must("cd disk; cat config edited"), "new\nnew\n");
     let saved = must("cd disk/.sxn-tx/saved-*; grep . * | xargs");
     assert_eq!(saved, "config:kept edited:old edited:late link:old link:late\n");
+}
+
+fn slow_it_saves_a_write_just_after_a_late_rewrite() {
+    let _disk = Disk::new("ext4", "disk");
+    must("cd disk; echo old | tee first second > waited");
+    begin_with("cd disk; echo new | tee first > second; rm waited");
+    let (keeper, mut client) = commit_until(ROOT, has_journal);
+    client.kill().and_then(|()| client.wait()).unwrap();
+    stop_daemon();
+    // This returns when the fence has expired.
+    must("touch disk/waited");
+    let is_new = |name: &&str| holds(&format!("disk/{name}"), "new\n");
+    let names = ["first", "second"];
+    keeper.run_until(|| names.iter().any(is_new));
+    let rewritten = names.into_iter().find(is_new).unwrap();
+    keeper.run_until(|| names.iter().all(is_new));
+    keeper.kill();
+    must(&format!("echo late >> disk/{rewritten}"));
+    sxnd::signal(Signal::SIGCONT);
+    eventually("it has ended", || open().is_empty());
+    assert_eq!(must("cd disk; cat first second"), "new\nnew\n");
+    assert_eq!(must("cd disk/.sxn-tx/saved-*; ls | xargs"), format!("{rewritten} waited\n"));
+    assert_eq!(must(&format!("cat disk/.sxn-tx/saved-*/{rewritten}")), "new\nlate\n");
 }
 
 /// Kills the keeper, and runs `meanwhile` before recovery.
