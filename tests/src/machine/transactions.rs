@@ -21,6 +21,7 @@ pub fn trials() -> Vec<Trial> {
         a_failing_maintainer_script_leaves_nothing,
         a_packages_service_waits_for_the_commit,
         a_removed_packages_instances_stop_and_come_back,
+        no_undo_is_kept_without_the_state_of_its_services,
         a_scripts_own_systemctl_does_not_pretend,
         a_purges_logs_come_back,
         a_part_without_dpkgs_database_starts_no_service,
@@ -122,6 +123,24 @@ fn a_removed_packages_instances_stop_and_come_back() {
     must("sxnctl tx undo");
     assert_eq!(states(), ["active"; 2]);
     must("dpkg --purge held; rm /etc/systemd/system/held@.service");
+}
+
+fn no_undo_is_kept_without_the_state_of_its_services() {
+    let systemctl = "/usr/local/bin/systemctl";
+    let without_answers = "#!/bin/sh
+        case $* in *is-active* | *list-units*) echo Connection timed out >&2; exit 1; esac
+        exec /usr/bin/systemctl \"$@\"";
+    fs::write(systemctl, without_answers).unwrap();
+    must(&format!("chmod 755 {systemctl}"));
+    for order in ["restart held.service", "stop held@*.service"] {
+        build_package(11, &format!("systemctl {order}"));
+        sxnctl("tx run -- dpkg -i held.deb")
+            .exits(0)
+            .says("how its units are: Connection timed out");
+        sxnctl("tx undo").exits(1).says("how its units are");
+        must("dpkg --purge held");
+    }
+    fs::remove_file(systemctl).unwrap();
 }
 
 /// Leaves a transaction `t` open, in which a package is installed that starts its service.

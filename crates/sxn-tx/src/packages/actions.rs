@@ -6,6 +6,7 @@ use std::process::{Child, Command, Output, Stdio};
 use std::thread;
 use std::time::Duration;
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sxn_api::text::printable;
 
@@ -121,11 +122,15 @@ impl Call {
     fn failure(&self, outcome: io::Result<Output>) -> Option<String> {
         let cause = match outcome {
             Ok(output) if matches!(output.status.code(), Some(0 | NO_SUCH_UNIT)) => return None,
-            Ok(output) => printable(output.stderr.split(|byte| *byte == b'\n').next()?),
+            Ok(output) => first_line(&output.stderr),
             Err(error) => error.to_string(),
         };
         Some(format!("`{}` has failed: {cause}", self.show()))
     }
+}
+
+pub(super) fn first_line(output: &[u8]) -> String {
+    printable(output.split(|byte| *byte == b'\n').next().unwrap_or_default())
 }
 
 pub struct Report {
@@ -184,9 +189,16 @@ impl Actions {
     }
 
     /// The units that are to be stopped, and have failed.
-    fn failed_stops(&self) -> Vec<String> {
+    fn failed_stops(&self) -> Result<Vec<String>> {
         let stops = self.units.iter().filter(|(_, action)| action.goal == Goal::Stopped);
         units::failed(&stops.map(|(unit, _)| unit.as_str()).collect::<Vec<_>>())
+    }
+
+    fn newly_failed(&self, before: Result<Vec<String>>) -> Result<Vec<String>> {
+        let before = before?;
+        let mut failed = self.failed_stops()?;
+        failed.retain(|unit| !before.contains(unit));
+        Ok(failed)
     }
 
     /// Runs them all, and waits for each while `waits` says so.
@@ -198,8 +210,12 @@ impl Actions {
         };
         let failures = self.commands().iter().filter_map(run).collect();
         let mut report = Report { failures, warnings: Vec::new() };
+        let failed = self.newly_failed(failed_before).unwrap_or_else(|error| {
+            report.warnings.push(format!("a stopped unit may be left failed, since {error:#}"));
+            Vec::new()
+        });
         // A stop command that the commit has deleted fails, and would leave the machine degraded.
-        for unit in self.failed_stops().iter().filter(|unit| !failed_before.contains(unit)) {
+        for unit in &failed {
             let reset = Call::of(&["reset-failed", "--", unit]);
             report.failures.extend(reset.failure(reset.run()));
             report.warnings.push(format!(
@@ -217,25 +233,25 @@ impl Actions {
     }
 
     /// What brings the units back to how they are now, once these have run and the commit is undone.
-    pub fn inverse(&self) -> Self {
+    pub fn inverse(&self) -> Result<Self> {
         self.inverse_with(units::is_active)
     }
 
-    fn inverse_with(&self, is_active: impl Fn(&str) -> bool) -> Self {
+    fn inverse_with(&self, is_active: impl Fn(&str) -> Result<bool>) -> Result<Self> {
         let mut inverse =
             Self { reloads: self.reloads, reexecutes: self.reexecutes, ..Self::default() };
         for (given, action) in &self.units {
             // A pattern matches only what is loaded, which a stopped unit no longer is.
-            for unit in units::expand(given) {
+            for unit in units::expand(given)? {
                 let goal = match action.goal {
                     Goal::Unchanged => Goal::Unchanged,
-                    _ if is_active(&unit) => Goal::Running,
+                    _ if is_active(&unit)? => Goal::Running,
                     _ => Goal::Stopped,
                 };
                 inverse.add(&unit, Action { goal, refresh: action.refresh });
             }
         }
-        inverse
+        Ok(inverse)
     }
 }
 
@@ -277,7 +293,8 @@ mod tests {
             let after = run(&actions, before);
             prop_assert_eq!(actions.commands().len(), 1);
             prop_assert_eq!(after, verbs.iter().fold(before, |unit, verb| step(unit, verb)));
-            let undone = run(&actions.inverse_with(|_| was_running), after.map(|_| Refresh::Nothing));
+            let inverse = actions.inverse_with(|_| Ok(was_running)).unwrap();
+            let undone = run(&inverse, after.map(|_| Refresh::Nothing));
             prop_assert_eq!(undone.is_some(), was_running);
             prop_assert!(undone >= after || !was_running);
         }

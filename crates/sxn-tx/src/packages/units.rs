@@ -1,33 +1,52 @@
 //! Asks systemd how its units are.
 
-use super::Call;
+use std::process::Output;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::actions::{Call, first_line};
 
 pub fn is_pattern(unit: &str) -> bool {
     unit.contains(['*', '?', '['])
 }
 
-pub fn is_active(unit: &str) -> bool {
-    let asked = Call::of(&["is-active", "--quiet", "--", unit]).run();
-    asked.is_ok_and(|output| output.status.success())
+fn unanswered(output: &Output) -> anyhow::Error {
+    anyhow!("systemd does not say how its units are: {}", first_line(&output.stderr))
+}
+
+fn ask(words: &[&str]) -> Result<Output> {
+    Call::of(words).run().context("cannot run systemctl")
+}
+
+pub fn is_active(unit: &str) -> Result<bool> {
+    // systemctl refuses the question for a template.
+    if unit.ends_with('@') || unit.contains("@.") {
+        return Ok(false);
+    }
+    let output = ask(&["is-active", "--", unit])?;
+    // It fails for an inactive unit too, but then prints the state.
+    ensure!(!output.stdout.is_empty(), unanswered(&output));
+    Ok(output.status.success())
 }
 
 /// `arguments` are options and patterns.
-fn list(arguments: &[&str]) -> Vec<String> {
-    let words = [&["list-units", "--plain", "--no-legend", "--full"], arguments].concat();
-    let Ok(output) = Call::of(&words).run() else { return Vec::new() };
+fn list(arguments: &[&str]) -> Result<Vec<String>> {
+    let output = ask(&[&["list-units", "--plain", "--no-legend", "--full"], arguments].concat())?;
+    ensure!(output.status.success(), unanswered(&output));
     let text = String::from_utf8_lossy(&output.stdout);
-    text.lines().filter_map(|line| line.split_whitespace().next()).map(str::to_owned).collect()
+    let names = text.lines().filter_map(|line| line.split_whitespace().next());
+    Ok(names.map(str::to_owned).collect())
 }
 
 /// The units that a name or a pattern stands for now.
-pub fn expand(unit: &str) -> Vec<String> {
-    if is_pattern(unit) { list(&["--", unit]) } else { vec![unit.to_owned()] }
+pub fn expand(unit: &str) -> Result<Vec<String>> {
+    if is_pattern(unit) { list(&["--", unit]) } else { Ok(vec![unit.to_owned()]) }
 }
 
 /// Those of `units` that have failed, by their full names.
-pub fn failed(units: &[&str]) -> Vec<String> {
+pub fn failed(units: &[&str]) -> Result<Vec<String>> {
     if units.is_empty() {
-        return Vec::new();
+        return Ok(Vec::new());
     }
     // Unlike an order, a listing does not add this to a name.
     let services: Vec<_> = units.iter().map(|unit| format!("{unit}.service")).collect();

@@ -252,7 +252,7 @@ impl Keeping<'_> {
             version: VERSION,
             boot: sxn_proc::boot_id()?,
             parts: Vec::new(),
-            actions: self.packages.actions.inverse(),
+            actions: self.packages.actions.inverse()?,
             has_packages: !self.packages.marks.is_empty(),
         };
         let mut kept = Vec::new();
