@@ -29,7 +29,8 @@ use crate::standing::carry_label;
 pub const SAVED_PREFIX: &str = "saved-";
 /// How long after its last mark a rewrite can still be writing.
 const REWRITE_TIME: Duration = Duration::from_secs(5);
-/// The access time of a rewrite's new data while it is being copied, and once it has been.
+/// The access time of a rewrite's new data while it is being copied, and once it has been. Any
+/// two times would do. The copy leaves them alone, since [`Node::open`] uses `O_NOATIME`.
 const REWRITING: (i64, u32) = (2, 0);
 const REWRITTEN: (i64, u32) = (1, 0);
 
@@ -76,8 +77,8 @@ pub fn change_time(node: &Node) -> SystemTime {
     system_time(node.stat.stx_ctime)
 }
 
-/// Leaves the present time as the change time of a rewrite's `new` data, so that a rewrite that is
-/// cut off is not taken for somebody else's.
+/// Marks a rewrite as under way, and leaves the present time as the change time of its `new` data.
+/// By these, a rewrite that is cut off is not taken for somebody else's.
 pub fn mark_rewrite(new: &Node) -> io::Result<()> {
     set_times(new, [REWRITING, moment(new.stat.stx_mtime)])
 }
@@ -198,7 +199,8 @@ impl<'a> Salvage<'a> {
         let has_final_time = written == system_time(new.stat.stx_mtime);
         let is_during_tries = (commit_point..=last_try + REWRITE_TIME).contains(&written);
         let is_finished = moment(new.stat.stx_atime) == REWRITTEN;
-        last_try >= commit_point && (has_final_time || is_during_tries && !is_finished)
+        let is_half_done = is_during_tries && !is_finished;
+        last_try >= commit_point && (has_final_time || is_half_done)
     }
 
     fn save_copy(&self, file: &Node, path: &Path) -> io::Result<()> {
