@@ -22,6 +22,7 @@ pub fn trials() -> Vec<Trial> {
         a_packages_service_waits_for_the_commit,
         a_removed_packages_instances_stop_and_come_back,
         no_undo_is_kept_without_the_state_of_its_services,
+        units_end_as_without_a_transaction_under_any_name,
         a_scripts_own_systemctl_does_not_pretend,
         a_purges_logs_come_back,
         a_part_without_dpkgs_database_starts_no_service,
@@ -141,6 +142,46 @@ fn no_undo_is_kept_without_the_state_of_its_services() {
         must("dpkg --purge held");
     }
     fs::remove_file(systemctl).unwrap();
+}
+
+fn units_end_as_without_a_transaction_under_any_name() {
+    let units = ["held", "held@a", "held@.b", "gone@a", "late"];
+    must(
+        "cd /etc/systemd/system; printf '[Service]\\nExecStart=sleep 999\\n' > held.service
+         cp held.service held@.service; cp held.service gone@.service; ln -s held.service nick.service
+         (cat held.service; echo Type=oneshot) > late.service; systemctl daemon-reload",
+    );
+    let scripts = [
+        "systemctl start nick; systemctl stop held",
+        "systemctl restart held@a; systemctl stop \"held@[a]*\"",
+        "systemctl restart held@.b.service; systemctl stop late",
+        "systemctl disable --now gone@.service || true",
+        "for name in \"\" @held held@.service; do systemctl stop \"$name\" || true; done",
+    ];
+    build_package(12, &scripts.join("\n"));
+    let states = || units.map(|unit| property(unit, "ActiveState"));
+    let prepare = "systemctl start held@.b gone@a; systemctl start --no-block late";
+    let before = ["inactive", "inactive", "active", "active", "activating"];
+    must(&format!("{prepare}; dpkg -i held.deb; dpkg --purge held; systemctl reset-failed"));
+    let plain = states();
+    assert_eq!(plain, ["inactive", "inactive", "active", "inactive", "inactive"]);
+
+    must(prepare);
+    eventually("they are as before", || states() == before);
+    sxnctl("tx run -- dpkg -i held.deb").exits(0);
+    assert_eq!(states(), plain);
+    // It waits for `late`, which never finishes starting.
+    let mut undo = command("sh").args(["-c", "sxnctl tx undo > undo.log 2>&1"]).spawn().unwrap();
+    eventually("the undo has brought them back", || {
+        property("late", "ActiveState") == "activating"
+    });
+    must("systemctl stop late");
+    undo.wait().unwrap();
+    assert_eq!(states()[..4], before[..4]);
+    must(
+        "systemctl stop 'held@*' 'gone@*'; systemctl reset-failed; cd /etc/systemd/system
+         rm held.service held@.service gone@.service nick.service late.service",
+    );
 }
 
 /// Leaves a transaction `t` open, in which a package is installed that starts its service.

@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sxn_api::text::printable;
 
-use super::units;
+use super::{unit_names, units};
 
 /// So many units, and so many other commands, can wait.
 const LIMIT: usize = 1024;
@@ -155,11 +155,20 @@ impl Actions {
     }
 
     pub fn add(&mut self, unit: &str, action: Action) {
-        let needs_no_suffix = |name: &&str| !name.contains('.') && !units::is_pattern(name);
+        if !unit_names::takes_orders(unit) {
+            return;
+        }
+        let needs_no_suffix = |name: &&str| !name.contains('.') && !unit_names::is_pattern(name);
         let unit = unit.strip_suffix(".service").filter(needs_no_suffix).unwrap_or(unit);
         let known = self.units.iter().position(|(other, _)| other == unit);
         let earlier = known.map(|index| self.units.remove(index).1).unwrap_or_default();
         self.units.push((unit.to_owned(), earlier.then(action)));
+    }
+
+    /// For `--now`, which stops or restarts the instances of a template, and starts none.
+    pub fn add_now(&mut self, unit: &str, action: Action) {
+        let instances = unit_names::instances(unit).filter(|_| action.goal != Goal::Running);
+        self.add(instances.as_deref().unwrap_or(unit), action);
     }
 
     pub fn add_other(&mut self, call: Call) {
@@ -172,33 +181,38 @@ impl Actions {
         self.others.clear();
     }
 
-    pub fn commands(&self) -> Vec<Call> {
+    /// The stops come first. With `repeats_stops`, one that was asked for after a start runs again
+    /// in its turn: by an alias, a pattern or a dependency, both can be for the same unit.
+    fn sequence(&self, repeats_stops: bool) -> Vec<Call> {
         let call = |(unit, action): &(String, Action)| Call::of(&[action.verb(), "--", unit]);
-        let (stops, rest): (Vec<_>, Vec<_>) =
-            self.units.iter().partition(|(_, action)| action.goal == Goal::Stopped);
         // A unit whose file has gone is stopped as systemd still knows it.
-        let mut all: Vec<_> = stops.into_iter().map(call).collect();
+        let stops = self.units.iter().filter(|(_, action)| action.goal == Goal::Stopped);
+        let mut all: Vec<_> = stops.map(call).collect();
         if self.reexecutes {
             all.push(Call::of(&["daemon-reexec"]));
         } else if self.reloads {
             all.push(Call::of(&["daemon-reload"]));
         }
-        all.extend(rest.into_iter().map(call));
+        let mut has_started = false;
+        for entry @ (_, action) in &self.units {
+            has_started |= action.goal == Goal::Running;
+            if action.goal != Goal::Stopped || (repeats_stops && has_started) {
+                all.push(call(entry));
+            }
+        }
         all.extend(self.others.iter().cloned());
         all
+    }
+
+    /// Each once.
+    pub fn commands(&self) -> Vec<Call> {
+        self.sequence(false)
     }
 
     /// The units that are to be stopped, and have failed.
     fn failed_stops(&self) -> Result<Vec<String>> {
         let stops = self.units.iter().filter(|(_, action)| action.goal == Goal::Stopped);
         units::failed(&stops.map(|(unit, _)| unit.as_str()).collect::<Vec<_>>())
-    }
-
-    fn newly_failed(&self, before: Result<Vec<String>>) -> Result<Vec<String>> {
-        let before = before?;
-        let mut failed = self.failed_stops()?;
-        failed.retain(|unit| !before.contains(unit));
-        Ok(failed)
     }
 
     /// Runs them all, and waits for each while `waits` says so.
@@ -208,14 +222,17 @@ impl Actions {
             Some(outcome) => call.failure(outcome),
             None => Some(format!("`{}` was not waited for, and goes on", call.show())),
         };
-        let failures = self.commands().iter().filter_map(run).collect();
+        let failures = self.sequence(true).iter().filter_map(run).collect();
         let mut report = Report { failures, warnings: Vec::new() };
-        let failed = self.newly_failed(failed_before).unwrap_or_else(|error| {
-            report.warnings.push(format!("a stopped unit may be left failed, since {error:#}"));
-            Vec::new()
-        });
+        let (before, after) = match (failed_before, self.failed_stops()) {
+            (Ok(before), Ok(after)) => (before, after),
+            (Err(error), _) | (_, Err(error)) => {
+                report.warnings.push(format!("a stopped unit may be left failed, since {error:#}"));
+                return report;
+            }
+        };
         // A stop command that the commit has deleted fails, and would leave the machine degraded.
-        for unit in &failed {
+        for unit in after.iter().filter(|unit| !before.contains(unit)) {
             let reset = Call::of(&["reset-failed", "--", unit]);
             report.failures.extend(reset.failure(reset.run()));
             report.warnings.push(format!(
@@ -229,7 +246,7 @@ impl Actions {
     /// Runs them all without waiting for the units, and gives how they have failed.
     pub fn queue(&self) -> Vec<String> {
         let queue = |call: &Call| call.failure(call.order(&mut || false).transpose()?);
-        self.commands().iter().filter_map(queue).collect()
+        self.sequence(true).iter().filter_map(queue).collect()
     }
 
     /// What brings the units back to how they are now, once these have run and the commit is undone.

@@ -6,6 +6,7 @@ pub mod logs;
 mod proxy;
 pub mod rescue;
 mod systemctl;
+mod unit_names;
 mod units;
 
 use std::fs::File;

@@ -174,7 +174,7 @@ impl Packages {
             Meaning::OnFilesAndNow(verb) if is_packages(pid)? && !self.actions.is_full() => {
                 let action = Action::of(verb).unwrap_or_default();
                 drop_now(pid, &line)?;
-                arguments.operands.iter().for_each(|unit| self.actions.add(unit, action));
+                arguments.operands.iter().for_each(|unit| self.actions.add_now(unit, action));
                 return Ok(Answer::Again);
             }
             Meaning::OnFilesAndNow(_) => {}

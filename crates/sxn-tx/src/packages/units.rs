@@ -5,10 +5,7 @@ use std::process::Output;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::actions::{Call, first_line};
-
-pub fn is_pattern(unit: &str) -> bool {
-    unit.contains(['*', '?', '['])
-}
+use super::unit_names::is_pattern;
 
 fn unanswered(output: &Output) -> anyhow::Error {
     anyhow!("systemd does not say how its units are: {}", first_line(&output.stderr))
@@ -18,15 +15,12 @@ fn ask(words: &[&str]) -> Result<Output> {
     Call::of(words).run().context("cannot run systemctl")
 }
 
+/// One that is still starting counts too.
 pub fn is_active(unit: &str) -> Result<bool> {
-    // systemctl refuses the question for a template.
-    if unit.ends_with('@') || unit.contains("@.") {
-        return Ok(false);
-    }
     let output = ask(&["is-active", "--", unit])?;
     // It fails for an inactive unit too, but then prints the state.
     ensure!(!output.stdout.is_empty(), unanswered(&output));
-    Ok(output.status.success())
+    Ok(output.status.success() || output.stdout == b"activating\n")
 }
 
 /// `arguments` are options and patterns.
