@@ -9,6 +9,7 @@ pub mod checks;
 pub mod clock;
 pub mod control;
 pub mod cost;
+pub mod hashes;
 pub mod journal;
 pub mod links;
 pub mod lsm;

@@ -9,6 +9,8 @@ pub fn trials() -> Vec<Trial> {
     trials![with_secrets:
         a_removal_that_fails_keeps_the_taint,
         a_hung_mount_holds_up_no_other_secret,
+        a_real_time_process_outruns_no_label,
+        a_real_time_daemon_loads_a_long_policy,
         slow_labels_return_to_a_disk_that_was_full,
     ]
 }
@@ -23,6 +25,33 @@ fn a_removal_that_fails_keeps_the_taint() {
     let receiver = Receiver::new();
     File::create("go").unwrap();
     assert_eq!(receiver.collect(holder), b"");
+}
+
+/// On a real-time kernel, this priority keeps the thread that stocks the maps from running.
+const URGENT: u32 = 50;
+
+fn a_real_time_process_outruns_no_label() {
+    for write in ["echo $key > $file", "(echo $key > $file) &"] {
+        enter(crate::harness::guest::TMPFS);
+        must("mkdir -p vault; echo marked > vault/own");
+        let script = format!("read key < vault/own; for file; do {write}\n done; wait");
+        let names: Vec<_> = (0..200).map(|number| format!("tmp/{number}")).collect();
+        let all = names.join(" ");
+        assert!(can(ROOT, &format!("taskset 1 chrt --fifo {URGENT} sh -c '{script}' sh {all}")));
+        let mut written = names.iter().filter(|name| metadata(name).len() != 0).peekable();
+        assert!(written.peek().is_some(), "{write}");
+        assert_eq!(written.find(|name| !is_labelled(name)), None, "{write}");
+    }
+}
+
+fn a_real_time_daemon_loads_a_long_policy() {
+    let daemon = sxnd::pid();
+    must(&format!("chrt --all-tasks --fifo --pid {URGENT} {daemon}"));
+    let _ordinary = afterwards(format!("chrt --all-tasks --other --pid 0 {daemon}"));
+    must("mkdir many; cd many; seq 150 | xargs touch");
+    let paths: Vec<_> = (1..=150).map(|number| full(&format!("many/{number}"))).collect();
+    sxnd::load("many", &format!("[secrets]\ntwin = false\npaths = {paths:?}"));
+    assert!(is_labelled("many/1") && is_labelled("many/150"));
 }
 
 fn a_hung_mount_holds_up_no_other_secret() {

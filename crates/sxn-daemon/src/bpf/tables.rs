@@ -10,6 +10,7 @@ use bytemuck::{bytes_of, cast};
 use sxn_common::budget::Budget;
 use sxn_common::limits::MEMBERSHIPS;
 use sxn_common::table::{Header, Key, Kind, Row, membership};
+use sxn_host::hashes::put;
 use sxn_policy::compile::Table;
 use tracing::warn;
 
@@ -64,7 +65,7 @@ impl Tables {
             open(object.pin("BUDGETS_V1")?)?;
         // The budget that culprits share once the map is full.
         if budgets.get(&u64::MAX, 0).is_err() {
-            budgets.insert(u64::MAX, [0; size_of::<Budget>()], 0)?;
+            put(&mut budgets, u64::MAX, [0; size_of::<Budget>()])?;
         }
         Ok(Self {
             maps,
@@ -90,7 +91,7 @@ impl Tables {
     }
 
     fn insert(&mut self, key: Key, row: Row) -> Result<()> {
-        Ok(self.policy.insert(cast::<_, [u8; _]>(key), cast::<_, [u8; _]>(row), 0)?)
+        Ok(put(&mut self.policy, cast(key), cast(row))?)
     }
 
     /// Replaces the policies in one step. After an error the old ones stand. Gives whether they
@@ -139,7 +140,7 @@ impl Tables {
             }
         }
         for key in wanted.difference(&present).take(room) {
-            self.members.insert(key, 1, 0)?;
+            put(&mut self.members, *key, 1)?;
         }
         Ok(())
     }

@@ -7,9 +7,9 @@ use sxn_common::secrets::pair::Obstacle;
 use sxn_common::secrets::{Taint, Word};
 
 use super::marks::{add_taint, drop_taint, own_taint, set_word, word};
-use super::{outflow, twins};
+use super::{outflow, scratch, twins};
 use crate::kernel::maps::TaskStorage;
-use crate::kernel::program::has_backstop;
+use crate::kernel::program::{PASS, has_backstop};
 use crate::kernel::task::Task;
 
 map! {
@@ -28,17 +28,15 @@ pub fn bequeath(child: Task<true>) -> bool {
     true
 }
 
-/// Taints the process that `leader` leads with what it has been left, if anything.
+/// Taints the process that `leader` leads with what it has been left, if anything. Gives false if
+/// there is no memory for that yet.
 #[inline(always)]
-pub fn inherit(leader: Task<true>) {
+pub fn inherit(leader: Task<true>) -> bool {
     if leader.storage() == 0 || word(Word::HasHeirs) == 0 {
-        return;
+        return true;
     }
-    if let Some(inherited) = HEIRS_V1.of(leader)
-        && inherited.mark.policies != 0
-    {
-        take_over(inherited, leader.pid(), leader.start_time());
-    }
+    let Some(inherited) = HEIRS_V1.of(leader) else { return true };
+    inherited.mark.policies == 0 || take_over(inherited, leader.pid(), leader.start_time()) != 0
 }
 
 global! {
@@ -47,9 +45,10 @@ global! {
         drop_taint(pid);
         if !add_taint(pid, &Taint { started, ..*inherited }) {
             outflow::unfollowed();
+            return 0;
         }
         inherited.mark.policies = 0;
-        0
+        1
     }
 }
 
@@ -59,4 +58,10 @@ pub fn catch_up() {
     if has_backstop() {
         inherit(Task::current().leader());
     }
+}
+
+/// The same before output or a fork, which must not go ahead of the taint.
+#[inline(always)]
+pub fn catch_up_or_refuse() -> u32 {
+    if has_backstop() && !inherit(Task::current().leader()) { scratch::no_memory() } else { PASS }
 }

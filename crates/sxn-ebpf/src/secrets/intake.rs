@@ -211,6 +211,9 @@ pub fn read(scratch: &mut Scratch, own: u64, derived: &Mark) -> u32 {
         assign(&mut scratch.thing, &scratch.source);
         scratch.path = Bytes::NOTHING;
         take(scratch);
+        if own_taint().is_none() {
+            return scratch::no_memory();
+        }
     }
     error
 }
@@ -219,7 +222,10 @@ pub fn read(scratch: &mut Scratch, own: u64, derived: &Mark) -> u32 {
 /// before any output.
 #[inline(always)]
 pub fn catch_up() -> u32 {
-    heirs::catch_up();
+    let error = heirs::catch_up_or_refuse();
+    if error != PASS {
+        return error;
+    }
     waiting::catch_up();
     mappings::catch_up()
 }

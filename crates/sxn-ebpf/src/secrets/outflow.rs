@@ -109,10 +109,14 @@ global! {
 }
 
 global! {
-    /// Gives `scratch.thing`, which has been examined, a derived label from `scratch.mark`.
+    /// Gives `scratch.thing`, which has been examined, a derived label from `scratch.mark`. Gives
+    /// an error if there is no memory for it.
     pub fn derive(scratch: &mut Scratch; policies: u64) -> u32 {
         let by = scratch.process().actor(scratch.mark.by);
-        let Some(label) = label_of(scratch, by) else { return unfollowed() };
+        let Some(label) = label_of(scratch, by) else {
+            // Over its quota, it has got here because the policy only audits.
+            return if Stock::Labels.has_room(account(by)) { scratch::no_memory() } else { unfollowed() };
+        };
         if label.derived.policies == 0 && scratch.thing.object == Object::File as u32 {
             label.clean_snapshot = subvolumes::last_snapshot(scratch.thing.inner);
             losses::note_label(scratch);
@@ -131,7 +135,7 @@ global! {
         }
         scratch.from = scratch.mark;
         derived.step = steps::tell_known(scratch, Deed::Wrote as u32);
-        0
+        PASS
     }
 }
 
@@ -147,10 +151,7 @@ pub fn write(scratch: &mut Scratch, mark: &Mark) -> u32 {
 #[inline(always)]
 pub fn conclude(scratch: &mut Scratch, policies: u64) -> u32 {
     let error = scratch.judge();
-    if error == PASS && policies != 0 {
-        derive(scratch, policies);
-    }
-    error
+    if error == PASS && policies != 0 { derive(scratch, policies) } else { error }
 }
 
 /// The same where nothing can be refused.
@@ -161,7 +162,7 @@ pub fn has_written(scratch: &mut Scratch) {
         unfollowed();
     }
     scratch.rule = 0;
-    if policies != 0 {
-        derive(scratch, policies);
+    if policies != 0 && derive(scratch, policies) != PASS {
+        unfollowed();
     }
 }

@@ -97,13 +97,17 @@ pub struct Scratch {
     pub text: Text,
 }
 
+/// Refuses a call for which the kernel has given no memory.
+#[inline(always)]
+pub fn no_memory() -> u32 {
+    control::count(Counter::NoStorage);
+    if control::mode(now()) == Mode::Enforce as u32 { errno::ENOMEM } else { PASS }
+}
+
 /// Does `work` in a fresh scratch. With no room for one, the call is refused.
 #[inline(always)]
 pub fn with(work: impl FnOnce(&'static mut Scratch) -> u32) -> u32 {
-    let Some(scratch) = SECRET_CASES.make(Task::current()) else {
-        control::count(Counter::NoStorage);
-        return if control::mode(now()) == Mode::Enforce as u32 { errno::ENOMEM } else { PASS };
-    };
+    let Some(scratch) = SECRET_CASES.make(Task::current()) else { return no_memory() };
     if reset(scratch) == 0 { PASS } else { work(scratch) }
 }
 

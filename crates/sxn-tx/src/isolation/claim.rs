@@ -13,6 +13,7 @@ use sxn_common::limits::HELD;
 use sxn_common::tx::state::{Phase, Rank, State};
 use sxn_common::tx::{Held, Overlay, aspect, keys};
 use sxn_host::clock;
+use sxn_host::hashes::put;
 
 use super::{Isolation, Slot, Writes, advance, name, state};
 use crate::layout::Layer;
@@ -127,8 +128,7 @@ impl Claim {
         }
         let view = Overlay { id: self.id, slot: self.index, uid: self.rank().uid };
         let views = &mut *self.isolation.views.borrow_mut();
-        let listed =
-            views.insert(sxn_proc::kernel_device(overlay.device()), cast::<_, [u8; _]>(view), 0);
+        let listed = put(views, sxn_proc::kernel_device(overlay.device()), cast(view));
         listed.context("too many files of earlier transactions are still open")?;
         self.add_to_read_set(self.key(layer, &layer.store)?, aspect::STORE)?;
         self.add_to_read_set(self.key(layer, &layer.root)?, aspect::RIGHTS)
@@ -148,7 +148,7 @@ impl Claim {
             previous: self.slot().last_key.swap(key, SeqCst),
         });
         held.aspects |= aspects;
-        Ok(self.isolation.keys.borrow_mut().insert(key, cast::<_, [u8; _]>(held), 0)?)
+        Ok(put(&mut self.isolation.keys.borrow_mut(), key, cast(held))?)
     }
 
     /// Makes a lock or a delegation of what the commit touches wait, as a write would.

@@ -8,6 +8,7 @@ use aya::maps::{HashMap, MapData};
 use bytemuck::Pod;
 use sxn_common::calls::rows::Row;
 use sxn_common::limits::NAME_BYTES;
+use sxn_host::hashes::put;
 use sxn_policy::calls::compile::CallTable;
 
 use crate::bpf::object::Object;
@@ -32,7 +33,7 @@ fn add_to<V: Pod + PartialEq, const N: usize>(
         // The kernel reuses the memory of a replaced entry at once, even if a program is reading
         // it. So the last daemon's entries are left alone unless they differ.
         if map.get(key, 0).ok() != Some(bytes) {
-            map.insert(key, bytes, 0)?;
+            put(&mut map, *key, bytes)?;
         }
     }
     Ok(())

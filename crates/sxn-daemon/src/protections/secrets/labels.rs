@@ -17,7 +17,7 @@ use sxn_common::secrets::{
     Identity, Label, Object as Kind, Probe, Taint, Usage, Word, filter_place,
 };
 use sxn_common::tx::keys;
-use sxn_host::secrets;
+use sxn_host::{hashes, secrets};
 
 use crate::bpf::mapped::Mapped;
 use crate::bpf::object::Object;
@@ -127,7 +127,7 @@ impl Labels {
         }
         let (place, bit) = filter_place(label.identity.inode, label.identity.generation);
         self.filter[place as usize].fetch_or(bit, Ordering::SeqCst);
-        let inserted = lock(&self.labels).insert(key, cast::<_, [u8; _]>(*label), 0);
+        let inserted = hashes::put(&mut lock(&self.labels), key, cast(*label));
         inserted.context("the kernel has no room for another label")
     }
 
@@ -157,7 +157,7 @@ impl Labels {
         stored.iter().try_for_each(|label| self.put(label))?;
         self.recount()?;
         self.filter[0].fetch_or(1, Ordering::SeqCst);
-        Ok(lock(&self.labels).insert(FILLED, [0; _], 0)?)
+        Ok(hashes::put(&mut lock(&self.labels), FILLED, [0; _])?)
     }
 
     pub fn origin(&self, snapshot: u64) -> Option<Origin> {
@@ -234,7 +234,7 @@ impl Labels {
             count(account as u32, |usage| usage.taints += 1);
         }
         for (account, usage) in counts {
-            lock(&self.usage).insert(account, cast::<_, [u8; _]>(usage), 0)?;
+            hashes::put(&mut lock(&self.usage), account, cast(usage))?;
         }
         Ok(())
     }
@@ -242,7 +242,7 @@ impl Labels {
     fn ask(&self, add: u64, open: impl FnOnce() -> io::Result<()>) -> Result<Probe> {
         let thread = gettid().as_raw() as u32;
         let question = Probe { instance: self.instance, add, ..Probe::default() };
-        lock(&self.probes).insert(thread, cast::<_, [u8; _]>(question), 0)?;
+        hashes::put(&mut lock(&self.probes), thread, cast(question))?;
         let opened = open();
         let answer = lock(&self.probes).get(&thread, 0);
         remove(&self.probes, thread)?;

@@ -1,12 +1,9 @@
 //! Taint between processes: by fork, and by one's look into another's memory.
 
-use sxn_common::control::{Counter, Mode};
 use sxn_common::secrets::{Object, Operation, Rule, Word};
 
-use crate::control;
-use crate::kernel::clock::now;
 use crate::kernel::code::Launch;
-use crate::kernel::program::{ALLOW, PASS, errno, has_backstop};
+use crate::kernel::program::{ALLOW, PASS, has_backstop};
 use crate::kernel::task::{CLONE_THREAD, Task};
 use crate::secrets::marks::{Stock, TAINTS_V1, drop_taint, own_taint, set_word, word};
 use crate::secrets::{
@@ -15,9 +12,9 @@ use crate::secrets::{
 
 failing! {
     lsm_task_alloc(arguments) {
-        heirs::catch_up();
-        if arguments.get::<1>() & CLONE_THREAD != 0 {
-            return PASS;
+        let error = heirs::catch_up_or_refuse();
+        if error != PASS || arguments.get::<1>() & CLONE_THREAD != 0 {
+            return error;
         }
         waiting::catch_up();
         let child = Task(arguments.get::<0>());
@@ -25,8 +22,7 @@ failing! {
         scripts::inherit(child);
         losses::inherit(child);
         if has_backstop() && !heirs::bequeath(child) {
-            control::count(Counter::NoStorage);
-            return if control::mode(now()) == Mode::Enforce as u32 { errno::ENOMEM } else { PASS };
+            return scratch::no_memory();
         }
         let Some(taint) = own_taint().filter(|taint| !Stock::Taints.has_room(taint.account as u32)) else { return PASS };
         scratch::with(|scratch| {
