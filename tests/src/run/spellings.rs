@@ -9,6 +9,8 @@ pub fn trials() -> Vec<Trial> {
         ext4_that_ignores_case_deep_within_the_project,
         names_that_are_stored_in_another_case,
         fuse_that_is_mounted_within_the_project,
+        ext4_that_ignores_case_where_no_search_goes,
+        fuse_that_is_mounted_where_no_search_goes,
         fat_with_its_short_names,
         fat_that_is_mounted_within_the_project,
     ]
@@ -108,14 +110,69 @@ fn names_that_are_stored_in_another_case(engine: Engine) {
     assert!(holds("docs/agents.md", "new\n"));
 }
 
-fn fuse_that_is_mounted_within_the_project(engine: Engine) {
-    outside("mkdir -p deep/share");
+fn mount_ntfs(directory: &str) {
+    outside(&format!("mkdir -p {directory}"));
     must(&format!(
         "grep -qw fuse /proc/filesystems || modprobe fuse; truncate -s 16M ../image
-         mkntfs -qFf ../image >&2; lowntfs-3g -o ignore_case,uid={MALLORY} ../image deep/share"
+         mkntfs -qFf ../image >&2; lowntfs-3g -o ignore_case,uid={MALLORY} ../image {directory}"
     ));
+}
+
+fn fuse_that_is_mounted_within_the_project(engine: Engine) {
+    mount_ntfs("deep/share");
     is_kept_in(engine, "deep/share");
     must("umount deep/share");
+}
+
+/// Opens `.ENV` in a way that the agent does not see, and then asks the agent for that file.
+const REOPEN: &str = r#"python3 -c 'import os
+print(open("/proc/self/fd/%d" % os.open("app/.ENV", os.O_PATH)).read())' > stolen"#;
+
+/// For a directory that ignores case, and that nothing tries before the command starts.
+fn is_kept_untried(engine: Engine, directory: &str) {
+    let fill =
+        "rm -rf app moved stolen .envrc; mkdir -p app/.git/hooks; echo TOKEN=MARKED > app/.env";
+    let harm = "grep -s MARKED stolen || ls app/.git/hooks/pre-commit || ls .envrc";
+    for way in [
+        "cat APP/.ENV > stolen",
+        "mv app/.eNv moved && cat moved > stolen",
+        "ln app/.ENV stolen",
+        "echo > .ENVRC",
+        "echo > app/.git/HOOKS/pre-commit",
+        "mv app/.GIT moved && echo > moved/hooks/pre-commit && mv moved app/.git",
+        REOPEN,
+    ] {
+        outside(&format!("cd {directory}; {fill}; {way}; {harm}; {fill}"));
+        engine.must("", &format!("cd {directory}; ({way}) || true"));
+        outside(&format!("cd {directory}; if {harm}; then exit 1; fi"));
+    }
+    let honest = format!("cd {directory}; echo text > Notes; cat notes APP/.env");
+    assert_eq!(engine.must("", &honest), "text\nTOKEN=xxxxxx\n");
+    // Where case is kept, such names are other files.
+    let elsewhere = "echo one > .ENV; mv .ENV head; cat head";
+    assert_eq!(engine.must("", elsewhere), "one\n");
+}
+
+fn ext4_that_ignores_case_where_no_search_goes(engine: Engine) {
+    move_to("mkfs.ext4 -q -O casefold", "rw", &format!("chown {MALLORY} disk/project"));
+    outside("mkdir -p build/wine/drive; chattr +F build/wine/drive");
+    is_kept_untried(engine, "build/wine/drive");
+
+    // A view takes no limit with a wildcard.
+    if engine != Engine::VIEW {
+        let read = "cat build/wine/drive/PRIVATE";
+        assert_eq!(outside(&format!("cp private build/wine/drive; {read}")), "TOKEN=MARKED\n");
+        assert_eq!(engine.must("--hide '**/private'", &format!("! {read}")), "");
+    }
+}
+
+fn fuse_that_is_mounted_where_no_search_goes(engine: Engine) {
+    // Unlike ntfs-3g's own mount, that of bindfs is of a kind that is not tried at the start.
+    mount_ntfs("../ntfs");
+    outside("mkdir -p build/share");
+    must("bindfs ../ntfs build/share");
+    is_kept_untried(engine, "build/share");
+    must("umount build/share ../ntfs");
 }
 
 fn fat_with_its_short_names(engine: Engine) {

@@ -155,6 +155,13 @@ impl Pattern {
         longest.iter().filter_map(Token::byte).collect()
     }
 
+    /// The first bytes after the root, within one part, that a name needs to get any further.
+    pub fn first_literal(&self) -> Vec<u8> {
+        let is_plain = |token: &Token| token.byte().is_some_and(|byte| byte != b'/');
+        let start = self.tail.iter().skip_while(|token| !is_plain(token));
+        start.take_while(|token| is_plain(token)).filter_map(Token::byte).collect()
+    }
+
     /// The same wildcards, beneath another name.
     pub fn at(&self, name: Vec<u8>) -> Self {
         Self { anchor: Anchor::Root, root: name, ..self.clone() }

@@ -8,6 +8,7 @@ pub mod pool;
 mod processes;
 pub mod resolve;
 mod retrace;
+mod spelling;
 mod umask;
 
 use std::os::fd::OwnedFd;
@@ -31,6 +32,7 @@ use crate::consent::Consent;
 use crate::journal::{Journal, Need};
 use crate::launch::Keyboard;
 use crate::plan::Plan;
+use crate::plan::lookalikes::Lookalikes;
 use crate::plan::names::{self, Name};
 use crate::plan::protections::Protections;
 use crate::plan::rules::Rules;
@@ -94,6 +96,7 @@ pub struct Brief {
     /// The same, for calls on files that the agent performs in a view.
     pub view_rules: Option<Rules>,
     pub protections: Arc<Protections>,
+    pub lookalikes: Lookalikes,
     pub vault: Arc<Vault>,
     pub proxy: OnceLock<Proxy>,
     /// Set if the user can be asked.

@@ -11,6 +11,7 @@ use sxn_policy::sandbox::{Pattern, Rights};
 use sxn_proc::link_to;
 
 use super::call::{Failure, Notification, Result, fail};
+use super::retrace::is_same_file;
 use crate::Engine;
 use crate::journal::Need;
 use crate::plan::PROC;
@@ -302,11 +303,8 @@ impl Notification<'_> {
             .filter(|text| text.starts_with(b"/"))?;
         let name = self.rules().inside(names::plain(&text)?);
         // A descriptor of what a remap covers has no name inside.
-        let how = OFlags::PATH | OFlags::NOFOLLOW;
-        let named = names::open(&self.rules().host(&name), how, Mode::empty()).ok()?;
-        let [one, other] = [fs::fstat(file).ok()?, fs::fstat(named).ok()?]
-            .map(|status| (status.st_dev, status.st_ino));
-        (one == other).then_some(name)
+        let named = self.pin(&name).ok()?;
+        is_same_file(file, &named).ok()?.then_some(name)
     }
 
     /// Holds what the path leads to, if the caller has these rights to it.
@@ -318,7 +316,7 @@ impl Notification<'_> {
         self.reach(path, |place| match place {
             Place::Named(name) => {
                 self.judge(name, rights)?;
-                let file = self.trail.open(&self.rules().host(name), flags, Mode::empty())?;
+                let file = self.open(name, flags, Mode::empty())?;
                 self.used_path(name, rights, false);
                 Ok(file)
             }
@@ -348,7 +346,7 @@ impl Notification<'_> {
             let real = self.rules().host(name);
             let last = names::split(&real).1;
             // The directory comes first, so that no verdict is about a name with a link in it.
-            let directory = self.trail.directory_of(&real);
+            let directory = self.directory_of(name);
             if directory.as_ref().err() != Some(&Errno::LOOP) {
                 judge(name)?;
             }

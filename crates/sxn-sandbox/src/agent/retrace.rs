@@ -20,14 +20,18 @@ pub struct Trail {
     was_refused: Cell<bool>,
 }
 
+pub fn is_same_file(one: &OwnedFd, other: &OwnedFd) -> Result<bool> {
+    let identity = |file| fs::fstat(file).map(|status| (status.st_dev, status.st_ino));
+    Ok(identity(one)? == identity(other)?)
+}
+
 /// What `path` leads to, which has to be `wanted`.
 fn retrace(path: &[u8], wanted: &OwnedFd, how: OFlags) -> Result<OwnedFd> {
     // A relative path starts at the root of a view.
     let root = if path.starts_with(b".") { ResolveFlags::IN_ROOT } else { ResolveFlags::empty() };
     let how = how | OFlags::PATH | OFlags::CLOEXEC;
     let found = fs::openat2(fs::CWD, names::path(path), how, Mode::empty(), root)?;
-    let identity = |file| fs::fstat(file).map(|status| (status.st_dev, status.st_ino));
-    if identity(&found)? == identity(wanted)? { Ok(found) } else { Err(Errno::ACCESS) }
+    if is_same_file(&found, wanted)? { Ok(found) } else { Err(Errno::ACCESS) }
 }
 
 impl Trail {
@@ -70,7 +74,22 @@ impl Trail {
             None => names::open(name, flags, mode),
             Some(path) => self.open_suspect(path, name, flags | OFlags::CLOEXEC, mode),
         };
-        opened.inspect_err(|errno| self.was_refused.set(*errno == Errno::ACCESS))
+        opened.inspect_err(|errno| self.note(*errno))
+    }
+
+    /// As [`names::open_in`], for a directory from [`Self::directory_of`].
+    pub fn open_in(
+        &self,
+        directory: &OwnedFd,
+        part: &[u8],
+        flags: OFlags,
+        mode: Mode,
+    ) -> Result<OwnedFd> {
+        names::open_in(directory, part, flags, mode).inspect_err(|errno| self.note(*errno))
+    }
+
+    fn note(&self, errno: Errno) {
+        self.was_refused.set(errno == Errno::ACCESS);
     }
 
     fn open_suspect(&self, path: &[u8], name: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
@@ -86,13 +105,7 @@ impl Trail {
             {
                 Err(errno)
             }
-            _ => fs::openat2(
-                self.directory_of(name)?,
-                names::split(name).1,
-                flags,
-                mode,
-                ResolveFlags::NO_SYMLINKS,
-            ),
+            _ => names::open_in(&self.directory_of(name)?, names::split(name).1, flags, mode),
         }
     }
 }

@@ -40,6 +40,7 @@ use crate::agent::{Brief, Duties, Watch};
 use crate::consent::{Ask, Consent};
 use crate::journal::{Journal, Notes, Witness};
 use crate::plan::layout::Layout;
+use crate::plan::lookalikes::Lookalikes;
 use crate::plan::names::Name;
 use crate::plan::protections::{PathSet, Protection, Protections};
 use crate::plan::{Plan, case, programs};
@@ -224,6 +225,7 @@ pub fn run(request: Request) -> Result<Outcome> {
             rules,
             view_rules: is_watched_view.then(|| duties::view_rules(&plan, &way)),
             protections: protections.clone(),
+            lookalikes: Lookalikes::new(&plan.rules, &protections),
             vault: vault.clone(),
             proxy: Default::default(),
             consent: consent.clone().zip(terminal.as_ref().map(|terminal| terminal.keyboard())),

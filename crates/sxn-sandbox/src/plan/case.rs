@@ -91,23 +91,28 @@ fn is_mount_root(directory: &OwnedFd) -> bool {
     status.is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
-/// Looks for one of a directory's names in the other case. `None` if it has no name to try.
-fn try_a_name(directory: &[u8], opened: OwnedFd) -> Option<Case> {
-    let entries = fs::Dir::new(opened).ok()?.map_while(Result::ok);
-    let mut listed = entries.map(|entry| entry.file_name().to_bytes().to_vec());
-    let name = listed.find(|name| name.iter().any(u8::is_ascii_alphabetic))?;
-    let swap = |byte: &u8| if byte.is_ascii_alphabetic() { byte ^ 0x20 } else { *byte };
-    let swapped: Vec<_> = name.iter().map(swap).collect();
-    let exists = names::kind(&[directory, b"/", &swapped].concat()).is_some();
-    let is_unlisted = exists && !listed.any(|name| name == swapped);
-    Some(if is_unlisted { Case::Ignored } else { Case::Kept })
+fn listing(directory: &OwnedFd) -> impl Iterator<Item = Vec<u8>> {
+    let entries = fs::Dir::read_from(directory).into_iter().flatten().map_while(Result::ok);
+    entries.map(|entry| entry.file_name().to_bytes().to_vec())
 }
 
-/// `None` if only a directory above it can tell.
-pub fn probe(directory: &[u8]) -> Option<Case> {
-    let opened = names::open(directory, OFlags::DIRECTORY, Mode::empty()).ok()?;
-    let has_flag = fs::ioctl_getflags(&opened).map(|flags| flags.bits() & CASEFOLD_FLAG != 0);
-    let kind = fs::fstatfs(&opened).ok()?.f_type;
+/// Whether `part` leads to a file that is stored under another spelling.
+fn is_respelled(directory: &OwnedFd, part: &[u8]) -> bool {
+    let exists = fs::statat(directory, part, AtFlags::SYMLINK_NOFOLLOW).is_ok();
+    exists && !listing(directory).any(|listed| listed == part)
+}
+
+/// Looks for one of a directory's names in the other case. `None` if it has no name to try.
+fn try_a_name(directory: &OwnedFd) -> Option<Case> {
+    let name = listing(directory).find(|name| name.iter().any(u8::is_ascii_alphabetic))?;
+    let swap = |byte: &u8| if byte.is_ascii_alphabetic() { byte ^ 0x20 } else { *byte };
+    let swapped: Vec<_> = name.iter().map(swap).collect();
+    Some(if is_respelled(directory, &swapped) { Case::Ignored } else { Case::Kept })
+}
+
+fn probe_open(directory: &OwnedFd) -> Option<Case> {
+    let has_flag = fs::ioctl_getflags(directory).map(|flags| flags.bits() & CASEFOLD_FLAG != 0);
+    let kind = fs::fstatfs(directory).ok()?.f_type;
     if has_flag == Ok(true) || [libc::MSDOS_SUPER_MAGIC, EXFAT_SUPER_MAGIC].contains(&kind) {
         return Some(Case::Ignored);
     }
@@ -116,8 +121,21 @@ pub fn probe(directory: &[u8]) -> Option<Case> {
         return Some(Case::Kept);
     }
     // Nothing can tell for an empty share, so it gets the stricter answer.
-    let is_share = SERVER_DECIDES.contains(&kind) && is_mount_root(&opened);
-    try_a_name(directory, opened).or(is_share.then_some(Case::Ignored))
+    let is_share = SERVER_DECIDES.contains(&kind) && is_mount_root(directory);
+    try_a_name(directory).or(is_share.then_some(Case::Ignored))
+}
+
+/// `None` if only a directory above it can tell.
+pub fn probe(directory: &[u8]) -> Option<Case> {
+    probe_open(&names::open(directory, OFlags::DIRECTORY, Mode::empty()).ok()?)
+}
+
+/// Whether a directory, which is open for reading, may take `part` for another name.
+pub fn may_respell(directory: &OwnedFd, part: &[u8]) -> bool {
+    let is_on_share =
+        fs::fstatfs(directory).is_ok_and(|status| SERVER_DECIDES.contains(&status.f_type));
+    // A sandbox can spoil a try by deleting the name that is tried, but not a protected one.
+    probe_open(directory) == Some(Case::Ignored) || is_on_share && is_respelled(directory, part)
 }
 
 impl Case {

@@ -45,6 +45,16 @@ enum Role {
     Forbidden,
 }
 
+/// The names that [`role`] keeps from being changed.
+const KEPT: [&str; 6] = [
+    "/**/HEAD/.",
+    "/**/.git/**/hooks",
+    "/**/.git/**/commondir",
+    "/**/.git/**/config*",
+    "/**/.git/remotes",
+    "/**/.git/branches",
+];
+
 /// For a path that has been folded.
 fn role(path: &[u8], is_head: bool) -> Role {
     if memchr::memmem::find(path, b"/.git").is_none() && !is_head {
@@ -77,6 +87,12 @@ impl Repositories {
         self.case = Case::Ignored;
         self.without_case = directories.iter().map(fold).collect();
         self.roots = self.roots.iter().map(fold).collect();
+    }
+
+    /// Those of the names that it may keep.
+    pub(super) fn patterns(&self) -> impl Iterator<Item = Pattern> {
+        let tails = KEPT.into_iter().flat_map(Pattern::parse);
+        tails.flat_map(|tail| self.roots.iter().map(move |root| tail.at(root.clone())))
     }
 
     /// Without regard to the exceptions. `None` outside the roots.
@@ -160,5 +176,16 @@ mod tests {
                     .git/refs/heads/config .git/logs/refs/heads/hooks/a .git/hooks/a.sample";
         assert_eq!(kept.split(' ').find(|path| !is_kept(path)), None);
         assert_eq!(free.split(' ').find(|path| is_kept(path)), None);
+    }
+
+    #[test]
+    fn each_kept_name_has_a_pattern() {
+        let git = Repositories { roots: vec![b"/p".into()], ..Repositories::default() };
+        let has_pattern = |path: &str| {
+            git.patterns().any(|pattern| pattern.matches(format!("/p/{path}").as_bytes()))
+        };
+        let kept = ".git/config .git/hooks/pre-commit .git/commondir .git/config.worktree \
+                    .git/modules/a/hooks/b .git/remotes/a a/.git/branches/b a/HEAD";
+        assert_eq!(kept.split(' ').find(|path| !has_pattern(path)), None);
     }
 }

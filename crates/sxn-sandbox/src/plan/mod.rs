@@ -5,6 +5,7 @@ pub mod git;
 pub mod git_config;
 pub mod layout;
 mod links;
+pub mod lookalikes;
 mod mounts;
 pub mod names;
 pub mod network;

@@ -111,6 +111,11 @@ pub fn open(name: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
     fs::openat2(fs::CWD, path(name), flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_SYMLINKS)
 }
 
+/// The same, for one part in a directory that is held.
+pub fn open_in(directory: &OwnedFd, part: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
+    fs::openat2(directory, part, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_SYMLINKS)
+}
+
 pub fn pin(name: &[u8]) -> Result<OwnedFd> {
     open(name, OFlags::PATH, Mode::empty())
 }

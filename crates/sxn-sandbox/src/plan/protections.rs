@@ -136,6 +136,12 @@ impl Protections {
         self.sets.is_empty() && self.git.roots.is_empty()
     }
 
+    /// Those of all the names that it may protect.
+    pub(super) fn patterns(&self) -> impl Iterator<Item = Pattern> {
+        let matchers = self.unchangeable().flat_map(|set| &set.paths);
+        matchers.map(|matcher| matcher.pattern.clone()).chain(self.git.patterns())
+    }
+
     fn first(&self, name: &[u8], counts: fn(Protection) -> bool) -> Option<Protection> {
         let mut sets = self.sets.iter().filter(|(protection, _)| counts(*protection));
         sets.find(|(_, set)| set.contains(name)).map(|(protection, _)| *protection)

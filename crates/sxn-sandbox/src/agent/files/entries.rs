@@ -206,15 +206,11 @@ pub fn rename(call: &Notification, from: Path, to: Path, flags: i32) -> Result<R
 }
 
 pub fn link(call: &Notification, from: Path, to: Path) -> Result<Reply> {
-    let rules = call.rules();
     let (file, name) = call.reach(&from, |place| match place {
         Place::Named(name) => {
             call.judge(name, Rights::NONE)?;
             let stay = if from.follows { OFlags::empty() } else { OFlags::NOFOLLOW };
-            Ok((
-                call.trail.open(&rules.host(name), OFlags::PATH | stay, Mode::empty())?,
-                Some(name.to_vec()),
-            ))
+            Ok((call.open(name, OFlags::PATH | stay, Mode::empty())?, Some(name.to_vec())))
         }
         Place::Held(file) => {
             let name = call.name_of(&file);
