@@ -23,6 +23,7 @@ pub fn trials() -> Vec<Trial> {
         a_removed_packages_instances_stop_and_come_back,
         no_undo_is_kept_without_the_state_of_its_services,
         units_end_as_without_a_transaction_under_any_name,
+        dependent_units_follow_a_commit_and_its_undo,
         a_scripts_own_systemctl_does_not_pretend,
         a_purges_logs_come_back,
         a_part_without_dpkgs_database_starts_no_service,
@@ -181,6 +182,44 @@ fn units_end_as_without_a_transaction_under_any_name() {
     must(
         "systemctl stop 'held@*' 'gone@*'; systemctl reset-failed; cd /etc/systemd/system
          rm held.service held@.service gone@.service nick.service late.service",
+    );
+}
+
+fn dependent_units_follow_a_commit_and_its_undo() {
+    let units = ["held", "web", "shop", r"needs\x2dheld", "named"];
+    must(
+        r"cd /etc/systemd/system; unit() { printf '[Service]\nExecStart=sleep 999\n[Unit]\n%s\n' $2 > $1.service; }
+          unit held; unit named; unit web PartOf=app.target; unit shop PartOf=app.target
+          unit 'needs\x2dheld' Requires=held.service
+          printf '[Unit]\nWants=web.service shop.service\n' > app.target; systemctl daemon-reload",
+    );
+    let scripts = [
+        "systemctl stop web; systemctl start app.target; systemctl try-restart web",
+        "systemctl stop held",
+        "ln -s named.service /etc/systemd/system/renamed.service",
+        "systemctl daemon-reload; systemctl restart renamed",
+    ];
+    build_package(13, &scripts.join("\n"));
+    let running = || units.map(|unit| property(&format!("'{unit}'"), "ActiveState") == "active");
+    let prepare = r"systemctl start held web 'needs\x2dheld' named";
+    must(prepare);
+    let before = running();
+    assert_eq!(before, [true, true, false, true, true]);
+    must("dpkg -i held.deb; dpkg --purge held");
+    let plain = running();
+    assert_eq!(plain, [false, true, true, false, true]);
+
+    must(
+        "systemctl stop app.target; rm /etc/systemd/system/renamed.service; systemctl daemon-reload",
+    );
+    must(prepare);
+    sxnctl("tx run -- dpkg -i held.deb").exits(0);
+    assert_eq!(running(), plain);
+    sxnctl("tx undo").exits(0);
+    assert_eq!(running(), before);
+    must(
+        "systemctl stop held web named; cd /etc/systemd/system
+         rm held.service web.service shop.service needs*.service named.service app.target",
     );
 }
 

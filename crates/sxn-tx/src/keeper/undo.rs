@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use sxn_api::keeper::{Channel, Wishes};
+use sxn_api::keeper::{Channel, Reply, Wishes};
 use sxn_api::text::shown;
 use sxn_api::tx::{Commit, State};
 
@@ -125,7 +125,12 @@ impl Keeper {
         if !selection.is_everything() {
             self.select(selection, progress)?;
         }
-        self.observer.packages.actions = manifest.actions;
+        let mut services = manifest.services;
+        if let Err(error) = services.spare_older_units() {
+            progress
+                .send(&Reply::Warning(format!("a service may be left stopped, since {error:#}")));
+        }
+        self.observer.packages.actions = services.actions;
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use rustix::fs::OFlags;
 
-pub use self::actions::{Actions, Call};
+pub use self::actions::{Actions, Call, Inverse};
 use self::logs::Mark;
 use crate::node::Node;
 

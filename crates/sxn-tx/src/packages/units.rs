@@ -1,5 +1,6 @@
 //! Asks systemd how its units are.
 
+use std::collections::BTreeSet;
 use std::process::Output;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -35,6 +36,30 @@ fn list(arguments: &[&str]) -> Result<Vec<String>> {
 /// The units that a name or a pattern stands for now.
 pub fn expand(unit: &str) -> Result<Vec<String>> {
     if is_pattern(unit) { list(&["--", unit]) } else { Ok(vec![unit.to_owned()]) }
+}
+
+/// The full names of those that run, of the types that can be started.
+pub fn running() -> Result<BTreeSet<String>> {
+    let types = "--type=automount,mount,path,service,socket,swap,target,timer";
+    Ok(list(&[types, "--state=active,activating,reloading"])?.into_iter().collect())
+}
+
+/// The full names of `units`, and of all that a stop of those takes along.
+pub fn stopped_with(units: &[&str]) -> Result<BTreeSet<String>> {
+    let properties = "--property=Id,BoundBy,ConsistsOf,PropagatesStopTo,RequiredBy,RequisiteOf";
+    let mut all = BTreeSet::new();
+    let mut unasked: Vec<_> = units.iter().map(|unit| (*unit).to_owned()).collect();
+    while !unasked.is_empty() {
+        let mut words = vec!["show", "--value", properties, "--"];
+        words.extend(unasked.iter().map(String::as_str));
+        let output = ask(&words)?;
+        ensure!(output.status.success(), unanswered(&output));
+        let text = String::from_utf8_lossy(&output.stdout);
+        // In a list, a name with a backslash is quoted as for a shell.
+        let names = text.split_whitespace().map(|name| name.trim_matches('"').replace(r"\\", r"\"));
+        unasked = names.filter(|name| all.insert(name.clone())).collect();
+    }
+    Ok(all)
 }
 
 /// Those of `units` that have failed, by their full names.

@@ -15,7 +15,7 @@ use crate::attributes::{Attributes, OVERLAYFS};
 use crate::journal::{Name, VERSION};
 use crate::layout::Layer;
 use crate::node::{Cursor, Node};
-use crate::packages::{Packages, rescue};
+use crate::packages::{Inverse, Packages, rescue};
 use crate::plan::Plan;
 use crate::plan::trace::{Survivor, Trace, Visit};
 use crate::protocol::Progress;
@@ -252,7 +252,7 @@ impl Keeping<'_> {
             version: VERSION,
             boot: sxn_proc::boot_id()?,
             parts: Vec::new(),
-            actions: self.packages.actions.inverse()?,
+            services: Inverse::of(&self.packages.actions)?,
             has_packages: !self.packages.marks.is_empty(),
         };
         let mut kept = Vec::new();

@@ -9,7 +9,7 @@ use crate::attributes::{Attributes, OVERLAYFS};
 use crate::content;
 use crate::journal::Name;
 use crate::node::Node;
-use crate::packages::Actions;
+use crate::packages::Inverse;
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -17,8 +17,8 @@ pub struct Manifest {
     /// What was in memory is not restored after another boot.
     pub boot: String,
     pub parts: Vec<Part>,
-    /// For the services, once the undo is committed.
-    pub actions: Actions,
+    /// For when the undo is committed.
+    pub services: Inverse,
     /// Whether the commit had dpkg's lock.
     pub has_packages: bool,
 }

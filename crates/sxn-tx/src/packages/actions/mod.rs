@@ -1,15 +1,17 @@
 //! The service actions that wait for a commit. All that is asked for one unit becomes one action.
 
+mod inverse;
+
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Output, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sxn_api::text::printable;
 
+pub use self::inverse::Inverse;
 use super::{unit_names, units};
 
 /// So many units, and so many other commands, can wait.
@@ -144,7 +146,7 @@ pub struct Actions {
     /// `daemon-reload` and `daemon-reexec`.
     pub reloads: bool,
     pub reexecutes: bool,
-    /// In the order in which they were last asked for.
+    /// In the order in which they were last started or stopped.
     units: Vec<(String, Action)>,
     others: Vec<Call>,
 }
@@ -161,6 +163,11 @@ impl Actions {
         let needs_no_suffix = |name: &&str| !name.contains('.') && !unit_names::is_pattern(name);
         let unit = unit.strip_suffix(".service").filter(needs_no_suffix).unwrap_or(unit);
         let known = self.units.iter().position(|(other, _)| other == unit);
+        if let Some(index) = known.filter(|_| action.goal == Goal::Unchanged) {
+            let earlier = &mut self.units[index].1;
+            *earlier = earlier.then(action);
+            return;
+        }
         let earlier = known.map(|index| self.units.remove(index).1).unwrap_or_default();
         self.units.push((unit.to_owned(), earlier.then(action)));
     }
@@ -209,22 +216,22 @@ impl Actions {
         self.sequence(false)
     }
 
-    /// The units that are to be stopped, and have failed.
-    fn failed_stops(&self) -> Result<Vec<String>> {
+    /// The units that are to be stopped.
+    fn stops(&self) -> Vec<&str> {
         let stops = self.units.iter().filter(|(_, action)| action.goal == Goal::Stopped);
-        units::failed(&stops.map(|(unit, _)| unit.as_str()).collect::<Vec<_>>())
+        stops.map(|(unit, _)| unit.as_str()).collect()
     }
 
     /// Runs them all, and waits for each while `waits` says so.
     pub fn run(&self, mut waits: impl FnMut() -> bool) -> Report {
-        let failed_before = self.failed_stops();
+        let failed_before = units::failed(&self.stops());
         let run = |call: &Call| match call.order(&mut waits).transpose() {
             Some(outcome) => call.failure(outcome),
             None => Some(format!("`{}` was not waited for, and goes on", call.show())),
         };
         let failures = self.sequence(true).iter().filter_map(run).collect();
         let mut report = Report { failures, warnings: Vec::new() };
-        let (before, after) = match (failed_before, self.failed_stops()) {
+        let (before, after) = match (failed_before, units::failed(&self.stops())) {
             (Ok(before), Ok(after)) => (before, after),
             (Err(error), _) | (_, Err(error)) => {
                 report.warnings.push(format!("a stopped unit may be left failed, since {error:#}"));
@@ -247,28 +254,6 @@ impl Actions {
     pub fn queue(&self) -> Vec<String> {
         let queue = |call: &Call| call.failure(call.order(&mut || false).transpose()?);
         self.sequence(true).iter().filter_map(queue).collect()
-    }
-
-    /// What brings the units back to how they are now, once these have run and the commit is undone.
-    pub fn inverse(&self) -> Result<Self> {
-        self.inverse_with(units::is_active)
-    }
-
-    fn inverse_with(&self, is_active: impl Fn(&str) -> Result<bool>) -> Result<Self> {
-        let mut inverse =
-            Self { reloads: self.reloads, reexecutes: self.reexecutes, ..Self::default() };
-        for (given, action) in &self.units {
-            // A pattern matches only what is loaded, which a stopped unit no longer is.
-            for unit in units::expand(given)? {
-                let goal = match action.goal {
-                    Goal::Unchanged => Goal::Unchanged,
-                    _ if is_active(&unit)? => Goal::Running,
-                    _ => Goal::Stopped,
-                };
-                inverse.add(&unit, Action { goal, refresh: action.refresh });
-            }
-        }
-        Ok(inverse)
     }
 }
 
