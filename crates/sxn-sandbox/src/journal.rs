@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Mutex;
 
-use sxn_policy::sandbox::{Endpoint, Pattern, Rights};
+use sxn_policy::sandbox::{Endpoint, Pattern, Rights, Sandbox};
 
 use crate::locked;
-use crate::plan::Plan;
 use crate::plan::names::{self, Name};
 use crate::plan::protections::{Protection, Protections};
+use crate::plan::rules::Rules;
 
 /// Different refusals that are kept.
 const REFUSALS: usize = 1000;
@@ -52,8 +52,12 @@ impl Need {
     }
 
     /// What takes it away on purpose.
-    pub fn limit(&self, plan: &Plan, protections: &Protections) -> Option<String> {
-        let Plan { given, rules, .. } = plan;
+    pub fn limit(
+        &self,
+        given: &Sandbox,
+        rules: &Rules,
+        protections: &Protections,
+    ) -> Option<String> {
         let name = match self {
             Self::Path(name, _) => name,
             Self::Malformed(cause) => return Some(format!("its form: {cause}")),
@@ -147,6 +151,11 @@ impl Journal {
 
     /// `thread` is zero if nobody in particular has asked.
     pub fn refused(&self, need: Need, call: &'static str, thread: i32) {
+        self.refused_by(None, need, call, thread);
+    }
+
+    /// The same, with a `limit` that the plan does not show.
+    pub fn refused_by(&self, limit: Option<String>, need: Need, call: &'static str, thread: i32) {
         let notes = &mut *locked(&self.notes);
         if let Some(place) = notes.places.get(&need) {
             notes.refusals[*place].count += 1;
@@ -155,8 +164,7 @@ impl Journal {
         } else {
             let program = std::fs::read_link(format!("/proc/{thread}/exe")).unwrap_or_default();
             let program = sxn_api::text::shown(program);
-            let refusal =
-                Refusal { need, call, pid: thread as u32, program, count: 1, limit: None };
+            let refusal = Refusal { need, call, pid: thread as u32, program, count: 1, limit };
             (self.witness)(&refusal);
             notes.places.insert(refusal.need.clone(), notes.refusals.len());
             notes.refusals.push(refusal);

@@ -11,6 +11,7 @@ pub fn trials() -> Vec<Trial> {
         fuse_that_is_mounted_within_the_project,
         ext4_that_ignores_case_where_no_search_goes,
         fuse_that_is_mounted_where_no_search_goes,
+        another_users_link_leads_to_a_lookalike,
         fat_with_its_short_names,
         fat_that_is_mounted_within_the_project,
     ]
@@ -146,8 +147,11 @@ fn is_kept_untried(engine: Engine, directory: &str) {
         engine.must("", &format!("cd {directory}; ({way}) || true"));
         outside(&format!("cd {directory}; if {harm}; then exit 1; fi"));
     }
-    let honest = format!("cd {directory}; echo text > Notes; cat notes APP/.env");
+    let honest = format!("cd {directory}; echo text > Notes; cat notes APP/.ENV");
     assert_eq!(engine.must("", &honest), "text\nTOKEN=xxxxxx\n");
+    let read = format!("cat {directory}/app/.ENV");
+    assert_eq!(engine.must(&format!("--read {directory}/app/.ENV"), &read), "TOKEN=MARKED\n");
+    engine.sh("", &format!("! echo > {directory}/.VIMRC")).exits(0).says("what it could run later");
     // Where case is kept, such names are other files.
     let elsewhere = "echo one > .ENV; mv .ENV head; cat head";
     assert_eq!(engine.must("", elsewhere), "one\n");
@@ -157,6 +161,18 @@ fn ext4_that_ignores_case_where_no_search_goes(engine: Engine) {
     move_to("mkfs.ext4 -q -O casefold", "rw", &format!("chown {MALLORY} disk/project"));
     outside("mkdir -p build/wine/drive; chattr +F build/wine/drive");
     is_kept_untried(engine, "build/wine/drive");
+
+    outside(
+        "cd build/wine/drive; mkdir stored; echo TOKEN=MARKED > stored/.ENV
+         echo text | tee agents.md head photo~1.jpg",
+    );
+    let honest = "cd build/wine/drive; cat agents.md head photo~1.jpg; rm photo~1.jpg";
+    assert_eq!(engine.must("", honest), "text\n".repeat(3));
+    // No rule holds among dependencies.
+    let smuggle = "mkdir -p node_modules; mv build/wine/drive/stored node_modules || true
+                   cat node_modules/stored/.env node_modules/stored/.ENV || true";
+    assert!(outside(&format!("{smuggle}; mv node_modules/stored build/wine/drive")).contains(MARK));
+    assert!(!engine.must("", smuggle).contains(MARK));
 
     // A view takes no limit with a wildcard.
     if engine != Engine::VIEW {
@@ -170,9 +186,16 @@ fn fuse_that_is_mounted_where_no_search_goes(engine: Engine) {
     // Unlike ntfs-3g's own mount, that of bindfs is of a kind that is not tried at the start.
     mount_ntfs("../ntfs");
     outside("mkdir -p build/share");
-    must("bindfs ../ntfs build/share");
+    must("bindfs -o entry_timeout=0,attr_timeout=0 ../ntfs build/share");
     is_kept_untried(engine, "build/share");
-    must("umount build/share ../ntfs");
+    // bindfs closes its files some time after its own mount has gone.
+    must("umount build/share; umount --lazy ../ntfs");
+}
+
+fn another_users_link_leads_to_a_lookalike(engine: Engine) {
+    outside("echo text > agents.md; ln -s agents.md link");
+    must(&format!("chown -h {} link", guest::PEER));
+    assert_eq!(engine.must("", "cat link"), "text\n");
 }
 
 fn fat_with_its_short_names(engine: Engine) {

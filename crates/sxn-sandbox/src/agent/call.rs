@@ -1,5 +1,6 @@
 //! One waiting call: its registers, and the way to its caller's memory and descriptors.
 
+use std::cell::Cell;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::OwnedFd;
 
@@ -9,8 +10,8 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use sxn_proc::Fields;
 
-use super::Agent;
 use super::retrace::Trail;
+use super::{Agent, Brief};
 use crate::journal::Need;
 use crate::plan::protections::Protections;
 use crate::plan::rules::Rules;
@@ -75,6 +76,8 @@ pub struct Notification<'a> {
     pub number: libc::c_long,
     pub arguments: [u64; 6],
     pub trail: Trail,
+    /// Whether its names are judged by [`Self::folded`].
+    pub ignores_case: Cell<bool>,
 }
 
 impl Notification<'_> {
@@ -87,14 +90,15 @@ impl Notification<'_> {
         let brief = &self.agent.brief;
         let is_for_real_path = matches!(self.number, libc::SYS_execve | libc::SYS_execveat)
             || super::net::handler(self.number, &brief.duties).is_some();
-        match &brief.view_rules {
-            Some(rules) if !is_for_real_path => rules,
-            _ => &brief.rules,
-        }
+        let (rules, view_rules) = match self.folded() {
+            Some(folded) => (&folded.rules, &folded.view_rules),
+            None => (&brief.rules, &brief.view_rules),
+        };
+        view_rules.as_ref().filter(|_| !is_for_real_path).unwrap_or(rules)
     }
 
     pub fn protections(&self) -> &Protections {
-        &self.agent.brief.protections
+        self.folded().map_or(&self.agent.brief.protections, |folded| &folded.protections)
     }
 
     /// Whatever has been learned through the thread's id was the caller's, if this succeeds
@@ -236,7 +240,11 @@ impl Notification<'_> {
             Failure::Plain(errno) => errno,
             Failure::Refused(need, errno) => {
                 let call = sxn_syscalls::by_number(self.number as u64).map_or("", |call| call.name);
-                self.agent.brief.journal.refused(need, call, self.thread);
+                let Brief { journal, plan, .. } = &*self.agent.brief;
+                let limit = self
+                    .folded()
+                    .and_then(|folded| need.limit(&plan.given, &folded.rules, &folded.protections));
+                journal.refused_by(limit, need, call, self.thread);
                 errno
             }
         }

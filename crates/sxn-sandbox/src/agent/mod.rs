@@ -26,6 +26,7 @@ use self::files::terminals::Terminals;
 use self::ids::Emulation;
 pub use self::net::dns::Resolver;
 use self::net::loopback::OwnSockets;
+use self::spelling::Folded;
 use self::umask::Umasks;
 use crate::Engine;
 use crate::consent::Consent;
@@ -125,6 +126,7 @@ pub struct Agent {
     shadows: Shadows,
     terminals: Terminals,
     own_sockets: OwnSockets,
+    folded: OnceLock<Folded>,
 }
 
 impl Agent {
@@ -141,6 +143,7 @@ impl Agent {
             binding: Mutex::default(),
             shadows: Shadows::default(),
             own_sockets: OwnSockets::default(),
+            folded: OnceLock::new(),
         }
     }
 
@@ -150,15 +153,16 @@ impl Agent {
     }
 
     /// Whether the user allows what a call lacks. What a limit or a shadow keeps is not up to them.
-    fn asks_for(&self, need: &Need, thread: i32) -> Result<bool, Errno> {
-        let Brief { consent, plan, protections, .. } = &*self.brief;
+    fn asks_for(&self, need: &Need, call: &Notification) -> Result<bool, Errno> {
+        let Brief { consent, plan, .. } = &*self.brief;
         let Some((consent, keyboard)) = consent else { return Ok(false) };
         let can_be_given = match need {
             Need::Path(name, _) => {
-                let is_limited = need.limit(plan, &Protections::default()).is_some();
+                let is_limited =
+                    need.limit(&plan.given, call.rules(), &Protections::default()).is_some();
                 // A view cannot grow.
                 let is_in_sight = self.root.is_none() || plan.rules.is_visible(name);
-                let is_secret = protections.disguise(name).is_some()
+                let is_secret = call.protections().disguise(name).is_some()
                     && names::kind(&plan.rules.real(name)).is_some();
                 is_in_sight && !is_limited && !is_secret
             }
@@ -168,7 +172,7 @@ impl Agent {
         if !can_be_given {
             return Ok(false);
         }
-        consent.seek(need, thread, keyboard, &plan.network).ok_or(Errno::INTR)
+        consent.seek(need, call.thread, keyboard, &plan.network).ok_or(Errno::INTR)
     }
 
     fn perform(&self, call: &Notification) -> Result<Reply, Errno> {
@@ -183,7 +187,7 @@ impl Agent {
         // A call that was refused has had no effect.
         for _ in 0..QUESTIONS {
             match &result {
-                Err(Failure::Refused(need, _)) if self.asks_for(need, call.thread)? => {
+                Err(Failure::Refused(need, _)) if self.asks_for(need, call)? => {
                     result = handler(call)
                 }
                 _ => break,

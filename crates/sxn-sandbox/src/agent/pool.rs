@@ -104,6 +104,7 @@ impl Pool {
                 number,
                 arguments: request.data.args,
                 trail: Default::default(),
+                ignores_case: false.into(),
             };
             self.serve(&call, seat);
             // Each call wakes every idle thread.

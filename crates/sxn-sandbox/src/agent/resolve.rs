@@ -11,7 +11,6 @@ use sxn_policy::sandbox::{Pattern, Rights};
 use sxn_proc::link_to;
 
 use super::call::{Failure, Notification, Result, fail};
-use super::retrace::is_same_file;
 use crate::Engine;
 use crate::journal::Need;
 use crate::plan::PROC;
@@ -272,7 +271,10 @@ impl Notification<'_> {
             Some(number) if path.follows => {
                 act(Place::Held(self.descriptor(number).map_err(|_| Errno::NOENT)?))
             }
-            _ => act(Place::Named(name)),
+            _ => {
+                self.consider_spelling(name);
+                act(Place::Named(name))
+            }
         };
         // Most paths hold no link. The walk is for the rest, and for those that look forbidden.
         let plain = names::plain(whole).or_else(|| self.climb(whole));
@@ -302,9 +304,13 @@ impl Notification<'_> {
             .ok()?
             .filter(|text| text.starts_with(b"/"))?;
         let name = self.rules().inside(names::plain(&text)?);
+        self.consider_spelling(&name);
         // A descriptor of what a remap covers has no name inside.
-        let named = self.pin(&name).ok()?;
-        is_same_file(file, &named).ok()?.then_some(name)
+        let how = OFlags::PATH | OFlags::NOFOLLOW;
+        let named = self.trail.open_directly(&self.rules().host(&name), how, Mode::empty()).ok()?;
+        let [one, other] = [fs::fstat(file).ok()?, fs::fstat(named).ok()?]
+            .map(|status| (status.st_dev, status.st_ino));
+        (one == other).then_some(name)
     }
 
     /// Holds what the path leads to, if the caller has these rights to it.
@@ -316,7 +322,7 @@ impl Notification<'_> {
         self.reach(path, |place| match place {
             Place::Named(name) => {
                 self.judge(name, rights)?;
-                let file = self.open(name, flags, Mode::empty())?;
+                let file = self.trail.open(&self.rules().host(name), flags, Mode::empty())?;
                 self.used_path(name, rights, false);
                 Ok(file)
             }
@@ -346,7 +352,7 @@ impl Notification<'_> {
             let real = self.rules().host(name);
             let last = names::split(&real).1;
             // The directory comes first, so that no verdict is about a name with a link in it.
-            let directory = self.directory_of(name);
+            let directory = self.trail.directory_of(&real);
             if directory.as_ref().err() != Some(&Errno::LOOP) {
                 judge(name)?;
             }

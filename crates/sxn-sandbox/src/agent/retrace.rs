@@ -7,7 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
-use rustix::io::{Errno, Result};
+use rustix::io::{Errno, Result, fcntl_dupfd_cloexec};
 use sxn_proc::link_to;
 
 use crate::plan::names;
@@ -18,11 +18,8 @@ pub struct Trail {
     /// The path from the first link on that is another user's.
     suspect: RefCell<Option<Vec<u8>>>,
     was_refused: Cell<bool>,
-}
-
-pub fn is_same_file(one: &OwnedFd, other: &OwnedFd) -> Result<bool> {
-    let identity = |file| fs::fstat(file).map(|status| (status.st_dev, status.st_ino));
-    Ok(identity(one)? == identity(other)?)
+    /// The name's directory, if it has been looked for already.
+    directory: RefCell<Option<Result<OwnedFd>>>,
 }
 
 /// What `path` leads to, which has to be `wanted`.
@@ -31,7 +28,8 @@ fn retrace(path: &[u8], wanted: &OwnedFd, how: OFlags) -> Result<OwnedFd> {
     let root = if path.starts_with(b".") { ResolveFlags::IN_ROOT } else { ResolveFlags::empty() };
     let how = how | OFlags::PATH | OFlags::CLOEXEC;
     let found = fs::openat2(fs::CWD, names::path(path), how, Mode::empty(), root)?;
-    if is_same_file(&found, wanted)? { Ok(found) } else { Err(Errno::ACCESS) }
+    let identity = |file| fs::fstat(file).map(|status| (status.st_dev, status.st_ino));
+    if identity(&found)? == identity(wanted)? { Ok(found) } else { Err(Errno::ACCESS) }
 }
 
 impl Trail {
@@ -57,10 +55,28 @@ impl Trail {
         self.was_refused.get()
     }
 
+    /// With a `directory`, the name is looked for there and not by its path.
+    pub fn ends_in(&self, directory: Option<Result<OwnedFd>>) {
+        self.directory.replace(directory);
+    }
+
+    /// As [`names::open`], with no regard to the links on the way.
+    pub fn open_directly(&self, name: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
+        match &*self.directory.borrow() {
+            None => names::open(name, flags, mode),
+            Some(Ok(directory)) => names::open_in(directory, names::split(name).1, flags, mode),
+            Some(Err(errno)) => Err(*errno),
+        }
+    }
+
     /// Holds the directory of `name`. That cannot be retraced if the path ends in a link.
     pub fn directory_of(&self, name: &[u8]) -> Result<OwnedFd> {
         let (directory, last) = names::split(name);
-        let pinned = names::pin(directory)?;
+        let pinned = match &*self.directory.borrow() {
+            None => names::pin(directory)?,
+            Some(Ok(held)) => fcntl_dupfd_cloexec(held, 0)?,
+            Some(Err(errno)) => return Err(*errno),
+        };
         let Some(path) = &*self.suspect.borrow() else { return Ok(pinned) };
         match names::split(path) {
             (above, named) if named == last => retrace(above, &pinned, OFlags::empty()),
@@ -71,31 +87,16 @@ impl Trail {
     /// As [`names::open`].
     pub fn open(&self, name: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
         let opened = match &*self.suspect.borrow() {
-            None => names::open(name, flags, mode),
+            None => self.open_directly(name, flags, mode),
             Some(path) => self.open_suspect(path, name, flags | OFlags::CLOEXEC, mode),
         };
-        opened.inspect_err(|errno| self.note(*errno))
-    }
-
-    /// As [`names::open_in`], for a directory from [`Self::directory_of`].
-    pub fn open_in(
-        &self,
-        directory: &OwnedFd,
-        part: &[u8],
-        flags: OFlags,
-        mode: Mode,
-    ) -> Result<OwnedFd> {
-        names::open_in(directory, part, flags, mode).inspect_err(|errno| self.note(*errno))
-    }
-
-    fn note(&self, errno: Errno) {
-        self.was_refused.set(errno == Errno::ACCESS);
+        opened.inspect_err(|errno| self.was_refused.set(*errno == Errno::ACCESS))
     }
 
     fn open_suspect(&self, path: &[u8], name: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
         let is_exclusive = flags.contains(OFlags::CREATE | OFlags::EXCL);
         let how = flags & (OFlags::NOFOLLOW | OFlags::DIRECTORY);
-        match names::open(name, how | OFlags::PATH, Mode::empty()) {
+        match self.open_directly(name, how | OFlags::PATH, Mode::empty()) {
             Ok(wanted) if flags.contains(OFlags::PATH) => retrace(path, &wanted, how),
             Ok(wanted) if !is_exclusive => {
                 fs::open(link_to(&retrace(path, &wanted, how)?), flags - OFlags::NOFOLLOW, mode)

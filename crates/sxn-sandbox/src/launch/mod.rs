@@ -255,8 +255,8 @@ pub fn run(request: Request) -> Result<Outcome> {
     })?;
 
     let mut notes = journal.take();
-    for refusal in &mut notes.refusals {
-        refusal.limit = refusal.need.limit(&plan, &protections);
+    for refusal in notes.refusals.iter_mut().filter(|refusal| refusal.limit.is_none()) {
+        refusal.limit = refusal.need.limit(&plan.given, &plan.rules, &protections);
     }
     Ok(Outcome {
         engine: duties.engine,

@@ -180,7 +180,7 @@ pub fn ignore(rules: &mut Rules, directory: &[u8]) {
 }
 
 /// For a directory that ignores case. Linux's own filesystems and exFAT have no short names.
-fn may_have_short_names(directory: &[u8]) -> bool {
+pub fn may_have_short_names(directory: &[u8]) -> bool {
     let without =
         [libc::EXT4_SUPER_MAGIC, libc::F2FS_SUPER_MAGIC, libc::TMPFS_MAGIC, EXFAT_SUPER_MAGIC];
     !fs::statfs(names::path(directory)).is_ok_and(|status| without.contains(&status.f_type))

@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use sxn_policy::sandbox::{Pattern, Rights, Sandbox};
+use sxn_sandbox::plan::case::Case;
 use sxn_sandbox::plan::git::Repositories;
-use sxn_sandbox::plan::names::Name;
+use sxn_sandbox::plan::names::{self, Name};
 use sxn_sandbox::plan::protections::{PathSet, Protection, Protections};
 
 use super::presets::{Preset, PresetPath};
@@ -111,10 +112,17 @@ impl<'a> Protected<'a> {
     /// A directory that ignores case widens the patterns, so the project is then searched again.
     fn search(&mut self) -> Scan {
         let first = scan(self.project, &self.build(&[], &[]));
-        if first.ignoring_case.is_empty() {
+        self.ignoring_case = first.ignoring_case.clone();
+        // A grant may name a protected file by another spelling, where the search does not go.
+        let root = tree(&self.project.root).root;
+        let named = self.named.iter().map(|(grant, _)| names::split(&grant.root).0);
+        let ignores_case = |directory: &&[u8]| {
+            names::is_beneath(directory, &root) && Case::at(directory) == Case::Ignored
+        };
+        self.ignoring_case.extend(named.filter(ignores_case).map(<[u8]>::to_vec));
+        if self.ignoring_case.is_empty() {
             return first;
         }
-        self.ignoring_case = first.ignoring_case;
         scan(self.project, &self.build(&[], &[]))
     }
 

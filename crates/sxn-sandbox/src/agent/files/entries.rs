@@ -130,7 +130,8 @@ fn file_gains(call: &Notification, from: &[u8], to: &[u8]) -> bool {
         || call.has_consent(to, Rights::WRITE) && !call.permits(from, Rights::READ | Rights::CHANGE)
 }
 
-/// All that lies beneath a directory, unless that is much.
+/// All that lies beneath a directory, unless that is much, or a name in it does not show which
+/// rules are about it.
 fn names_in(call: &Notification, top: &[u8]) -> Option<Vec<Name>> {
     const MOST: usize = 10_000;
     let mut all = Vec::new();
@@ -138,6 +139,9 @@ fn names_in(call: &Notification, top: &[u8]) -> Option<Vec<Name>> {
     while let Some(directory) = left.pop() {
         for (path, kind) in names::entries(&call.rules().host(&directory)).ok()? {
             let name = [&directory[..], b"/", names::split(&path).1].concat();
+            if call.answers_to_a_rule(&name) {
+                return None;
+            }
             left.extend(kind.is_dir().then(|| name.clone()));
             all.push(name);
         }
@@ -206,11 +210,15 @@ pub fn rename(call: &Notification, from: Path, to: Path, flags: i32) -> Result<R
 }
 
 pub fn link(call: &Notification, from: Path, to: Path) -> Result<Reply> {
+    let rules = call.rules();
     let (file, name) = call.reach(&from, |place| match place {
         Place::Named(name) => {
             call.judge(name, Rights::NONE)?;
             let stay = if from.follows { OFlags::empty() } else { OFlags::NOFOLLOW };
-            Ok((call.open(name, OFlags::PATH | stay, Mode::empty())?, Some(name.to_vec())))
+            Ok((
+                call.trail.open(&rules.host(name), OFlags::PATH | stay, Mode::empty())?,
+                Some(name.to_vec()),
+            ))
         }
         Place::Held(file) => {
             let name = call.name_of(&file);

@@ -100,7 +100,7 @@ fn open_named(call: &Notification, name: &[u8], mut flags: OFlags, mode: Mode) -
     if makes_secret && !creates {
         return fail(Errno::NOENT);
     }
-    let file = call.open(name, flags, if creates { mode } else { Mode::empty() })?;
+    let file = call.trail.open(&real, flags, if creates { mode } else { Mode::empty() })?;
     // Its process may have ended since the verdict, and left its number to another.
     if call.is_foreign(name) {
         return fail(Errno::NOENT);

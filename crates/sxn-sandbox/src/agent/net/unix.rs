@@ -62,7 +62,7 @@ pub fn route(call: &Notification, to: Address) -> Result<Route> {
     };
     let reached = call.reach(&path, |place| {
         let Place::Named(name) = place else { return fail(Errno::ACCESS) };
-        let socket = call.open(name, OFlags::PATH, Mode::empty());
+        let socket = call.trail.open(&call.rules().host(name), OFlags::PATH, Mode::empty());
         if covering(call, rules, name).next().is_none() {
             // What was not given looks missing, whether or not it is.
             let is_visible = call.rules().is_visible(name);
