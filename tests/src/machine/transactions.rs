@@ -24,6 +24,7 @@ pub fn trials() -> Vec<Trial> {
         no_undo_is_kept_without_the_state_of_its_services,
         units_end_as_without_a_transaction_under_any_name,
         dependent_units_follow_a_commit_and_its_undo,
+        an_undo_reaches_the_units_that_no_script_names,
         a_scripts_own_systemctl_does_not_pretend,
         a_purges_logs_come_back,
         a_part_without_dpkgs_database_starts_no_service,
@@ -221,6 +222,35 @@ fn dependent_units_follow_a_commit_and_its_undo() {
         "systemctl stop held web named; cd /etc/systemd/system
          rm held.service web.service shop.service needs*.service named.service app.target",
     );
+}
+
+fn an_undo_reaches_the_units_that_no_script_names() {
+    must(
+        r"cd /etc/systemd/system; unit() { printf '[Service]\nExecStart=sleep 999\n[Unit]\n%b\n' $2 > u-$1.service; }
+          unit frail '[Service]\nExecStartPre=test\0040!\0040-e\0040/usr/share/held/1'
+          unit bound 'BindsTo=u-frail.service\nAfter=u-frail.service'
+          unit old; unit client Requires=u-old.service; unit rival Conflicts=u-old.service
+          unit store; unit cache; unit app 'Requires=u-store.service\nWants=u-cache.service'
+          unit later Requires=u-cache.service
+          unit web PartOf=u-shop.target; unit job PartOf=u-shop.target
+          printf '[Unit]\nWants=u-web.service u-job.service\n' > u-shop.target; systemctl daemon-reload
+          systemctl start u-bound u-client u-shop.target; systemctl stop u-job",
+    );
+    let running = || {
+        let list = "systemctl list-units --plain --no-legend --state=active 'u-*'";
+        must(&format!("{list} | sed 's/^u-//; s/[.].*//' | sort | xargs"))
+    };
+    assert_eq!(running(), "bound client frail old shop web\n");
+    build_package(
+        14,
+        "systemctl restart u-frail || true; systemctl start u-rival u-app; systemctl stop u-shop.target",
+    );
+    sxnctl("tx run -- dpkg -i held.deb").exits(76);
+    eventually("the commit has taken effect", || running() == "app cache rival store\n");
+    must("systemctl start u-later");
+    sxnctl("tx undo").exits(0);
+    assert_eq!(running(), "bound cache client frail later old shop web\n");
+    must("systemctl stop 'u-*'; rm /etc/systemd/system/u-*");
 }
 
 /// Leaves a transaction `t` open, in which a package is installed that starts its service.

@@ -126,9 +126,9 @@ impl Keeper {
             self.select(selection, progress)?;
         }
         let mut services = manifest.services;
-        if let Err(error) = services.spare_older_units() {
+        if let Err(error) = services.add_dependencies() {
             progress
-                .send(&Reply::Warning(format!("a service may be left stopped, since {error:#}")));
+                .send(&Reply::Warning(format!("a service may not be as before, since {error:#}")));
         }
         self.observer.packages.actions = services.actions;
         Ok(())

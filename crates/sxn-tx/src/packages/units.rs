@@ -44,22 +44,65 @@ pub fn running() -> Result<BTreeSet<String>> {
     Ok(list(&[types, "--state=active,activating,reloading"])?.into_iter().collect())
 }
 
-/// The full names of `units`, and of all that a stop of those takes along.
-pub fn stopped_with(units: &[&str]) -> Result<BTreeSet<String>> {
-    let properties = "--property=Id,BoundBy,ConsistsOf,PropagatesStopTo,RequiredBy,RequisiteOf";
-    let mut all = BTreeSet::new();
-    let mut unasked: Vec<_> = units.iter().map(|unit| (*unit).to_owned()).collect();
-    while !unasked.is_empty() {
-        let mut words = vec!["show", "--value", properties, "--"];
-        words.extend(unasked.iter().map(String::as_str));
-        let output = ask(&words)?;
-        ensure!(output.status.success(), unanswered(&output));
-        let text = String::from_utf8_lossy(&output.stdout);
-        // In a list, a name with a backslash is quoted as for a shell.
-        let names = text.split_whitespace().map(|name| name.trim_matches('"').replace(r"\\", r"\"));
-        unasked = names.filter(|name| all.insert(name.clone())).collect();
+/// The units that the `properties` of `units` name.
+fn named_by(properties: &str, units: &[impl AsRef<str>]) -> Result<Vec<String>> {
+    if units.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut words = vec!["show", "--value", "--property", properties, "--"];
+    words.extend(units.iter().map(AsRef::as_ref));
+    let output = ask(&words)?;
+    ensure!(output.status.success(), unanswered(&output));
+    let text = String::from_utf8_lossy(&output.stdout);
+    // In a list, a name with a backslash is quoted as for a shell.
+    Ok(text.split_whitespace().map(|name| name.trim_matches('"').replace(r"\\", r"\")).collect())
+}
+
+pub fn full_names(units: &[impl AsRef<str>]) -> Result<Vec<String>> {
+    named_by("Id", units)
+}
+
+/// All that `properties` lead to from `units` through those that `counts`, the nearest first.
+fn follow(
+    properties: &str,
+    units: &[impl AsRef<str>],
+    counts: impl Fn(&String) -> bool,
+) -> Result<Vec<String>> {
+    let mut all = Vec::new();
+    let mut next = named_by(properties, units)?;
+    while !next.is_empty() {
+        let asked = all.len();
+        for unit in next {
+            if counts(&unit) && !all.contains(&unit) {
+                all.push(unit);
+            }
+        }
+        next = named_by(properties, &all[asked..])?;
     }
     Ok(all)
+}
+
+/// Those of the `running` that a stop of `units` takes along.
+pub fn stopped_with(units: &[impl AsRef<str>], running: &BTreeSet<String>) -> Result<Vec<String>> {
+    let properties = "BoundBy,ConsistsOf,PropagatesStopTo,RequiredBy,RequisiteOf";
+    // A stop passes through stopped units too.
+    let mut all = follow(properties, units, |_| true)?;
+    all.retain(|unit| running.contains(unit));
+    Ok(all)
+}
+
+/// Those of the `new` that a start of `units` pulls in.
+pub fn started_with(units: &[impl AsRef<str>], new: &BTreeSet<String>) -> Result<Vec<String>> {
+    follow("BindsTo,Requires,Upholds,Wants", units, |unit| new.contains(unit))
+}
+
+/// Those whose stop or start can stop `unit`. Since systemd unloads a stopped unit, they may no
+/// longer name it themselves.
+pub fn stoppers(unit: &str) -> Result<Vec<String>> {
+    // The last two are for `StopWhenUnneeded=`.
+    let properties = "BindsTo,ConflictedBy,Conflicts,PartOf,Requires,Requisite,StopPropagatedFrom,\
+                      RequiredBy,WantedBy";
+    named_by(properties, &[unit])
 }
 
 /// Those of `units` that have failed, by their full names.

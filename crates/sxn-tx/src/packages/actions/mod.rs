@@ -25,6 +25,8 @@ enum Goal {
     #[default]
     Unchanged,
     Running,
+    /// Running, without a start of what it wants.
+    Alone,
     Stopped,
 }
 
@@ -68,11 +70,18 @@ impl Action {
     fn verb(self) -> &'static str {
         match (self.goal, self.refresh) {
             (Goal::Stopped, _) => "stop",
-            (Goal::Running, Refresh::Nothing) => "start",
+            (Goal::Running, Refresh::Nothing) | (Goal::Alone, _) => "start",
             (Goal::Running, Refresh::Reload) => "reload-or-restart",
             (Goal::Running, Refresh::Restart) => "restart",
             (Goal::Unchanged, Refresh::Restart) => "try-restart",
             (Goal::Unchanged, _) => "try-reload-or-restart",
+        }
+    }
+
+    fn call(self, unit: &str) -> Call {
+        match self.goal {
+            Goal::Alone => Call::of(&[self.verb(), "--job-mode=ignore-requirements", "--", unit]),
+            _ => Call::of(&[self.verb(), "--", unit]),
         }
     }
 }
@@ -188,10 +197,10 @@ impl Actions {
         self.others.clear();
     }
 
-    /// The stops come first. With `repeats_stops`, one that was asked for after a start runs again
-    /// in its turn: by an alias, a pattern or a dependency, both can be for the same unit.
-    fn sequence(&self, repeats_stops: bool) -> Vec<Call> {
-        let call = |(unit, action): &(String, Action)| Call::of(&[action.verb(), "--", unit]);
+    /// The stops come first. One that was asked for after a start runs again in its turn: by an
+    /// alias, a pattern or a dependency, both can be for the same unit.
+    pub fn commands(&self) -> Vec<Call> {
+        let call = |(unit, action): &(String, Action)| action.call(unit);
         // A unit whose file has gone is stopped as systemd still knows it.
         let stops = self.units.iter().filter(|(_, action)| action.goal == Goal::Stopped);
         let mut all: Vec<_> = stops.map(call).collect();
@@ -203,7 +212,7 @@ impl Actions {
         let mut has_started = false;
         for entry @ (_, action) in &self.units {
             has_started |= action.goal == Goal::Running;
-            if action.goal != Goal::Stopped || (repeats_stops && has_started) {
+            if action.goal != Goal::Stopped || has_started {
                 all.push(call(entry));
             }
         }
@@ -211,15 +220,14 @@ impl Actions {
         all
     }
 
-    /// Each once.
-    pub fn commands(&self) -> Vec<Call> {
-        self.sequence(false)
+    fn units_with(&self, is_wanted: impl Fn(Action) -> bool) -> Vec<&str> {
+        let wanted = self.units.iter().filter(|(_, action)| is_wanted(*action));
+        wanted.map(|(unit, _)| unit.as_str()).collect()
     }
 
     /// The units that are to be stopped.
     fn stops(&self) -> Vec<&str> {
-        let stops = self.units.iter().filter(|(_, action)| action.goal == Goal::Stopped);
-        stops.map(|(unit, _)| unit.as_str()).collect()
+        self.units_with(|action| action.goal == Goal::Stopped)
     }
 
     /// Runs them all, and waits for each while `waits` says so.
@@ -229,7 +237,7 @@ impl Actions {
             Some(outcome) => call.failure(outcome),
             None => Some(format!("`{}` was not waited for, and goes on", call.show())),
         };
-        let failures = self.sequence(true).iter().filter_map(run).collect();
+        let failures = self.commands().iter().filter_map(run).collect();
         let mut report = Report { failures, warnings: Vec::new() };
         let (before, after) = match (failed_before, units::failed(&self.stops())) {
             (Ok(before), Ok(after)) => (before, after),
@@ -253,7 +261,7 @@ impl Actions {
     /// Runs them all without waiting for the units, and gives how they have failed.
     pub fn queue(&self) -> Vec<String> {
         let queue = |call: &Call| call.failure(call.order(&mut || false).transpose()?);
-        self.sequence(true).iter().filter_map(queue).collect()
+        self.commands().iter().filter_map(queue).collect()
     }
 }
 
