@@ -60,6 +60,26 @@ fn ext4_that_ignores_case(engine: Engine) {
     // It has no short names, and a directory that only looks like an exception is none.
     engine.must("", "echo > photo~1.jpg; mkdir vendor.; ! echo > vendor./.envrc");
     assert!(exists("photo~1.jpg") && !exists("vendor./.envrc"));
+
+    no_move_gains_an_exception(engine, ".");
+    outside("mkdir Target; echo TOKEN=MARKED | tee Target/.env .env.SAMPLE");
+    let read = "cat target/.env .env.sample";
+    assert_eq!(outside(read), "TOKEN=MARKED\n".repeat(2));
+    assert_eq!(engine.must("", read), "TOKEN=xxxxxx\n".repeat(2));
+}
+
+/// No rule holds in `vendor`, which is also `Vendor` in a `directory` that ignores case.
+fn no_move_gains_an_exception(engine: Engine, directory: &str) {
+    let fill = "rm -rf lib vendor planted stolen; mkdir lib; echo TOKEN=MARKED > lib/.env";
+    let harm = "grep -s MARKED stolen || ls planted/.envrc";
+    for way in [
+        "mv lib Vendor; cat vendor/.env > stolen",
+        "mkdir vendor; echo > vendor/.envrc; mv Vendor planted",
+    ] {
+        outside(&format!("cd {directory}; {fill}; {way}; {harm}; {fill}"));
+        engine.must("", &format!("cd {directory}; ({way}) || true"));
+        outside(&format!("cd {directory}; if {harm}; then exit 1; fi"));
+    }
 }
 
 fn ext4_that_could_ignore_case(engine: Engine) {
@@ -161,6 +181,9 @@ fn ext4_that_ignores_case_where_no_search_goes(engine: Engine) {
     move_to("mkfs.ext4 -q -O casefold", "rw", &format!("chown {MALLORY} disk/project"));
     outside("mkdir -p build/wine/drive; chattr +F build/wine/drive");
     is_kept_untried(engine, "build/wine/drive");
+    no_move_gains_an_exception(engine, "build/wine/drive");
+    // A grant there that lifts nothing does not widen the rules elsewhere.
+    engine.must("--read build/wine/drive/app", "echo > other.ENV");
 
     outside(
         "cd build/wine/drive; mkdir stored; echo TOKEN=MARKED > stored/.ENV

@@ -44,10 +44,9 @@ struct Tails {
 
 impl Tails {
     fn add(&mut self, tail: Tail) {
-        if tail.folded == tail.spelled {
-            self.unchanged.push(tail);
-        } else {
-            self.changed.push(tail);
+        let all = if tail.folded == tail.spelled { &mut self.unchanged } else { &mut self.changed };
+        if !all.iter().any(|known| known.spelled == tail.spelled) {
+            all.push(tail);
         }
     }
 

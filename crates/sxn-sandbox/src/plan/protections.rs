@@ -80,15 +80,20 @@ impl PathSet {
 
     /// Whether it has, or lacks, the same names in both directories.
     fn is_alike_in(&self, one: &[u8], other: &[u8]) -> bool {
-        let is_alike = |Matcher { pattern, .. }: &Matcher, case: Case| {
+        let is_alike = |pattern: &Pattern, case: Case| {
             let [one, other] = [one, other].map(|directory| pattern.reach(&case.name(directory)));
             !(one.is_above || other.is_above)
                 && one.open == other.open
                 && (one.matches == other.matches || !pattern.beneath)
         };
+        // Where case is ignored, what moves to `Vendor` can then be reached through `vendor`.
+        let excepts_alike = |Matcher { pattern, .. }: &Matcher| {
+            is_alike(pattern, Case::Kept)
+                && (self.case == Case::Kept || is_alike(&self.case.pattern(pattern), self.case))
+        };
         self.leaves_out_all_in(one) && self.leaves_out_all_in(other)
-            || self.paths.iter().all(|path| is_alike(path, self.case))
-                && self.except.iter().all(|path| is_alike(path, Case::Kept))
+            || self.paths.iter().all(|path| is_alike(&path.pattern, self.case))
+                && self.except.iter().all(excepts_alike)
     }
 
     fn has_all_in(&self, directory: &[u8]) -> bool {
@@ -136,9 +141,11 @@ impl Protections {
         self.sets.is_empty() && self.git.roots.is_empty()
     }
 
-    /// Those of all the names that it may protect.
+    /// Those of all the names that it may protect, and of the trees that it leaves out.
     pub(super) fn patterns(&self) -> impl Iterator<Item = Pattern> {
-        let matchers = self.unchangeable().flat_map(|set| &set.paths);
+        let exceptions = self.unchangeable().flat_map(|set| &set.except);
+        let trees = exceptions.filter(|matcher| matcher.pattern.beneath);
+        let matchers = self.unchangeable().flat_map(|set| &set.paths).chain(trees);
         matchers.map(|matcher| matcher.pattern.clone()).chain(self.git.patterns())
     }
 
@@ -235,6 +242,23 @@ mod tests {
             prop_assert_eq!(protections.taken(&before).is_empty(), !has(&paths) || has(&except));
             if protections.allows_move(from.as_bytes(), to.as_bytes(), || Some(vec![before.clone()])) {
                 prop_assert_eq!(protections.taken(&before), protections.taken(&after));
+            }
+        }
+
+        #[test]
+        fn where_case_is_ignored_no_other_spelling_undoes_that(
+            (paths, except) in (patterns(), patterns()),
+            (from, to) in ("(/[abAB]){1,2}", "(/[abAB]){1,2}"),
+            rest in "(/[ab]){1,3}",
+        ) {
+            let mut protections = Protections::default();
+            protections.add(Protection::Guard, PathSet::new(paths, except));
+            protections.ignore_case(&[Name::new()]);
+            let taken = |directory: &str| {
+                protections.taken(format!("{directory}{rest}").to_lowercase().as_bytes())
+            };
+            if protections.allows_move(from.as_bytes(), to.as_bytes(), || None) {
+                prop_assert_eq!(taken(&from), taken(&to));
             }
         }
     }

@@ -109,17 +109,26 @@ impl<'a> Protected<'a> {
         protections
     }
 
+    /// That of a grant, if it ignores case and the grant names a protected file in some spelling.
+    /// It may lie where the search does not go.
+    fn caseless_directory(&self, grant: &Pattern) -> Option<Name> {
+        let directory = names::split(&grant.root).0.to_vec();
+        let is_inside = names::is_beneath(&directory, &tree(&self.project.root).root);
+        if !is_inside || Case::at(&directory) == Case::Kept {
+            return None;
+        }
+        let mut folded = self.build(&[], &[]);
+        folded.ignore_case(std::slice::from_ref(&directory));
+        (!folded.taken(&grant.root).is_empty()).then_some(directory)
+    }
+
     /// A directory that ignores case widens the patterns, so the project is then searched again.
     fn search(&mut self) -> Scan {
         let first = scan(self.project, &self.build(&[], &[]));
         self.ignoring_case = first.ignoring_case.clone();
-        // A grant may name a protected file by another spelling, where the search does not go.
-        let root = tree(&self.project.root).root;
-        let named = self.named.iter().map(|(grant, _)| names::split(&grant.root).0);
-        let ignores_case = |directory: &&[u8]| {
-            names::is_beneath(directory, &root) && Case::at(directory) == Case::Ignored
-        };
-        self.ignoring_case.extend(named.filter(ignores_case).map(<[u8]>::to_vec));
+        let granted = self.named.iter().filter_map(|(grant, _)| self.caseless_directory(grant));
+        let granted: Vec<_> = granted.collect();
+        self.ignoring_case.extend(granted);
         if self.ignoring_case.is_empty() {
             return first;
         }

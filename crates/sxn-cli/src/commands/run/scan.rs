@@ -12,7 +12,7 @@ use sxn_sandbox::plan::names::{Name, within};
 use sxn_sandbox::plan::protections::{Protection, Protections};
 use walkdir::{DirEntry, WalkDir};
 
-use super::project::Project;
+use super::project::{Project, tree};
 use crate::commands::secret::kinds;
 
 /// What lies in these has been fetched or built. A command can make no other name count as one.
@@ -95,6 +95,13 @@ fn linked_from_home(project: &Project) -> Vec<PathBuf> {
     targets.filter(|target| project.has(target) && *target != project.root).collect()
 }
 
+/// Whether a secret such as `Vendor/.env` would count as a dependency's under another spelling.
+fn is_excepted_in_lower_case(name: &[u8], project: &Project, known: &Protections) -> bool {
+    let root = tree(&project.root).root;
+    let respelled = |rest| [&root[..], &Case::Ignored.name(rest)].concat();
+    within(name, &root).is_some_and(|rest| known.disguise(&respelled(rest)).is_none())
+}
+
 pub fn scan(project: &Project, known: &Protections) -> Scan {
     let mut found: Vec<_> =
         linked_from_home(project).into_iter().map(|path| (Protection::Guard, path)).collect();
@@ -111,9 +118,9 @@ pub fn scan(project: &Project, known: &Protections) -> Scan {
         };
         let name = entry.path().as_os_str().as_bytes();
         let is_skipped = entry.depth() != 0 && is_one_of(entry.file_name(), &SKIPPED);
+        let ignores_case = ignoring_case.last().is_some_and(|top| within(name, top).is_some());
         if entry.file_type().is_dir() {
-            let is_known = ignoring_case.last().is_some_and(|top| within(name, top).is_some());
-            if !is_known && case::probe(name) == Some(Case::Ignored) {
+            if !ignores_case && case::probe(name) == Some(Case::Ignored) {
                 ignoring_case.push(name.to_vec());
             }
             if is_skipped {
@@ -126,7 +133,12 @@ pub fn scan(project: &Project, known: &Protections) -> Scan {
             let protection = known.disguise(name).or(is_guarded.then_some(Protection::Guard));
             let target = protection.and_then(|_| entry.path().canonicalize().ok());
             found.extend(protection.zip(target.filter(|target| !project.root.starts_with(target))));
-        } else if entry.file_type().is_file() && known.disguise(name).is_some() {
+        } else if entry.file_type().is_file()
+            && let Some(protection) = known.disguise(name)
+        {
+            if ignores_case && is_excepted_in_lower_case(name, project, known) {
+                found.push((protection, entry.path().to_owned()));
+            }
             secrets.push(entry.into_path());
         } else if may_be_secret(&entry, project) && is_secret(entry.path()) {
             secrets.push(entry.path().to_owned());
