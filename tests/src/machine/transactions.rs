@@ -25,6 +25,7 @@ pub fn trials() -> Vec<Trial> {
         units_end_as_without_a_transaction_under_any_name,
         dependent_units_follow_a_commit_and_its_undo,
         an_undo_reaches_the_units_that_no_script_names,
+        an_undo_leaves_later_changes_to_units,
         a_scripts_own_systemctl_does_not_pretend,
         a_purges_logs_come_back,
         a_part_without_dpkgs_database_starts_no_service,
@@ -224,10 +225,21 @@ fn dependent_units_follow_a_commit_and_its_undo() {
     );
 }
 
+/// Runs a `script`, in which `unit NAME LINES` makes the service `u-NAME`.
+fn make_samples(script: &str) {
+    let unit =
+        r"unit() { printf '[Service]\nExecStart=sleep 999\n[Unit]\n%b\n' $2 > u-$1.service; }";
+    must(&format!("cd /etc/systemd/system; {unit}; {script}"));
+}
+
+fn active_samples() -> String {
+    let list = "systemctl list-units --plain --no-legend --state=active 'u-*'";
+    must(&format!("{list} | sed 's/^u-//; s/[.].*//' | sort | xargs"))
+}
+
 fn an_undo_reaches_the_units_that_no_script_names() {
-    must(
-        r"cd /etc/systemd/system; unit() { printf '[Service]\nExecStart=sleep 999\n[Unit]\n%b\n' $2 > u-$1.service; }
-          unit frail '[Service]\nExecStartPre=test\0040!\0040-e\0040/usr/share/held/1'
+    make_samples(
+        r"unit frail '[Service]\nExecStartPre=test\0040!\0040-e\0040/usr/share/held/1'
           unit bound 'BindsTo=u-frail.service\nAfter=u-frail.service'
           unit old; unit client Requires=u-old.service; unit rival Conflicts=u-old.service
           unit store; unit cache; unit app 'Requires=u-store.service\nWants=u-cache.service'
@@ -236,21 +248,43 @@ fn an_undo_reaches_the_units_that_no_script_names() {
           printf '[Unit]\nWants=u-web.service u-job.service\n' > u-shop.target; systemctl daemon-reload
           systemctl start u-bound u-client u-shop.target; systemctl stop u-job",
     );
-    let running = || {
-        let list = "systemctl list-units --plain --no-legend --state=active 'u-*'";
-        must(&format!("{list} | sed 's/^u-//; s/[.].*//' | sort | xargs"))
-    };
-    assert_eq!(running(), "bound client frail old shop web\n");
+    assert_eq!(active_samples(), "bound client frail old shop web\n");
     build_package(
         14,
         "systemctl restart u-frail || true; systemctl start u-rival u-app; systemctl stop u-shop.target",
     );
     sxnctl("tx run -- dpkg -i held.deb").exits(76);
-    eventually("the commit has taken effect", || running() == "app cache rival store\n");
+    eventually("the commit has taken effect", || active_samples() == "app cache rival store\n");
     must("systemctl start u-later");
     sxnctl("tx undo").exits(0);
-    assert_eq!(running(), "bound cache client frail later old shop web\n");
+    assert_eq!(active_samples(), "bound cache client frail later old shop web\n");
     must("systemctl stop 'u-*'; rm /etc/systemd/system/u-*");
+}
+
+fn an_undo_leaves_later_changes_to_units() {
+    make_samples(
+        r"unit store; unit worker Requires=u-store.service; unit cache; unit pool; unit served
+          unit app 'Wants=u-cache.service\nWants=u-pool.service'; unit site Wants=u-pool.service
+          unit batch 'Requires=u-store.service\n[Service]\nType=oneshot'; unit extra; unit proxy
+          printf '[Socket]\nListenStream=/run/u-served\n' > u-served.socket
+          printf '[Unit]\n' > u-shop.target; systemctl daemon-reload
+          systemctl start u-worker u-cache u-proxy u-shop.target; systemctl start --no-block u-batch",
+    );
+    build_package(
+        15,
+        "systemctl restart u-store; systemctl try-restart u-proxy; systemctl start u-app u-shop.target u-served.socket",
+    );
+    sxnctl("tx run -- dpkg -i held.deb").exits(0);
+    must(
+        "systemctl stop u-worker u-cache u-proxy u-batch; systemctl add-wants --runtime u-shop.target u-extra
+         systemctl start u-extra u-site u-served.service",
+    );
+    assert_eq!(active_samples(), "app extra pool served served shop site store\n");
+    sxnctl("tx undo").exits(0);
+    assert_eq!(active_samples(), "extra pool shop site store\n");
+    must(
+        "systemctl stop 'u-*'; systemctl reset-failed; rm -r /etc/systemd/system/u-* /run/systemd/system/u-*",
+    );
 }
 
 /// Leaves a transaction `t` open, in which a package is installed that starts its service.

@@ -9,7 +9,7 @@ use sxn_api::tx::State;
 use sxn_host::journal::{Priority, log};
 
 use super::Keeper;
-use crate::packages::{logs, rescue};
+use crate::packages::{Snapshot, logs, rescue};
 use crate::plan::Obstacle;
 use crate::protocol::Progress;
 use crate::record::Record;
@@ -113,20 +113,35 @@ impl Keeper {
             && !self.record.actions.commands().is_empty()
         {
             self.home.records.write_or_log(&Record { ended: false, ..self.record.clone() });
-            progress.start(SERVICES, 0);
-            let report = self.record.actions.run(|| {
-                progress.tick();
-                progress.is_awaited()
-            });
-            self.failures = report.failures;
-            for warning in report.warnings {
-                log(Priority::Warning, &format!("sxnd: {warning}"));
-                progress.send(&Reply::Warning(warning));
-            }
+            self.run_actions(progress);
         }
         self.home.records.write_or_log(&self.record);
         for failure in &self.failures {
             log(Priority::Warning, &format!("sxnd: {failure}"));
+        }
+    }
+
+    fn run_actions(&mut self, progress: &mut Progress) {
+        let actions = &self.record.actions;
+        let history = &self.home.history;
+        let id = &self.record.transaction.id;
+        progress.start(SERVICES, 0);
+        let before = if history.has_manifest(id) { Snapshot::before(actions) } else { Ok(None) };
+        let mut report = actions.run(|| {
+            progress.tick();
+            progress.is_awaited()
+        });
+        let noted = before.and_then(|before| match before {
+            Some(before) => history.note_effects(id, before.effects(actions)?),
+            None => Ok(()),
+        });
+        if let Err(error) = noted {
+            report.warnings.push(format!("an undo may miss a dependent unit, since {error:#}"));
+        }
+        self.failures = report.failures;
+        for warning in report.warnings {
+            log(Priority::Warning, &format!("sxnd: {warning}"));
+            progress.send(&Reply::Warning(warning));
         }
     }
 }

@@ -15,7 +15,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use rustix::fs::OFlags;
 
-pub use self::actions::{Actions, Call, Inverse};
+pub use self::actions::{Actions, Call, Effects, Inverse, Snapshot};
 use self::logs::Mark;
 use crate::node::Node;
 

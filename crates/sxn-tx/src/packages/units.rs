@@ -38,10 +38,19 @@ pub fn expand(unit: &str) -> Result<Vec<String>> {
     if is_pattern(unit) { list(&["--", unit]) } else { Ok(vec![unit.to_owned()]) }
 }
 
-/// The full names of those that run, of the types that can be started.
-pub fn running() -> Result<BTreeSet<String>> {
+/// The full names of those in one of the `states`, of the types that can be started.
+fn in_states(states: &str) -> Result<BTreeSet<String>> {
     let types = "--type=automount,mount,path,service,socket,swap,target,timer";
-    Ok(list(&[types, "--state=active,activating,reloading"])?.into_iter().collect())
+    Ok(list(&[types, "--state", states])?.into_iter().collect())
+}
+
+pub fn running() -> Result<BTreeSet<String>> {
+    in_states("active,activating,reloading")
+}
+
+/// Those that run, and have finished starting.
+pub fn started() -> Result<BTreeSet<String>> {
+    in_states("active,reloading")
 }
 
 /// The units that the `properties` of `units` name.
@@ -60,6 +69,14 @@ fn named_by(properties: &str, units: &[impl AsRef<str>]) -> Result<Vec<String>> 
 
 pub fn full_names(units: &[impl AsRef<str>]) -> Result<Vec<String>> {
     named_by("Id", units)
+}
+
+pub fn triggered_by(units: &[impl AsRef<str>]) -> Result<Vec<String>> {
+    named_by("Triggers", units)
+}
+
+pub fn wanting(unit: &str) -> Result<Vec<String>> {
+    named_by("UpheldBy,WantedBy", &[unit])
 }
 
 /// All that `properties` lead to from `units` through those that `counts`, the nearest first.

@@ -19,11 +19,14 @@ use sxn_host::pins::gone;
 
 use super::manifest::Manifest;
 use crate::journal::{self, Name, VERSION};
+use crate::packages::Effects;
 
 const ENTRY: &str = "entry";
 /// One line for each.
 const CHANGES: &str = "changes";
 const MANIFEST: &str = "manifest";
+/// What its service actions have done besides. The manifest has what was known beforehand.
+const EFFECTS: &str = "effects";
 /// One line for each directory in which the commit has saved others' files. Most have none.
 const SAVED: &str = "saved";
 /// Links, to the time of the commit, the id of its undo, and why its old data has been removed.
@@ -63,6 +66,12 @@ impl Entry {
     pub fn kept_on(&self, root: &Path) -> u64 {
         self.kept.iter().filter(|(own, _)| **own == *root).map(|(_, bytes)| bytes).sum()
     }
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredEffects {
+    version: u32,
+    effects: Effects,
 }
 
 #[derive(Clone)]
@@ -157,6 +166,17 @@ impl History {
         gone(fs::write(self.file(&transaction.id, SAVED), lines.join("\n")))
     }
 
+    pub(crate) fn note_effects(&self, id: &str, effects: Effects) -> Result<()> {
+        let stored = StoredEffects { version: VERSION, effects };
+        write(self.file(id, EFFECTS), |file| Ok(serde_json::to_writer(file, &stored)?)).map(drop)
+    }
+
+    /// `None` if its keeper or the power has failed before they were stored.
+    fn effects(&self, id: &str) -> Option<Effects> {
+        let bytes = fs::read(self.file(id, EFFECTS)).ok()?;
+        journal::parse(&bytes).ok().map(|stored: StoredEffects| stored.effects)
+    }
+
     pub fn is_confirmed(&self, id: &str) -> bool {
         self.link(id, APPLIED).is_some()
     }
@@ -236,8 +256,11 @@ impl History {
         }
         let manifest = fs::read(self.file(id, MANIFEST)).map_err(Into::into);
         let manifest = manifest.and_then(|bytes| journal::parse(&bytes));
-        let manifest =
+        let mut manifest: Manifest =
             manifest.with_context(|| format!("cannot read the manifest of commit {id}"))?;
+        if let Some(effects) = self.effects(id) {
+            manifest.services.effects = effects;
+        }
         Ok((entry, manifest))
     }
 

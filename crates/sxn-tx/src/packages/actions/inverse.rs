@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Actions, Goal, Refresh};
+use super::{Action, Actions, Effects, Goal, Refresh, Snapshot};
 use crate::packages::units;
 
 const START: Action = Action { goal: Goal::Running, refresh: Refresh::Nothing };
@@ -18,10 +18,7 @@ pub struct Inverse {
     pub actions: Actions,
     /// The full names of the units that ran before the commit, if it acts on any.
     were_running: BTreeSet<String>,
-    /// Those of them that its stops take along, by dependencies that it may remove.
-    stopped_along: Vec<String>,
-    /// The units that it starts or restarts by name.
-    started: Vec<String>,
+    pub effects: Effects,
 }
 
 impl Actions {
@@ -57,35 +54,29 @@ impl Inverse {
     /// For a commit whose `actions` have not run yet.
     pub fn of(commit: &Actions) -> Result<Self> {
         let actions = commit.inverse_with(units::is_active)?;
-        if commit.units.is_empty() {
+        let Some(before) = Snapshot::before(commit)? else {
             return Ok(Self { actions, ..Self::default() });
-        }
-        let were_running = units::running()?;
-        let stopped_along = units::stopped_with(&commit.stops(), &were_running)?;
-        let started = commit.units_with(|action| action.goal == Goal::Running);
-        let started = started.into_iter().map(str::to_owned).collect();
-        Ok(Self { actions, were_running, stopped_along, started })
+        };
+        Ok(Self { actions, effects: before.certain_effects(), were_running: before.running })
     }
 
-    /// Adds the units that the commit has reached without naming them. That has to wait for the
-    /// undo: the commit's files give units new names and dependencies, and its restarts can fail.
+    /// Adds the units that the commit does not name, as far as they still need it.
     pub fn add_dependencies(&mut self) -> Result<()> {
         if self.actions.units.is_empty() {
             return Ok(());
         }
         let running = units::running()?;
-        let pulled_in = units::started_with(&self.started, &(&running - &self.were_running))?;
         for (unit, action) in &mut self.actions.units {
             if action.goal == Goal::Running && is_target(unit) && !units::is_active(unit)? {
                 *action = START_ALONE;
             }
         }
-        self.start_what_went_down(&pulled_in, &running)?;
-        self.stop_what_was_pulled_in(&pulled_in, &running)?;
+        self.start_what_went_down(&running)?;
+        self.stop_what_was_pulled_in(&running)?;
         // By a new alias or dependency, the undo's own stops can hit older units.
         let stops = units::full_names(&self.actions.stops())?;
         let dependents = units::stopped_with(&stops, &running)?;
-        for unit in stops.iter().chain(&dependents) {
+        for unit in stops.iter().filter(|unit| running.contains(*unit)).chain(&dependents) {
             self.bring_back(unit, RESTART);
         }
         Ok(())
@@ -98,46 +89,33 @@ impl Inverse {
         }
     }
 
-    fn start_what_went_down(
-        &mut self,
-        pulled_in: &[String],
-        running: &BTreeSet<String>,
-    ) -> Result<()> {
-        let can_stop_others =
-            |action: Action| action.goal == Goal::Stopped || action.refresh == Refresh::Restart;
-        let mut causes = units::full_names(&self.actions.units_with(can_stop_others))?;
-        causes.extend_from_slice(&self.stopped_along);
-        causes.extend_from_slice(pulled_in);
+    fn start_what_went_down(&mut self, running: &BTreeSet<String>) -> Result<()> {
         let is_start = |action: Action| matches!(action.goal, Goal::Running | Goal::Alone);
         let starts = units::full_names(&self.actions.units_with(is_start))?;
-
-        let mut down = Vec::new();
-        for unit in self.were_running.difference(running).filter(|unit| !starts.contains(unit)) {
-            down.push((unit.clone(), units::stoppers(unit)?));
-        }
-        while let Some(index) = down.iter().position(|(unit, stoppers)| {
-            causes.iter().any(|cause| cause == unit || stoppers.contains(cause))
-        }) {
-            let (unit, _) = down.remove(index);
-            self.bring_back(&unit, START);
-            causes.push(unit);
+        for unit in self.effects.went_down.clone() {
+            if !running.contains(&unit) && !starts.contains(&unit) {
+                self.bring_back(&unit, START);
+            }
         }
         Ok(())
     }
 
-    /// Leaves filesystems mounted, and leaves what a unit needs that was started after the commit.
-    fn stop_what_was_pulled_in(
-        &mut self,
-        pulled_in: &[String],
-        running: &BTreeSet<String>,
-    ) -> Result<()> {
+    /// Leaves filesystems mounted, and leaves a unit that a later one requires or wants.
+    fn stop_what_was_pulled_in(&mut self, running: &BTreeSet<String>) -> Result<()> {
         let stops = units::full_names(&self.actions.stops())?;
+        let mut pulled_in = self.effects.pulled_in.clone();
+        // A socket does not start again while its service runs.
+        let sockets = stops.iter().chain(&pulled_in).filter(|unit| unit.ends_with(".socket"));
+        let served = units::triggered_by(&sockets.collect::<Vec<_>>())?;
+        pulled_in.extend(served);
+
         let is_older = |unit: &String| self.were_running.contains(unit);
-        let is_later =
-            |unit: &String| !is_older(unit) && !pulled_in.contains(unit) && !stops.contains(unit);
-        for unit in pulled_in.iter().filter(|unit| !is_storage(unit) && !stops.contains(unit)) {
+        let is_left =
+            |unit: &String| running.contains(unit) && !is_older(unit) && !stops.contains(unit);
+        let is_later = |unit: &String| is_left(unit) && !pulled_in.contains(unit);
+        for unit in pulled_in.iter().filter(|unit| is_left(unit) && !is_storage(unit)) {
             let dependents = units::stopped_with(&[unit], running)?;
-            if dependents.iter().any(is_later) {
+            if dependents.iter().chain(&units::wanting(unit)?).any(is_later) {
                 continue;
             }
             if dependents.iter().any(is_older) {

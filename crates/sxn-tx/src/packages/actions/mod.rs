@@ -1,5 +1,6 @@
 //! The service actions that wait for a commit. All that is asked for one unit becomes one action.
 
+mod effects;
 mod inverse;
 
 use std::io;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sxn_api::text::printable;
 
+pub use self::effects::{Effects, Snapshot};
 pub use self::inverse::Inverse;
 use super::{unit_names, units};
 
