@@ -62,10 +62,17 @@ fn ext4_that_ignores_case(engine: Engine) {
     assert!(exists("photo~1.jpg") && !exists("vendor./.envrc"));
 
     no_move_gains_an_exception(engine, ".");
-    outside("mkdir Target; echo TOKEN=MARKED | tee Target/.env .env.SAMPLE");
-    let read = "cat target/.env .env.sample";
-    assert_eq!(outside(read), "TOKEN=MARKED\n".repeat(2));
-    assert_eq!(engine.must("", read), "TOKEN=xxxxxx\n".repeat(2));
+    outside(
+        "git init -q Target; git -C Target remote add origin https://me:MARKED@code.example/r
+         mkdir Target/build; echo TOKEN=MARKED | tee Target/.env Target/build/.env",
+    );
+    let read = "cat target/.env target/build/.env target/.git/config";
+    assert_eq!(outside(read).matches(MARK).count(), 3);
+    assert!(!engine.must("", read).contains(MARK));
+    let plant = "echo > target/.envrc";
+    outside(&format!("{plant}; rm Target/.envrc"));
+    engine.must("", &format!("! {plant}; echo > target/notes"));
+    assert!(!exists("Target/.envrc"));
 }
 
 /// No rule holds in `vendor`, which is also `Vendor` in a `directory` that ignores case.

@@ -26,6 +26,8 @@ pub struct Protected<'a> {
     found: Vec<(Protection, Pattern)>,
     repositories: Vec<Name>,
     ignoring_case: Vec<Name>,
+    /// Directories such as `Vendor`, which do not hold dependencies even if typed as `vendor`.
+    respelled: Vec<Name>,
 }
 
 pub struct Finished {
@@ -57,6 +59,7 @@ impl<'a> Protected<'a> {
             found: Vec::new(),
             repositories: vec![tree(&project.root).root],
             ignoring_case: Vec::new(),
+            respelled: Vec::new(),
         }
     }
 
@@ -81,6 +84,13 @@ impl<'a> Protected<'a> {
         self.found.push((Protection::Credentials, tree(&directory.join("config"))));
     }
 
+    /// Those of `patterns` that start at the project's root, but from `directory`.
+    fn moved_to(&self, directory: &Name, patterns: &[Pattern]) -> Vec<Pattern> {
+        let root = tree(&self.project.root).root;
+        let from_root = patterns.iter().filter(|pattern| pattern.root == root);
+        from_root.map(|pattern| pattern.at(directory.clone())).collect()
+    }
+
     /// `readable` may be read as they are, and `writable` may be changed.
     fn build(&self, readable: &[Pattern], writable: &[Pattern]) -> Protections {
         let found = |wanted| {
@@ -103,14 +113,22 @@ impl<'a> Protected<'a> {
         add(Protection::Credentials, &self.settings, &[&self.dependencies, readable]);
         add(Protection::Guard, &[&found(Protection::Guard), readable].concat(), &[writable]);
         add(Protection::Guard, &self.guard, &[&self.dependencies, writable]);
+        for directory in &self.respelled {
+            let inside = |patterns| self.moved_to(directory, patterns);
+            let dependencies = inside(&self.dependencies);
+            let samples = &self.samples;
+            add(Protection::Shadow, &inside(&self.shadow), &[&dependencies, samples, readable]);
+            add(Protection::Credentials, &inside(&self.settings), &[&dependencies, readable]);
+            add(Protection::Guard, &inside(&self.guard), &[&dependencies, writable]);
+        }
         let named: Vec<_> = self.named.iter().map(|(grant, _)| grant.clone()).collect();
         add(Protection::Public, &[Pattern::tree("/etc")], &[&named]);
         protections.ignore_case(&self.ignoring_case);
         protections
     }
 
-    /// That of a grant, if it ignores case and the grant names a protected file in some spelling.
-    /// It may lie where the search does not go.
+    /// Gives a grant's directory if that ignores case, and the grant names a protected file in
+    /// some spelling. The search may not go there.
     fn caseless_directory(&self, grant: &Pattern) -> Option<Name> {
         let directory = names::split(&grant.root).0.to_vec();
         let is_inside = names::is_beneath(&directory, &tree(&self.project.root).root);
@@ -124,15 +142,16 @@ impl<'a> Protected<'a> {
 
     /// A directory that ignores case widens the patterns, so the project is then searched again.
     fn search(&mut self) -> Scan {
-        let first = scan(self.project, &self.build(&[], &[]));
+        let first = scan(self.project, &self.build(&[], &[]), &self.dependencies);
         self.ignoring_case = first.ignoring_case.clone();
+        self.respelled = first.respelled.clone();
         let granted = self.named.iter().filter_map(|(grant, _)| self.caseless_directory(grant));
         let granted: Vec<_> = granted.collect();
         self.ignoring_case.extend(granted);
         if self.ignoring_case.is_empty() {
             return first;
         }
-        scan(self.project, &self.build(&[], &[]))
+        scan(self.project, &self.build(&[], &[]), &self.dependencies)
     }
 
     /// A grant of the user's lifts a protection only if it names the protected path itself.

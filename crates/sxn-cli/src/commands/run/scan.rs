@@ -7,12 +7,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
+use sxn_policy::sandbox::Pattern;
 use sxn_sandbox::plan::case::{self, Case};
-use sxn_sandbox::plan::names::{Name, within};
+use sxn_sandbox::plan::names::{self, Name, within};
 use sxn_sandbox::plan::protections::{Protection, Protections};
 use walkdir::{DirEntry, WalkDir};
 
-use super::project::{Project, tree};
+use super::project::Project;
 use crate::commands::secret::kinds;
 
 /// What lies in these has been fetched or built. A command can make no other name count as one.
@@ -75,6 +76,8 @@ pub struct Scan {
     pub secrets: Vec<PathBuf>,
     /// The topmost directories that ignore case.
     pub ignoring_case: Vec<Name>,
+    /// Directories in those that also answer to the name of one for dependencies.
+    pub respelled: Vec<Name>,
 }
 
 /// Where the project holds files that programs take their settings from, as a repository of
@@ -95,18 +98,20 @@ fn linked_from_home(project: &Project) -> Vec<PathBuf> {
     targets.filter(|target| project.has(target) && *target != project.root).collect()
 }
 
-/// Whether a secret such as `Vendor/.env` would count as a dependency's under another spelling.
-fn is_excepted_in_lower_case(name: &[u8], project: &Project, known: &Protections) -> bool {
-    let root = tree(&project.root).root;
-    let respelled = |rest| [&root[..], &Case::Ignored.name(rest)].concat();
-    within(name, &root).is_some_and(|rest| known.disguise(&respelled(rest)).is_none())
+/// Whether only its spelling keeps a directory such as `Vendor` from being among `dependencies`.
+fn is_respelled(name: &[u8], dependencies: &[Pattern]) -> bool {
+    let above = names::split(name).0;
+    let folded = [above, &Case::Ignored.name(&name[above.len()..])].concat();
+    let is_among = |name: &[u8]| dependencies.iter().any(|pattern| pattern.matches(name));
+    is_among(&folded) && !is_among(name)
 }
 
-pub fn scan(project: &Project, known: &Protections) -> Scan {
+pub fn scan(project: &Project, known: &Protections, dependencies: &[Pattern]) -> Scan {
     let mut found: Vec<_> =
         linked_from_home(project).into_iter().map(|path| (Protection::Guard, path)).collect();
     let mut secrets = Vec::new();
     let mut ignoring_case: Vec<Name> = Vec::new();
+    let mut respelled = Vec::new();
     let mut entries = WalkDir::new(&project.root).into_iter();
     while let Some(entry) = entries.next() {
         let entry = match entry {
@@ -118,8 +123,11 @@ pub fn scan(project: &Project, known: &Protections) -> Scan {
         };
         let name = entry.path().as_os_str().as_bytes();
         let is_skipped = entry.depth() != 0 && is_one_of(entry.file_name(), &SKIPPED);
-        let ignores_case = ignoring_case.last().is_some_and(|top| within(name, top).is_some());
         if entry.file_type().is_dir() {
+            let ignores_case = ignoring_case.last().is_some_and(|top| within(name, top).is_some());
+            if ignores_case && is_respelled(name, dependencies) {
+                respelled.push(name.to_vec());
+            }
             if !ignores_case && case::probe(name) == Some(Case::Ignored) {
                 ignoring_case.push(name.to_vec());
             }
@@ -133,17 +141,12 @@ pub fn scan(project: &Project, known: &Protections) -> Scan {
             let protection = known.disguise(name).or(is_guarded.then_some(Protection::Guard));
             let target = protection.and_then(|_| entry.path().canonicalize().ok());
             found.extend(protection.zip(target.filter(|target| !project.root.starts_with(target))));
-        } else if entry.file_type().is_file()
-            && let Some(protection) = known.disguise(name)
-        {
-            if ignores_case && is_excepted_in_lower_case(name, project, known) {
-                found.push((protection, entry.path().to_owned()));
-            }
+        } else if entry.file_type().is_file() && known.disguise(name).is_some() {
             secrets.push(entry.into_path());
         } else if may_be_secret(&entry, project) && is_secret(entry.path()) {
             secrets.push(entry.path().to_owned());
             found.push((Protection::Shadow, entry.into_path()));
         }
     }
-    Scan { found, secrets, ignoring_case }
+    Scan { found, secrets, ignoring_case, respelled }
 }
