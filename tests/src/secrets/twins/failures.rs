@@ -57,7 +57,8 @@ fn send_until_told() -> io::Result<()> {
             send(secret)
         });
         match child.status() {
-            WaitStatus::Exited(_, 0 | 1) | WaitStatus::Signaled(_, Signal::SIGKILL, _) => {}
+            WaitStatus::Exited(_, 0) => fs::write("sent", "")?,
+            WaitStatus::Exited(_, 1) | WaitStatus::Signaled(_, Signal::SIGKILL, _) => {}
             other => fs::write("crashed", format!("{other:?}"))?,
         }
     }
@@ -66,30 +67,30 @@ fn send_until_told() -> io::Result<()> {
 
 fn kill_at(moments: u64) {
     settings();
-    let mut shadows = 0;
     for moment in 0..moments {
         keep_with_twins(["on_leak = 'swap'", "on_leak = 'scrub'"][moment as usize % 2]);
         let kills_daemon = moment % 6 == 4;
         let victim = if kills_daemon { sxnd::pid() } else { tracer() };
         let receiver = Receiver::new();
         let sender = spawn(ROOT, send_until_told);
+        eventually("one child has finished undisturbed", || exists("sent"));
         eventually("a twin is at work", || living_twins() != 0);
         sleep(Duration::from_millis(300 + moment * 37 % 400));
         kill(victim, Signal::SIGKILL).unwrap();
         fs::write("enough", "").unwrap();
         let got = String::from_utf8(receiver.collect(sender)).unwrap();
         assert_eq!(got.replace(SCRUBBED, ""), "", "at moment {moment}");
-        shadows += got.len();
+        assert!(got.contains(SCRUBBED), "at moment {moment}");
         eventually("nothing is left", || {
             living_twins() == 0 && !processes().iter().any(|(_, state, _)| "tT".contains(*state))
         });
         assert_eq!(fs::read_to_string("crashed").ok(), None, "at moment {moment}");
         fs::remove_file("enough").unwrap();
+        fs::remove_file("sent").unwrap();
         if kills_daemon {
             sxnd::wait_for_exit();
         }
     }
-    assert_ne!(shadows, 0);
 }
 
 fn killing_either_at_some_moments() {
