@@ -11,6 +11,7 @@ use sxn_policy::sandbox::{Pattern, Rights};
 use sxn_proc::link_to;
 
 use super::call::{Failure, Notification, Result, fail};
+use super::retrace::is_same_file;
 use crate::Engine;
 use crate::journal::Need;
 use crate::plan::PROC;
@@ -308,9 +309,7 @@ impl Notification<'_> {
         // A descriptor of what a remap covers has no name inside.
         let how = OFlags::PATH | OFlags::NOFOLLOW;
         let named = self.trail.open_directly(&self.rules().host(&name), how, Mode::empty()).ok()?;
-        let [one, other] = [fs::fstat(file).ok()?, fs::fstat(named).ok()?]
-            .map(|status| (status.st_dev, status.st_ino));
-        (one == other).then_some(name)
+        is_same_file(file, &named).ok()?.then_some(name)
     }
 
     /// Holds what the path leads to, if the caller has these rights to it.

@@ -22,14 +22,18 @@ pub struct Trail {
     directory: RefCell<Option<Result<OwnedFd>>>,
 }
 
+pub fn is_same_file(one: &OwnedFd, other: &OwnedFd) -> Result<bool> {
+    let identity = |file| fs::fstat(file).map(|status| (status.st_dev, status.st_ino));
+    Ok(identity(one)? == identity(other)?)
+}
+
 /// What `path` leads to, which has to be `wanted`.
 fn retrace(path: &[u8], wanted: &OwnedFd, how: OFlags) -> Result<OwnedFd> {
     // A relative path starts at the root of a view.
     let root = if path.starts_with(b".") { ResolveFlags::IN_ROOT } else { ResolveFlags::empty() };
     let how = how | OFlags::PATH | OFlags::CLOEXEC;
     let found = fs::openat2(fs::CWD, names::path(path), how, Mode::empty(), root)?;
-    let identity = |file| fs::fstat(file).map(|status| (status.st_dev, status.st_ino));
-    if identity(&found)? == identity(wanted)? { Ok(found) } else { Err(Errno::ACCESS) }
+    if is_same_file(&found, wanted)? { Ok(found) } else { Err(Errno::ACCESS) }
 }
 
 impl Trail {
